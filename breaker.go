@@ -1,0 +1,245 @@
+package poolgate
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"math"
+	"math/rand/v2"
+	"slices"
+	"time"
+
+	"github.com/poolgate/poolgate/internal/breaker"
+	"github.com/poolgate/poolgate/internal/hook"
+	"github.com/poolgate/poolgate/internal/sched"
+)
+
+// BreakerConfig adds to the circuit breaker. With no settings it opens only
+// for a database that cannot be reached.
+type BreakerConfig struct {
+	// Wait opens the breaker when most calls have waited at least this long for
+	// a connection throughout For. Zero means that waiting never opens it.
+	// Classes below Default and paused ones are meant to wait, and do not
+	// count. Classes above Default, and requests that have started, still pass.
+	Wait time.Duration
+	// For is how long such waits must last. Zero means 30 seconds.
+	For time.Duration
+	// Force holds the breaker at [BreakerOpen], which passes only the Admin
+	// class and requests that have started, or at [BreakerClosed].
+	Force BreakerState
+}
+
+func (c BreakerConfig) validate() error {
+	errs := []error{checkDuration("Config.Breaker.Wait", c.Wait), checkDuration("Config.Breaker.For", c.For)}
+	if c.Force != "" && c.Force != BreakerOpen && c.Force != BreakerClosed {
+		errs = append(errs, fmt.Errorf("poolgate: Config.Breaker.Force is %q; want open, closed or none", c.Force))
+	}
+	if c.For > 0 && c.Wait == 0 {
+		errs = append(errs, errors.New("poolgate: Config.Breaker.For is set without Config.Breaker.Wait; want the wait that opens the breaker"))
+	}
+	return errors.Join(errs...)
+}
+
+// active reports whether the gate has any part in the breaker.
+func (c BreakerConfig) active() bool { return c.Force == BreakerOpen || c.Force == "" && c.Wait > 0 }
+
+const (
+	defaultBreakerFor = 30 * time.Second
+	breakerSettles    = 10 * time.Second
+	// Inspections stop only while the gate is idle, which ends any run of waits.
+	breakerIdle = 10 * inspectEvery
+)
+
+var (
+	errBreakerForced = errors.New("the circuit breaker is forced open")
+	errBreakerOpen   = errors.New("the circuit breaker opened on lasting waits for a connection")
+)
+
+// waitBreaker is the breaker that opens on lasting waits. The gate's mu guards it.
+type waitBreaker struct {
+	cfg     BreakerConfig
+	machine *breaker.Breaker
+	trials  []trial
+
+	// Waits are judged a window at a time.
+	inspected, windowStart sched.Time
+	long, short            int
+	lasted                 time.Duration
+}
+
+// trial is a call that was let through to see whether the waits are over.
+type trial struct {
+	ticket *sched.Ticket
+	round  breaker.Round
+}
+
+// breakerLocked returns the breaker, which starts afresh when its config changes.
+func (g *Gate) breakerLocked() *waitBreaker {
+	b, cfg := &g.watch.breaker, g.policy.Load().Breaker
+	if b.machine == nil || b.cfg != cfg {
+		pause := 2 * min(cfg.Wait, time.Hour)
+		*b = waitBreaker{cfg: cfg, machine: breaker.New(breaker.Config{
+			Trip: 1, Base: pause, Max: max(pause, defaultBreakerFor), Settle: breakerSettles,
+			// A pause near zero would give the queue no time to clear.
+			Rand: func() float64 { return (1 + rand.Float64()) / 2 },
+		})}
+	}
+	return b
+}
+
+func (g *Gate) breakerStateLocked() hook.Breaker {
+	switch p := g.policy.Load(); {
+	case !p.breaks || !p.enforcing():
+		return hook.BreakerClosed
+	case p.Breaker.Force == BreakerOpen:
+		return hook.BreakerOpen
+	}
+	return g.breakerLocked().machine.State(time.Now())
+}
+
+// stops reports whether an open breaker refuses l.
+func (b *waitBreaker) stops(l *lease) bool {
+	if l.started() || l.class.name == Admin {
+		return false
+	}
+	return b.cfg.Force == BreakerOpen || l.class.Priority <= l.policy.class(Default).Priority
+}
+
+// waitCounts reports whether the wait of l says anything about the pool.
+func (l *lease) waitCounts() bool {
+	p := l.gate.policy.Load()
+	return l.class.Priority >= p.class(Default).Priority && !p.class(l.class.name).Paused
+}
+
+// breakLocked refuses l if the breaker has no place for it, and reports whether it did.
+func (g *Gate) breakLocked(now sched.Time, l *lease) bool {
+	b, t := g.breakerLocked(), &l.ticket
+	if !b.stops(l) || b.cfg.Force == "" && b.lets(g.epoch, now, l) {
+		return false
+	}
+	if !l.policy.enforcing() {
+		t.Would = cmp.Or(t.Would, codeUnavailable)
+		return false
+	}
+	t.State, t.Reason = sched.Refused, codeUnavailable
+	l.Decided(t)
+	b.explain(l.refusal)
+	return true
+}
+
+func (b *waitBreaker) explain(r *Refusal) {
+	if r.Cause = errBreakerOpen; b.cfg.Force == BreakerOpen {
+		r.Cause = errBreakerForced
+	}
+	r.RetryAfter = max(r.RetryAfter, time.Until(b.machine.RetryAt()))
+}
+
+func (b *waitBreaker) lets(epoch time.Time, now sched.Time, l *lease) bool {
+	if len(b.trials) >= b.machine.Allowed(epoch.Add(now)) {
+		b.judgeTrials(epoch, now)
+	}
+	allowed := b.machine.Allowed(epoch.Add(now))
+	switch {
+	case allowed == math.MaxInt:
+		return true
+	case len(b.trials) >= allowed:
+		return false
+	}
+	b.trials = append(b.trials, trial{&l.ticket, b.machine.Round()})
+	return true
+}
+
+// judgeTrials ends the trials that have shown something. One keeps its place
+// while it runs, so that load returns only as fast as work gets done.
+func (b *waitBreaker) judgeTrials(epoch time.Time, now sched.Time) {
+	b.trials = slices.DeleteFunc(b.trials, func(tr trial) bool {
+		t, waitEnded := tr.ticket, tr.ticket.Granted
+		if t.State == sched.Waiting {
+			waitEnded = now
+		}
+		l, _ := t.Owner.(*lease)
+		switch {
+		case t.State == sched.Refused, tr.round != b.machine.Round():
+		case waitEnded-t.Arrived >= b.cfg.Wait:
+			if l.waitCounts() {
+				b.machine.Fail(epoch.Add(now), tr.round)
+			}
+		case t.State == sched.Waiting, t.State == sched.Running && now-t.Granted < b.cfg.Wait:
+			return false
+		case l.refusal == nil:
+			b.machine.Succeed(epoch.Add(now))
+		}
+		return true
+	})
+}
+
+// granted counts the wait of l in the present window.
+func (b *waitBreaker) granted(l *lease) {
+	switch {
+	case !l.waitCounts():
+	case l.ticket.Granted-l.ticket.Arrived >= b.cfg.Wait:
+		b.long++
+	default:
+		b.short++
+	}
+}
+
+// inspectBreakerLocked opens the breaker on lasting waits, and reports whether
+// it did. An open breaker also refuses those who were already waiting.
+func (g *Gate) inspectBreakerLocked(now sched.Time) bool {
+	p := g.policy.Load()
+	if !p.breaks {
+		g.watch.breaker = waitBreaker{}
+		return false
+	}
+	b, opened := g.breakerLocked(), false
+	if b.cfg.Force == "" {
+		b.judgeTrials(g.epoch, now)
+		if opened = b.waitsHaveLasted(now, g.waiters.head); opened {
+			b.machine.Open(g.epoch.Add(now), b.machine.Round())
+		}
+	}
+	if g.breakerStateLocked() == hook.BreakerOpen {
+		g.clearQueueLocked(now, b)
+	}
+	return opened && p.enforcing()
+}
+
+func (b *waitBreaker) waitsHaveLasted(now sched.Time, oldest *lease) bool {
+	idle := now-b.inspected > breakerIdle || b.windowStart == 0
+	b.inspected = now
+	if !idle && now-b.windowStart < b.cfg.Wait {
+		return false
+	}
+	long := b.long > b.short
+	if b.long+b.short == 0 { // the queue stands still
+		for l := oldest; l != nil && !long && now-l.ticket.Arrived >= b.cfg.Wait; l = l.next {
+			long = l.waitCounts()
+		}
+	}
+	if b.lasted += now - b.windowStart; idle || !long {
+		b.lasted = 0
+	}
+	b.windowStart, b.long, b.short = now, 0, 0
+	if b.lasted < cmp.Or(b.cfg.For, defaultBreakerFor) {
+		return false
+	}
+	b.lasted = 0
+	return true
+}
+
+func (g *Gate) clearQueueLocked(now sched.Time, b *waitBreaker) {
+	var stopped []*lease
+	for l := g.waiters.tail; l != nil; l = l.prev {
+		if b.stops(l) && !slices.ContainsFunc(b.trials, func(tr trial) bool { return tr.ticket == &l.ticket }) {
+			stopped = append(stopped, l)
+		}
+	}
+	for _, l := range stopped {
+		// One that leaves may pass a key or a turn to another.
+		if l.ticket.State == sched.Waiting {
+			g.sched.Leave(now, &l.ticket, codeUnavailable)
+			b.explain(l.refusal)
+		}
+	}
+}

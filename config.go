@@ -1,0 +1,207 @@
+package poolgate
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"maps"
+	"os"
+	"runtime"
+	"slices"
+	"strings"
+	"time"
+)
+
+// Config is a gate's whole policy. Its zero values are good defaults, and
+// [Gate.Update] changes any of it live.
+type Config struct {
+	// MaxConns is the most connections that the pool opens. Zero means the
+	// pgx config's MaxConns in pgxgate, and elsewhere the number of CPUs or
+	// 10, whichever is greater.
+	MaxConns int
+	// MaxQueue is the most callers that may wait. Zero means 10,000.
+	MaxQueue int
+	// MaxWait limits how long a caller waits for a connection. Zero means
+	// until its deadline, or until its queue has not moved for 30 seconds.
+	MaxWait time.Duration
+	// Mode is [Enforce] unless set. The environment variable POOLGATE_MODE
+	// overrides it when the gate is made.
+	Mode Mode
+
+	// Classes adjusts the built-in classes and defines new ones.
+	Classes map[Class]ClassConfig
+	// Callers gives a class to work whose context names none, by a prefix of
+	// the full name of any function on its call stack, such as
+	// "github.com/riverqueue/river". The function nearest the call decides,
+	// and for one function the longest prefix.
+	Callers map[string]Class
+	// Operations limits operations by the name that the stats show, or by the
+	// full name of the calling function.
+	Operations map[string]OperationConfig
+
+	// Draining refuses new work, except that of the Admin class. Requests
+	// that have started go on.
+	Draining bool
+	// RetriesFrozen refuses requests that are marked as repeats, and stops the
+	// retry package from making a second attempt.
+	RetriesFrozen bool
+
+	// LeakAfter is how long a lease may stay unused before it is logged as a
+	// leak. Zero means 10 seconds. A pinned connection gets six times as long
+	// unless callers are waiting. A report takes nothing from the holder.
+	LeakAfter time.Duration
+	// Conns governs the life of real connections.
+	Conns ConnConfig
+	// Breaker opens the circuit breaker on lasting waits, or forces it.
+	Breaker BreakerConfig
+	// Logger receives leak reports and warnings. Nil means slog.Default().
+	Logger *slog.Logger
+	// OnWait, if set, is told of each call that queued or was refused, on that
+	// call's goroutine. It is meant for tracing, and must not block or panic.
+	OnWait func(context.Context, Wait) `json:"-"`
+}
+
+// OperationConfig limits one operation.
+type OperationConfig struct {
+	// MaxConns caps the connections that it holds at once. Zero means no cap.
+	MaxConns int
+	// Blocked refuses every call.
+	Blocked bool
+}
+
+// Mode says how far the gate acts on its decisions. In every mode the pool
+// stays within MaxConns.
+type Mode string
+
+// The modes.
+const (
+	// Enforce orders and refuses work.
+	Enforce Mode = "enforce"
+	// Observe queues in arrival order like a plain pool, and counts what it
+	// would have refused. It never refuses, reorders, shrinks or kills.
+	Observe Mode = "observe"
+	// Off is Observe without the counts of refusals and the leak reports.
+	Off Mode = "off"
+)
+
+const (
+	defaultMaxQueue  = 10_000
+	defaultLeakAfter = 10 * time.Second
+	// Far above any real pool, and low enough that sums cannot overflow.
+	maxCount   = 1_000_000
+	maxClasses = 64
+)
+
+func (c Config) clone() Config {
+	c.Classes = cloneMap(c.Classes)
+	c.Callers = cloneMap(c.Callers)
+	c.Operations = cloneMap(c.Operations)
+	return c
+}
+
+// cloneMap never returns nil, so that Update's callback can add entries.
+func cloneMap[K comparable, V Class | ClassConfig | OperationConfig](m map[K]V) map[K]V {
+	out := make(map[K]V, len(m))
+	maps.Copy(out, m)
+	return out
+}
+
+func (c Config) withDefaults() Config {
+	if c.MaxConns == 0 {
+		c.MaxConns = max(10, runtime.NumCPU())
+	}
+	if c.MaxQueue == 0 {
+		c.MaxQueue = defaultMaxQueue
+	}
+	if c.Mode == "" {
+		c.Mode = Enforce
+	}
+	if c.LeakAfter == 0 {
+		c.LeakAfter = defaultLeakAfter
+	}
+	return c
+}
+
+func modeFromEnv() (Mode, error) {
+	m := Mode(strings.ToLower(strings.TrimSpace(os.Getenv("POOLGATE_MODE"))))
+	return m, checkMode("POOLGATE_MODE", m)
+}
+
+// Validate reports every bad value, each by the name of its field.
+func (c Config) Validate() error {
+	errs := []error{
+		checkCount("Config.MaxConns", c.MaxConns),
+		checkCount("Config.MaxQueue", c.MaxQueue),
+		checkDuration("Config.MaxWait", c.MaxWait),
+		checkDuration("Config.LeakAfter", c.LeakAfter),
+		checkMode("Config.Mode", c.Mode),
+		c.Conns.validate(),
+		c.Breaker.validate(),
+	}
+	if len(c.Classes) > maxClasses {
+		return fmt.Errorf("poolgate: Config.Classes has %d entries; want at most %d", len(c.Classes), maxClasses)
+	}
+	reserved := 0
+	for _, name := range slices.Sorted(maps.Keys(c.Classes)) {
+		errs = append(errs, c.Classes[name].validate(name))
+		reserved += max(0, c.Classes[name].Reserve)
+	}
+	if pool := c.withDefaults().MaxConns; pool > 0 && reserved > pool {
+		errs = append(errs, fmt.Errorf("poolgate: Config.Classes: Reserve adds up to %d; want at most MaxConns, which is %d", reserved, pool))
+	}
+	for _, prefix := range slices.Sorted(maps.Keys(c.Callers)) {
+		class := c.Callers[prefix]
+		if _, defined := c.Classes[class]; !defined && builtinPriority[class] == 0 {
+			errs = append(errs, fmt.Errorf("poolgate: Config.Callers[%q] is %q; want a built-in class or one in Config.Classes", prefix, class))
+		}
+	}
+	for _, name := range slices.Sorted(maps.Keys(c.Operations)) {
+		errs = append(errs, checkCount(fmt.Sprintf("Config.Operations[%q].MaxConns", name), c.Operations[name].MaxConns))
+	}
+	return errors.Join(errs...)
+}
+
+func (c ClassConfig) validate(name Class) error {
+	field := fmt.Sprintf("Config.Classes[%q]", name)
+	if name == "" {
+		return fmt.Errorf("poolgate: %s has no name; use poolgate.Default for unlabelled work", field)
+	}
+	errs := []error{
+		checkCount(field+".Priority", c.Priority),
+		checkCount(field+".Reserve", c.Reserve),
+		checkCount(field+".MaxConns", c.MaxConns),
+		checkDuration(field+".MaxWait", c.MaxWait),
+		checkDuration(field+".MaxStatement", c.MaxStatement),
+		checkDuration(field+".MaxHold", c.MaxHold),
+		checkDuration(field+".Margin", c.Margin),
+	}
+	if c.MaxConns > 0 && c.Reserve > c.MaxConns {
+		errs = append(errs, fmt.Errorf("poolgate: %s.Reserve is %d; want at most the class's MaxConns, which is %d", field, c.Reserve, c.MaxConns))
+	}
+	return errors.Join(errs...)
+}
+
+func checkCount(field string, n int) error {
+	switch {
+	case n < 0:
+		return fmt.Errorf("poolgate: %s is %d; want zero or more", field, n)
+	case n > maxCount:
+		return fmt.Errorf("poolgate: %s is %d; want at most %d", field, n, maxCount)
+	}
+	return nil
+}
+
+func checkDuration(field string, d time.Duration) error {
+	if d < 0 {
+		return fmt.Errorf("poolgate: %s is %v; want zero or more", field, d)
+	}
+	return nil
+}
+
+func checkMode(field string, m Mode) error {
+	if !slices.Contains([]Mode{"", Enforce, Observe, Off}, m) {
+		return fmt.Errorf("poolgate: %s is %q; want enforce, observe or off", field, m)
+	}
+	return nil
+}

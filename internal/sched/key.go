@@ -1,0 +1,97 @@
+package sched
+
+import (
+	"cmp"
+	"maps"
+	"math"
+	"slices"
+)
+
+// key exists only while some ticket has passed it or waits for it.
+type key struct {
+	limit  int
+	passed int // tickets beyond it, running or waiting in a lane
+	queue  list
+	moved  Time
+}
+
+func (k *key) expectedWait(t *Ticket) Time {
+	return t.flow.settled * Time(k.queue.len-1) / Time(k.limit)
+}
+
+// passKeys takes t through its keys, and returns the one it must wait for.
+func (s *Scheduler) passKeys(now Time, t *Ticket) *key {
+	for i := range t.Keys {
+		want := &t.Keys[i]
+		if want.Limit <= 0 || t.keys[i] != nil || s.passive {
+			continue
+		}
+		k := s.keys[i][want.Name]
+		if k == nil {
+			if s.keys[i] == nil {
+				s.keys[i] = map[string]*key{}
+			}
+			k = &key{}
+			s.keys[i][want.Name] = k
+		}
+		k.limit = want.Limit
+		if k.passed >= k.limit {
+			t.parked = k
+			k.queue.enqueue(t)
+			return k
+		}
+		k.passed++
+		k.moved = now
+		t.keys[i] = k
+	}
+	return nil
+}
+
+// leaveKeys gives up the keys that t has passed, to those who wait for them.
+func (s *Scheduler) leaveKeys(now Time, t *Ticket) {
+	for i, k := range t.keys {
+		if k == nil {
+			continue
+		}
+		t.keys[i] = nil
+		k.passed--
+		s.reopen(now, k, i)
+		if k.passed == 0 {
+			delete(s.keys[i], t.Keys[i].Name)
+		}
+	}
+}
+
+func (s *Scheduler) reviseFirstKeys(now Time, limits map[string]int) {
+	for _, name := range slices.Sorted(maps.Keys(s.keys[0])) {
+		k := s.keys[0][name]
+		k.limit = cmp.Or(limits[name], math.MaxInt)
+		s.reopen(now, k, 0)
+	}
+}
+
+func (s *Scheduler) reopen(now Time, k *key, position int) {
+	for k.passed < k.limit && k.queue.len > 0 {
+		s.unpark(now, k, position)
+	}
+}
+
+func (s *Scheduler) unpark(now Time, k *key, position int) {
+	t := k.queue.head
+	if t.flow.tight(t.Deadline-now) && !t.flow.cannotFinish(now, t, 0) {
+		t = k.queue.tail
+	}
+	// The best class goes first, lest a key hide it behind a lower one.
+	for _, c := range s.classes {
+		if w := c.waiters.head; c.Priority > t.Class.Priority && w != nil && w.parked == k {
+			t = w
+		}
+	}
+	k.queue.remove(inQueue, t)
+	k.passed++
+	k.moved = now
+	t.parked, t.in, t.keys[position] = nil, nil, k
+	if s.passKeys(now, t) == nil {
+		t.wantedLane().add(t, t.Started || t.Nested)
+	}
+}

@@ -1,0 +1,114 @@
+package sim
+
+import (
+	"cmp"
+	"slices"
+	"time"
+
+	"github.com/poolgate/poolgate/internal/scenario"
+)
+
+// statement is work on the modelled server.
+type statement struct {
+	hold    time.Duration
+	done    func()
+	stopped bool
+	finish  float64 // on the cores' clock
+}
+
+// database models sleeping, one row's lock, and cores that statements share.
+type database struct {
+	*clock
+	opts   Options
+	freeze scenario.Span
+
+	locked []*statement // the first holds the lock
+
+	onCores  []*statement // by finish
+	progress float64      // the work that each of them has had, in nanoseconds
+	updated  time.Duration
+	version  int
+}
+
+func (db *database) start(work scenario.Work, hold time.Duration, done func()) *statement {
+	st := &statement{hold: hold}
+	st.done = func() {
+		finish := db.now + db.opts.RoundTrip.At(db.now)
+		if db.freeze.Contains(finish) {
+			finish = db.freeze.Until
+		}
+		db.at(finish, func() {
+			if !st.stopped {
+				done()
+			}
+		})
+	}
+	switch work {
+	case scenario.HotRow:
+		if db.locked = append(db.locked, st); len(db.locked) == 1 {
+			db.holdLock()
+		}
+	case scenario.CPU:
+		db.advance()
+		st.finish = db.progress + float64(hold)
+		i, _ := slices.BinarySearchFunc(db.onCores, st, func(a, b *statement) int { return cmp.Compare(a.finish, b.finish) })
+		db.onCores = slices.Insert(db.onCores, i, st)
+		db.reschedule()
+	default:
+		db.after(hold, st.done)
+	}
+	return st
+}
+
+func (db *database) stop(st *statement) {
+	st.stopped = true
+	if i := slices.Index(db.locked, st); i >= 0 {
+		if db.locked = slices.Delete(db.locked, i, i+1); i == 0 {
+			db.holdLock()
+		}
+	}
+	if i := slices.Index(db.onCores, st); i >= 0 {
+		db.advance()
+		db.onCores = slices.Delete(db.onCores, i, i+1)
+		db.reschedule()
+	}
+}
+
+func (db *database) holdLock() {
+	if len(db.locked) == 0 {
+		return
+	}
+	st := db.locked[0]
+	db.after(st.hold, func() {
+		if !st.stopped {
+			db.locked = db.locked[1:]
+			st.done()
+			db.holdLock()
+		}
+	})
+}
+
+func (db *database) speed() float64 {
+	return min(1, db.opts.Cores.At(db.updated)/float64(max(1, len(db.onCores))))
+}
+
+func (db *database) advance() {
+	db.progress += db.speed() * float64(db.now-db.updated)
+	db.updated = db.now
+}
+
+func (db *database) reschedule() {
+	db.version++
+	if len(db.onCores) == 0 {
+		return
+	}
+	version := db.version
+	db.after(time.Duration((db.onCores[0].finish-db.progress)/db.speed()), func() {
+		if version == db.version {
+			db.advance()
+			db.onCores[0].done()
+			db.onCores = db.onCores[1:]
+			db.reschedule()
+		}
+	})
+}

@@ -1,0 +1,105 @@
+package sim
+
+import (
+	"fmt"
+	"reflect"
+	"testing"
+	"time"
+
+	"github.com/poolgate/poolgate/internal/scenario"
+)
+
+const ms = time.Millisecond
+
+// loopback adds the round trip and the timer grain of a real machine.
+func loopback(seed uint64) Options {
+	return Options{Seed: seed, RoundTrip: scenario.Steady(400 * time.Microsecond), Clump: ms}
+}
+
+func plain(s scenario.Scenario, opts Options) scenario.Figures {
+	opts.Plain = true
+	return Run(s, opts).Figures
+}
+
+func find(t *testing.T, name string) scenario.Scenario {
+	t.Helper()
+	s, err := scenario.Find(name)
+	if err != nil {
+		t.Fatal(err)
+	}
+	return s
+}
+
+func TestScenariosMeetTheirTargets(t *testing.T) {
+	for _, s := range append(scenario.All(), scenario.Tenants()) {
+		if s.Name == "point-read" { // it measures cost, which fake time hides
+			continue
+		}
+		for seed, pool := range []float64{1, 2} {
+			s := s.Scaled(scenario.Scale{Pool: pool})
+			t.Run(fmt.Sprintf("%s/pool=%d", s.Name, s.Pool), func(t *testing.T) {
+				t.Parallel()
+				opts := loopback(uint64(seed))
+				var rivals scenario.Rivals
+				if s.NoHarm {
+					figures := plain(s, opts)
+					rivals.Pgx, rivals.SQL = &figures, &figures
+				}
+				for _, verdict := range s.Judge(Run(s, opts).Figures, rivals) {
+					if !verdict.Met {
+						t.Error(verdict)
+					}
+				}
+			})
+		}
+	}
+}
+
+func TestAPlainQueueCollapsesInTheSameModel(t *testing.T) {
+	for _, name := range []string{"surge", "impatient", "slow-query", "batch", "cpu-bound"} {
+		s := find(t, name)
+		if served := plain(s, loopback(1)).Streams[0].ServedShare(); served > 0.05 {
+			t.Errorf("%s: a plain queue served %.0f%%, so the scenario proves nothing", name, 100*served)
+		}
+	}
+}
+
+func TestRunsRepeatExactly(t *testing.T) {
+	s := find(t, "many-slow")
+	a, b := Run(s, loopback(7)), Run(s, loopback(7))
+	if !reflect.DeepEqual(a.Figures, b.Figures) || !reflect.DeepEqual(a.Limits, b.Limits) {
+		t.Errorf("two runs with one seed differ:\n%+v\n%+v", a.Figures, b.Figures)
+	}
+}
+
+func TestAHiccupDoesNotShedQuickWork(t *testing.T) {
+	for _, length := range []time.Duration{30 * ms, 60 * ms, 90 * ms} {
+		s := find(t, "hot-row")
+		s.Freeze = scenario.Span{From: 5 * time.Second, Until: 5*time.Second + length}
+		if failures := Run(s, loopback(1)).Figures.Stream("web").Failures(); failures > 0 {
+			t.Errorf("%d web requests failed over a pause of %v", failures, length)
+		}
+	}
+}
+
+func TestModestWorkClearsItsBacklogBesideAFlood(t *testing.T) {
+	s := find(t, "flood")
+	s.Streams[0].Deadline = 150 * ms // too short for a plain queue to be an option
+	s.Streams[1].Rate = s.Streams[1].Rate.Then(3*time.Second, 400).Then(3100*ms, 50)
+	if f := Run(s, loopback(1)).Figures.Stream("checkout"); f.Failures() > 0 || f.P99 > 600*ms {
+		t.Errorf("over a burst of its own, checkout has %d failures and a p99 of %v", f.Failures(), f.P99)
+	}
+}
+
+func TestWorkersRecoverWhateverTheirPause(t *testing.T) {
+	const surgeEnds = 3 * time.Second
+	for pause, within := range map[time.Duration]time.Duration{ms: 3 * time.Second, 20 * ms: 9 * time.Second, 100 * ms: 3 * time.Second} {
+		s := find(t, "latch")
+		s = s.Later(surgeEnds + within - s.Window.From)
+		s.Streams[0].Pause = pause
+		s.Streams[1].Rate = scenario.Steady(2000.0).Then(surgeEnds, 0)
+		if failures := Run(s, loopback(1)).Figures.Total.Failures(); failures > 0 {
+			t.Errorf("pause %v: %d failures %v after the surge", pause, failures, within)
+		}
+	}
+}

@@ -1,0 +1,77 @@
+package stack
+
+import (
+	"runtime"
+	"strings"
+	"sync"
+	"testing"
+)
+
+func TestGoroutineAgreesWithTheRuntime(t *testing.T) {
+	var wg sync.WaitGroup
+	for range 100 {
+		wg.Go(func() {
+			if got, want := Goroutine(), slowGoroutine(); got != want || got == 0 {
+				t.Errorf("got goroutine %d; the runtime says %d", got, want)
+			}
+		})
+	}
+	wg.Wait()
+}
+
+//go:noinline
+func under(frames int) (uint64, Site) {
+	if frames == 0 {
+		return Fingerprint(), Resolve()
+	}
+	return under(frames - 1)
+}
+
+func TestFingerprintTellsCallersApart(t *testing.T) {
+	seen := map[uint64]int{}
+	for range 3 {
+		a, _ := under(20)
+		b, _ := under(20)
+		deep, _ := under(10 * depth) // the stack grows and moves
+		seen[a]++
+		seen[b]++
+		seen[deep]++
+	}
+	if len(seen) != 3 {
+		t.Errorf("three call stacks gave the fingerprints %v", seen)
+	}
+}
+
+func TestPathTellsTheCallersOfAHelperApart(t *testing.T) {
+	_, a := under(1)
+	_, b := under(1)
+	if a.Short != b.Short || a.Path == b.Path || !strings.HasPrefix(a.Short, "stack.under (stack_test.go:") {
+		t.Errorf("got %+v and %+v", a, b)
+	}
+}
+
+func TestTheSiteIsTheUsersOwnCode(t *testing.T) {
+	frame := func(function, file string) runtime.Frame {
+		return runtime.Frame{Function: function, File: file, Line: 7}
+	}
+	below := []runtime.Frame{
+		frame(module+".(*Gate).acquire", "/src/poolgate/acquire.go"),
+		frame("database/sql.(*DB).retry", "/go/src/database/sql/sql.go"),
+		frame("gorm.io/gorm.(*DB).Find", "/mod/gorm.io/gorm@v1.31.2/finisher_api.go"),
+		frame(module+"/retry.Do[...]", "/src/poolgate/retry/retry.go"),
+	}
+	for want, top := range map[string]runtime.Frame{
+		"orders.List (list.go:7)":             frame("shop/orders.List", "/home/shop/orders/list.go"),
+		"gorm.(*DB).Find (finisher_api.go:7)": frame("runtime.goexit", "/go/src/runtime/asm.s"),
+	} {
+		if got := describe(append(below[:len(below):len(below)], top)).Short; got != want {
+			t.Errorf("got %q; want %q", got, want)
+		}
+	}
+}
+
+func BenchmarkFingerprint(b *testing.B) {
+	for b.Loop() {
+		Fingerprint()
+	}
+}

@@ -1,0 +1,149 @@
+package poolgate
+
+import (
+	"path"
+	"time"
+
+	"github.com/poolgate/poolgate/internal/sched"
+	"github.com/poolgate/poolgate/internal/stack"
+)
+
+// The tables are bounded, since names and call stacks are the user's to make.
+const (
+	maxSites      = 8192
+	maxOperations = 2000
+	maxNameLength = 200
+	// In a full table, an operation gives up its place after this long unused.
+	operationIdle = 5 * time.Minute
+
+	otherOperations = "other"
+)
+
+// site is one call stack, and what the current policy makes of it.
+type site struct {
+	stack.Site
+	policy *policy
+	class  *classPolicy
+	recent *operation // the last one seen here
+	// overflow schedules the site's calls while the table of operations is full.
+	overflow sched.Op
+}
+
+type operationKey struct {
+	name  string
+	class Class
+}
+
+// operation holds the totals of one operation in one class.
+type operation struct {
+	operationKey
+	site    string
+	sched   sched.Op
+	retired bool
+	used    sched.Time
+	totals
+}
+
+type totals struct {
+	times                                    *times
+	running, waiting                         int
+	admitted, abandoned, rolledBack, repeats uint64
+	refused, wouldRefuse                     [codeCount]uint64
+	waitedInVain                             time.Duration
+}
+
+type times struct{ wait, hold, sql Distribution }
+
+type operations struct {
+	sites     map[uint64]*site
+	byKey     map[operationKey]*operation
+	nextPurge sched.Time
+}
+
+func (o *operations) addSite(fingerprint uint64, resolved stack.Site) *site {
+	if len(o.sites) >= maxSites || o.sites == nil {
+		o.sites = map[uint64]*site{}
+	}
+	o.sites[fingerprint] = &site{Site: resolved}
+	return o.sites[fingerprint]
+}
+
+func (s *site) classUnder(p *policy) *classPolicy {
+	if s.policy != p {
+		s.policy, s.class = p, p.classOfStack(s.Functions)
+	}
+	return s.class
+}
+
+// limitsUnder returns the entry of Config.Operations for a call from s, and
+// the name that it is listed under.
+func (s *site) limitsUnder(p *policy, name string) (string, OperationConfig) {
+	if len(p.Operations) > 0 {
+		for _, candidate := range [...]string{name, s.Function, path.Base(s.Function)} {
+			if limits, ok := p.Operations[candidate]; ok {
+				return candidate, limits
+			}
+		}
+	}
+	return "", OperationConfig{}
+}
+
+// find returns the totals and the scheduler's memory for a call from s.
+func (o *operations) find(now sched.Time, s *site, key operationKey) (*operation, *sched.Op) {
+	key.name = key.name[:min(len(key.name), maxNameLength)]
+	op := s.recent
+	if op == nil || op.operationKey != key || op.retired {
+		if op = o.byKey[key]; op == nil {
+			if o.full(now) {
+				return o.get(operationKey{otherOperations, key.class}, ""), &s.overflow
+			}
+			op = o.get(key, s.Long)
+		}
+		s.recent = op
+	}
+	op.used = now
+	return op, &op.sched
+}
+
+func (o *operations) get(key operationKey, site string) *operation {
+	if o.byKey[key] == nil {
+		if o.byKey == nil {
+			o.byKey = map[operationKey]*operation{}
+		}
+		o.byKey[key] = &operation{operationKey: key, site: site, totals: totals{times: new(times)}}
+	}
+	return o.byKey[key]
+}
+
+// full makes room if it can, by adding idle operations to "other".
+func (o *operations) full(now sched.Time) bool {
+	if len(o.byKey) >= maxOperations && now >= o.nextPurge {
+		o.nextPurge = now + operationIdle/5
+		for key, op := range o.byKey {
+			if key.name != otherOperations && op.running+op.waiting == 0 && now-op.used > operationIdle {
+				other := o.get(operationKey{otherOperations, key.class}, "")
+				other.merge(&op.totals)
+				*op = operation{retired: true}
+				delete(o.byKey, key)
+			}
+		}
+	}
+	return len(o.byKey) >= maxOperations
+}
+
+func (c *totals) merge(other *totals) {
+	c.running += other.running
+	c.waiting += other.waiting
+	c.admitted += other.admitted
+	c.abandoned += other.abandoned
+	c.rolledBack += other.rolledBack
+	c.repeats += other.repeats
+	c.waitedInVain = saturatingAdd(c.waitedInVain, other.waitedInVain)
+	for i := range c.refused {
+		c.refused[i] += other.refused[i]
+		c.wouldRefuse[i] += other.wouldRefuse[i]
+	}
+	c.times.wait.add(&other.times.wait)
+	c.times.hold.add(&other.times.hold)
+	c.times.sql.add(&other.times.sql)
+}

@@ -1,0 +1,167 @@
+package poolgate
+
+import (
+	"cmp"
+	"context"
+	"log/slog"
+	"slices"
+	"time"
+
+	"github.com/poolgate/poolgate/internal/hook"
+	"github.com/poolgate/poolgate/internal/sched"
+)
+
+const (
+	inspectEvery = 100 * time.Millisecond
+	// A lease unused for this long, and for four of its usual holds, no longer
+	// says anything about its operation's speed.
+	dormantAfter = 2 * time.Second
+	// A pinned connection is often kept on purpose.
+	pinnedLeakFactor = 6
+	// A goroutine may have handed its lease to another that will release it,
+	// so a deadlock must last this long. One that recurs is broken at once.
+	deadlockAfter, deadlockRecurs = time.Second, 10 * time.Second
+	// Reports come in a burst of this many, and then one at this interval.
+	reportBurst, reportEvery = 10, 5 * time.Second
+)
+
+// watch is the gate's one timer. It runs only while there are leases or waiters.
+type watch struct {
+	timer  *time.Timer
+	period time.Duration // zero while it is stopped
+
+	inspected  sched.Time
+	nested     int // waiters that hold a lease
+	deadlocked sched.Time
+	reportDebt sched.Time // when the reports made so far are paid for
+	breaker    waitBreaker
+}
+
+func (w *watch) stop() {
+	if w.timer != nil {
+		w.timer.Stop()
+	}
+}
+
+func (w *watch) mayReport(now sched.Time) bool {
+	if w.reportDebt-now > (reportBurst-1)*reportEvery {
+		return false
+	}
+	w.reportDebt = max(w.reportDebt, now) + reportEvery
+	return true
+}
+
+// watchLocked makes sure that the timer fires soon enough.
+func (g *Gate) watchLocked() {
+	w, period := &g.watch, inspectEvery
+	if g.waiters.head != nil {
+		period = sched.TickEvery
+	}
+	if w.period != 0 && w.period <= period || g.life == closed || g.waiters.head == nil && g.holders.count == 0 {
+		return
+	}
+	if w.period = period; w.timer == nil {
+		w.timer = time.AfterFunc(period, g.tick)
+	} else {
+		w.timer.Reset(period)
+	}
+}
+
+func (g *Gate) tick() {
+	g.mu.Lock()
+	now := g.now()
+	var leaks []Holder
+	tripped := false
+	if now-g.watch.inspected >= inspectEvery {
+		g.watch.inspected = now
+		leaks, tripped = g.inspectLocked(now), g.inspectBreakerLocked(now)
+		if g.watch.nested > 0 && g.policy.Load().enforcing() {
+			g.breakDeadlockLocked(now)
+		}
+	}
+	g.sched.Tick(now)
+	g.watch.period = 0
+	g.watchLocked()
+	g.unlock()
+	if tripped {
+		g.logger().Warn("poolgate: " + errBreakerOpen.Error())
+	}
+	for _, h := range leaks {
+		g.report("poolgate: connection looks leaked", h)
+	}
+}
+
+// unusedFor returns how long the holder of l has left the server waiting.
+func (l *lease) unusedFor(now sched.Time) time.Duration {
+	state, since := l.state()
+	if state == hook.InSQL || state == hook.Stopping || !l.used.Load() {
+		return 0
+	}
+	return now - since
+}
+
+// bare reports whether l came from Gate.Acquire, whose caller does not say
+// when it is in use.
+func (l *lease) bare() bool { return l.ticket.Group == &l.gate.direct.sched }
+
+// inspectLocked looks for unused leases, and returns the leaks to report.
+func (g *Gate) inspectLocked(now sched.Time) []Holder {
+	p := g.policy.Load()
+	var leaks []Holder
+	for l := g.holders.head; l != nil; l = l.next {
+		unused, leakAfter := l.unusedFor(now), p.LeakAfter
+		if state, _ := l.state(); state == hook.Pinned && g.waiters.head == nil && !l.leaked {
+			unused /= pinnedLeakFactor
+		}
+		l.leaked = unused >= leakAfter
+		bare := l.bare()
+		g.sched.SetDormant(&l.ticket, !bare && l.unusedFor(now) > max(dormantAfter, 4*l.ticket.UsualHold()) ||
+			bare && l.leaked && unused > 4*l.ticket.UsualHold())
+		if l.leaked && !l.reported && p.Mode != Off && g.watch.mayReport(now) {
+			l.reported = true
+			leaks = append(leaks, l.holder(now))
+		}
+	}
+	return leaks
+}
+
+func (g *Gate) report(message string, h Holder) {
+	attrs := []slog.Attr{
+		slog.String("site", h.Site), slog.String("state", string(h.State)), slog.Duration("age", h.Age),
+		slog.String("class", string(h.Class)), slog.String("operation", h.Operation),
+	}
+	if h.Tenant != "" {
+		attrs = append(attrs, slog.String("tenant", h.Tenant))
+	}
+	attrs = append(attrs, slog.GroupAttrs("labels", h.Labels...))
+	g.logger().LogAttrs(context.Background(), slog.LevelWarn, message, attrs...)
+}
+
+// breakDeadlockLocked refuses the newest of the waiters that hold what they
+// all wait for. One is enough to let the others finish.
+func (g *Gate) breakDeadlockLocked(now sched.Time) {
+	patience := deadlockAfter
+	if g.watch.deadlocked > 0 && now-g.watch.deadlocked < deadlockRecurs {
+		patience = inspectEvery / 2
+	}
+	waiting := map[uint64]*sched.Ticket{}
+	for w := g.waiters.head; w != nil && now-w.ticket.Arrived >= patience; w = w.next {
+		if w.ticket.Nested {
+			waiting[w.goroutine] = &w.ticket
+		}
+	}
+	holding := map[*sched.Ticket][]*sched.Ticket{}
+	var lost []*sched.Ticket
+	for l := g.holders.head; l != nil; l = l.next {
+		if w := waiting[l.goroutine]; w != nil && l.unusedFor(now) >= patience && (l.leaked || !l.bare()) {
+			holding[w] = append(holding[w], &l.ticket)
+		} else if l.leaked {
+			lost = append(lost, &l.ticket)
+		}
+	}
+	if stuck := g.sched.Deadlocked(holding, lost); len(stuck) > 0 {
+		g.watch.deadlocked = now
+		newest := slices.MaxFunc(stuck, func(a, b *sched.Ticket) int { return cmp.Compare(a.Arrived, b.Arrived) })
+		g.sched.Leave(now, newest, codeDeadlock)
+	}
+}
