@@ -1,0 +1,56 @@
+package conns
+
+import (
+	"fmt"
+	"sync"
+
+	"github.com/poolgate/poolgate"
+	"github.com/poolgate/poolgate/internal/dialect"
+)
+
+// Labeler returns the statement that labels a session on the server, or "".
+type Labeler func(*dialect.Dialect) string
+
+// labelers maps a *poolgate.Gate to its Labeler.
+var labelers sync.Map
+
+// SetLabel has the pools on g label each connection that they open until remove
+// is called, and retire those that they have now as they fall idle. It does
+// nothing, and returns false, if g has a label already.
+func SetLabel(g *poolgate.Gate, label Labeler) (remove func(), ok bool) {
+	if _, taken := labelers.LoadOrStore(g, label); taken {
+		return nil, false
+	}
+	budgets.mu.Lock()
+	b := budgets.of[g]
+	budgets.mu.Unlock()
+	if b != nil {
+		b.mu.Lock()
+		for _, p := range b.pools {
+			for c := range p.conns {
+				// A connection that is still dialing has no dialect yet.
+				if c.fate == kept && !c.retiringLocked() && (c.phase == dialing || label(c.dialect) != "") {
+					c.fate = aged
+				}
+			}
+		}
+		b.mu.Unlock()
+		b.kick()
+	}
+	return func() { labelers.Delete(g) }, true
+}
+
+// Label has exec run the statement from [SetLabel], if there is one. A source
+// calls it at the end of a dial, and fails the dial on an error.
+func (c *Conn) Label(d *dialect.Dialect, exec func(statement string) error) error {
+	label, ok := labelers.Load(c.pool.gate)
+	if !ok {
+		return nil
+	}
+	if statement := label.(Labeler)(d); statement != "" {
+		if err := exec(statement); err != nil {
+			return fmt.Errorf("poolgate: labelling the connection for its fleet: %w", err)
+		}
+	}
+	return nil
+}

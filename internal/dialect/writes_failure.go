@@ -1,0 +1,105 @@
+package dialect
+
+import (
+	"context"
+	"database/sql"
+	"database/sql/driver"
+	"errors"
+	"io"
+	"net"
+)
+
+// Failure is what an error means to a caller that could try again.
+type Failure int
+
+// The kinds of failure.
+const (
+	// FailurePermanent would recur: authentication, permission, syntax, a
+	// constraint, and every error that is not recognised.
+	FailurePermanent Failure = iota
+	// FailureConnect means that no session could be opened.
+	FailureConnect
+	// FailureLost means that a session ended under a statement.
+	FailureLost
+	// FailureConflict is a deadlock or a serialization failure.
+	FailureConflict
+	// FailureTimeout means that a statement or a lock wait ran out of time.
+	FailureTimeout
+)
+
+// gateMaybeSent is what a gated handle makes of lib/pq's driver.ErrBadConn.
+const gateMaybeSent = "poolgate: the connection was lost, and the statement may have taken effect"
+
+// FailureOf classes an error of any supported driver.
+func FailureOf(err error) Failure {
+	if err == nil {
+		return FailurePermanent
+	}
+	if number := MySQLNumber(err); number != 0 {
+		return mysqlFailure(number)
+	}
+	if state := SQLState(err); state != "" {
+		return postgresFailure(state)
+	}
+	if op, ok := errors.AsType[*net.OpError](err); ok {
+		switch op.Op {
+		case "dial":
+			return FailureConnect
+		case "remote error": // a TLS alert, such as a rejected certificate
+			return FailurePermanent
+		}
+		return FailureLost
+	}
+	if _, ok := errors.AsType[*net.DNSError](err); ok {
+		return FailureConnect
+	}
+	switch {
+	case errors.Is(err, context.DeadlineExceeded):
+		return FailureTimeout
+	case errors.Is(err, driver.ErrBadConn), errors.Is(err, sql.ErrConnDone),
+		errors.Is(err, io.EOF), errors.Is(err, io.ErrUnexpectedEOF), errors.Is(err, net.ErrClosed),
+		hasSentinel(err, mysqlInvalidConn), hasSentinel(err, pgxConnClosed), hasSentinel(err, gateMaybeSent):
+		return FailureLost
+	}
+	return FailurePermanent
+}
+
+// CommitRefused reports whether an error from COMMIT proves that nothing was
+// committed. Drivers' own claims that nothing was sent do not count: lib/pq
+// makes that claim after sending.
+func CommitRefused(err error) bool {
+	if number := MySQLNumber(err); number != 0 {
+		return mysqlCommitRefused(number)
+	}
+	if state := SQLState(err); state != "" {
+		return postgresCommitRefused(state)
+	}
+	return CommitOfFailedTx(err)
+}
+
+// CommitOfFailedTx reports whether PostgreSQL answered a COMMIT by rolling
+// back, because an earlier statement had failed.
+func CommitOfFailedTx(err error) bool {
+	return hasSentinel(err, pgxCommitRollback) || hasSentinel(err, pqFailedTransaction)
+}
+
+// TableMissing reports whether a statement named a table that does not exist.
+func TableMissing(err error) bool {
+	return MySQLNumber(err) == mysqlNoSuchTable || SQLState(err) == postgresUndefinedTable
+}
+
+// hasSentinel finds a driver's sentinel by its text, since naming the variable
+// would compile the driver into every program.
+func hasSentinel(err error, text string) bool {
+	if err == nil {
+		return false
+	}
+	if joined, ok := err.(interface{ Unwrap() []error }); ok {
+		for _, inner := range joined.Unwrap() {
+			if hasSentinel(inner, text) {
+				return true
+			}
+		}
+	}
+	return err.Error() == text || hasSentinel(errors.Unwrap(err), text)
+}

@@ -1,0 +1,135 @@
+package dialect
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"strconv"
+	"strings"
+)
+
+// MySQLSQL is the flavor of MySQL and MariaDB.
+var MySQLSQL = &Flavor{
+	Name:               "mysql",
+	LeavesTxOnDeadlock: true,
+	DeleteSome:         "DELETE FROM %s WHERE %s LIMIT %d",
+	TableComment:       "SELECT table_comment FROM information_schema.tables WHERE table_schema = DATABASE() AND table_name = ?",
+	positions:          mysqlPosition,
+	words: map[string]string{
+		"now":       "UTC_TIMESTAMP(6)",
+		"after":     "(UTC_TIMESTAMP(6) + INTERVAL ? MICROSECOND)",
+		"micros":    "TIMESTAMPDIFF(MICROSECOND, '1970-01-01 00:00:00', %)",
+		"nowMicros": "TIMESTAMPDIFF(MICROSECOND, '1970-01-01 00:00:00', UTC_TIMESTAMP(6))",
+		// InnoDB locks the rows that it scans, and would scan all of a small table.
+		"index":           "FORCE INDEX (%)",
+		"deleteByPrimary": "DELETE % FROM % FORCE INDEX (PRIMARY)",
+		"same":            "= %",
+		// A row that changes counts as two affected rows. One that does not
+		// would count as one under clientFoundRows, just like an insert.
+		"relock": "ON DUPLICATE KEY UPDATE touches = touches + 1",
+		"ids":    "IN (?)",
+	},
+}
+
+const (
+	mysqlNoSuchTable = 1146
+	mysqlInvalidConn = "invalid connection"
+)
+
+func mysqlFailure(number int) Failure {
+	switch number {
+	case 1213, 1020, 3101: // deadlock, row changed under snapshot isolation, rolled back by the replication group
+		return FailureConflict
+	case 1205, 1317, 1969, 3024: // lock wait, KILL QUERY, and the statement timeouts of MariaDB and MySQL
+		return FailureTimeout
+	case 1040, 1203: // too many connections, in all or for the user
+		return FailureConnect
+	case 1053, 1927, 4031: // shutting down, connection killed, closed as idle
+		return FailureLost
+	}
+	return FailurePermanent
+}
+
+func mysqlCommitRefused(number int) bool {
+	switch number {
+	case erOptionPreventsStmt, erLockWaitTimeout, erLockTableFull:
+		return true
+	}
+	return mysqlFailure(number) == FailureConflict
+}
+
+// mysqlPosition reads GTIDs, which need no privilege and, unlike a replica's
+// own estimate of its lag, cannot look fresh while its link is silent.
+func mysqlPosition(ctx context.Context, query QueryRow, replica bool) (Position, error) {
+	var (
+		version, set string
+		logging      bool
+	)
+	if err := query(ctx, "SELECT version(), @@log_bin", &version, &logging); err != nil {
+		return nil, err
+	}
+	if !replica && !logging {
+		return nil, errors.New("the primary keeps no binary log; turn on log_bin")
+	}
+	if strings.Contains(version, "MariaDB") {
+		variable := "gtid_binlog_pos"
+		if replica {
+			variable = "gtid_slave_pos"
+		}
+		if err := query(ctx, "SELECT @@global."+variable, &set); err != nil {
+			return nil, err
+		}
+		return parseMariaDBPosition(set)
+	}
+	var mode string
+	if err := query(ctx, "SELECT @@global.gtid_mode, @@global.gtid_executed", &mode, &set); err != nil {
+		return nil, err
+	}
+	if mode != "ON" {
+		return nil, fmt.Errorf("gtid_mode is %s; want ON", mode)
+	}
+	return parseMySQLPosition(set)
+}
+
+func gtidEntries(set string) []string { return strings.Fields(strings.ReplaceAll(set, ",", " ")) }
+
+// parseMariaDBPosition reads a list of domain-server-sequence. Sequences rise
+// within a domain whichever server wrote them.
+func parseMariaDBPosition(set string) (Position, error) {
+	p := Position{}
+	for _, gtid := range gtidEntries(set) {
+		var domain, server, last uint64
+		if _, err := fmt.Sscanf(gtid, "%d-%d-%d", &domain, &server, &last); err != nil {
+			return nil, fmt.Errorf("GTID %q: %w", gtid, err)
+		}
+		p[strconv.FormatUint(domain, 10)] = []positionRange{{last: last}}
+	}
+	return p, nil
+}
+
+// parseMySQLPosition reads a list of uuid:range:range, in which a tag may come
+// before any range and applies to those after it.
+func parseMySQLPosition(set string) (Position, error) {
+	p := Position{}
+	for _, entry := range gtidEntries(set) {
+		uuid, rest, _ := strings.Cut(entry, ":")
+		source := uuid
+		for part := range strings.SplitSeq(rest, ":") {
+			if part != "" && part[0] > '9' {
+				source = uuid + ":" + part
+				continue
+			}
+			from, to, isRange := strings.Cut(part, "-")
+			if !isRange {
+				to = from
+			}
+			first, errFirst := strconv.ParseUint(from, 10, 64)
+			last, errLast := strconv.ParseUint(to, 10, 64)
+			if err := errors.Join(errFirst, errLast); err != nil {
+				return nil, fmt.Errorf("GTID set %q: %w", entry, err)
+			}
+			p[source] = append(p[source], positionRange{first, last})
+		}
+	}
+	return p, nil
+}

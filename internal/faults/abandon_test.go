@@ -1,0 +1,316 @@
+package faults
+
+import (
+	"context"
+	"database/sql"
+	"errors"
+	"net"
+	"os"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/jackc/pgx/v5/pgconn"
+	"github.com/jackc/pgx/v5/pgconn/ctxwatch"
+	"github.com/jackc/pgx/v5/pgxpool"
+	"github.com/lib/pq"
+
+	"github.com/poolgate/poolgate"
+	"github.com/poolgate/poolgate/internal/dialect"
+	"github.com/poolgate/poolgate/internal/handletest"
+	"github.com/poolgate/poolgate/internal/server"
+	"github.com/poolgate/poolgate/internal/testdb"
+	"github.com/poolgate/poolgate/pgxgate"
+	"github.com/poolgate/poolgate/sqlgate"
+)
+
+// abandonUpdates makes 40 updates of a locked row time out, and returns how
+// many of them were not refused.
+func abandonUpdates(t *testing.T, h *handle) int {
+	h.Warm(t, 4)
+	var sent atomic.Int32
+	var wg sync.WaitGroup
+	for range 40 {
+		ctx := within(t, 100*time.Millisecond)
+		wg.Go(func() {
+			err := h.Exec(ctx, bump)
+			if reasonOf(err) != "" {
+				return
+			}
+			if sent.Add(1); !errors.Is(err, context.DeadlineExceeded) && !os.IsTimeout(err) {
+				t.Errorf("got %v; want a timeout", err)
+			}
+		})
+		time.Sleep(30 * time.Millisecond)
+	}
+	wg.Wait()
+	return int(sent.Load())
+}
+
+func TestAbandonedStatementsAreStoppedWithinTheCap(t *testing.T) {
+	each(t, handletest.Servers, func(t *testing.T, r *rig) {
+		unlock := r.lockAccount(t)
+		r.asUser(t)
+		h := r.open(t, poolgate.Config{MaxConns: 4})
+		peak := r.db.PeakBackends(t)
+		if sent := abandonUpdates(t, h); sent == 0 {
+			t.Error("no update reached the server")
+		}
+		testdb.Within(t, time.Second+slack, "the updates to stop", func() bool { return r.db.Running(t) == 0 })
+		if n := peak(); n > 4+r.controls() {
+			t.Errorf("%d backends; want at most %d", n, 4+r.controls())
+		}
+		unlock()
+		if n := mustInt(t, h.Session, "select n from account for update"); n != 0 {
+			t.Errorf("%d abandoned updates took effect", n)
+		}
+	})
+}
+
+func TestPlainAbandonedStatementsPileUpAndCommit(t *testing.T) {
+	each(t, kinds{handletest.MySQL}, func(t *testing.T, r *rig) {
+		unlock := r.lockAccount(t)
+		h := r.plain(t, 4)
+		testdb.Eventually(t, "backends to pass the pool's size", func() bool {
+			abandonUpdates(t, h)
+			return r.db.Backends(t) > 5
+		})
+		unlock()
+		testdb.Eventually(t, "an abandoned update to commit", func() bool { return r.db.Int(t, "select n from account") > 0 })
+	})
+}
+
+func TestFrozenControlConnectionIsEndedByTheNext(t *testing.T) {
+	each(t, kinds{handletest.MySQL}, func(t *testing.T, r *rig) {
+		r.asUser(t)
+		h := r.open(t, poolgate.Config{MaxConns: 1})
+		for range 3 { // the first opens the control connection, and the others find it frozen
+			ctx, cancel := context.WithCancel(t.Context())
+			abandoned := start(func() error { return h.Exec(ctx, r.Sleep(time.Minute)) })
+			r.db.WaitRunning(t, 1)
+			r.relay.Freeze()
+			cancel()
+			if err := <-abandoned; !errors.Is(err, context.Canceled) {
+				t.Errorf("got %v; want the context's error", err)
+			}
+			testdb.Eventually(t, "the control connection to be alone", func() bool {
+				s := h.Gate.Stats().Conns
+				return s.Open+s.WrittenOff == 0 && r.db.Backends(t) == 1
+			})
+		}
+	})
+}
+
+// afterLateCancel abandons a statement that ends by itself before the cancel
+// reaches the server, and returns the result of the statement that follows.
+func afterLateCancel(t *testing.T, r *rig, h *handle) error {
+	h.Warm(t, 1)
+	_ = h.Exec(within(t, 100*time.Millisecond), r.Sleep(300*time.Millisecond)) // either result is right
+	interrupted, err := h.Int(t.Context(), r.Sleep(time.Second))
+	if interrupted != 0 { // how MySQL's sleep says so
+		return errors.New("the statement was interrupted")
+	}
+	return err
+}
+
+const cancelDelay = 600 * time.Millisecond
+
+func TestLateCancelNeverHitsTheNextStatement(t *testing.T) {
+	each(t, handletest.Servers, func(t *testing.T, r *rig) {
+		r.relay.DelayCancels(cancelDelay)
+		slowRelay, slowDSN := r.db.Relay(t)
+		slowRelay.SlowHandshakes(cancelDelay)
+		// The slot is written off before the cancel lands, or nothing could follow in time.
+		h := r.open(t, poolgate.Config{MaxConns: 1, Conns: poolgate.ConnConfig{ControlDSN: slowDSN, StopTimeout: 50 * time.Millisecond}})
+		must(t, afterLateCancel(t, r, h))
+	})
+}
+
+// sessionless returns the DSN parameter with which a driver works behind a
+// pooler in transaction mode.
+func sessionless(k handletest.Kind) string {
+	if k == handletest.Pq {
+		return "&binary_parameters=yes"
+	}
+	return "&default_query_exec_mode=exec"
+}
+
+func TestLateCancelNeverHitsTheNextStatementBehindPgBouncer(t *testing.T) {
+	each(t, handletest.Postgres, func(t *testing.T, r *rig) {
+		bouncer := r.db.PgBouncer(t, server.PgBouncerOptions{PoolSize: 1})
+		must(t, r.relay.Redirect(bouncer.Addr))
+		r.relay.DelayCancels(cancelDelay)
+		r.dsn += sessionless(r.Kind)
+		must(t, afterLateCancel(t, r, r.open(t, poolgate.Config{MaxConns: 2})))
+	})
+}
+
+func TestAbandonedStatementIsStoppedBehindPgBouncer(t *testing.T) {
+	each(t, handletest.Postgres, func(t *testing.T, r *rig) {
+		bouncer := r.db.PgBouncer(t, server.PgBouncerOptions{PoolSize: 2})
+		must(t, r.relay.Redirect(bouncer.Addr))
+		r.dsn += sessionless(r.Kind)
+		h := r.open(t, poolgate.Config{MaxConns: 2})
+		ctx, cancel := context.WithCancel(t.Context())
+		result := start(func() error { return h.Exec(ctx, r.Sleep(time.Minute)) })
+		r.db.WaitRunning(t, 1)
+		cancel()
+		if err := <-result; !errors.Is(err, context.Canceled) {
+			t.Errorf("got %v; want the context's error", err)
+		}
+		testdb.Within(t, time.Second+slack, "the statement to stop", func() bool { return r.db.Running(t) == 0 })
+	})
+}
+
+// oneDial connects once, so that the driver's cancel request is never sent.
+type oneDial struct{ used atomic.Bool }
+
+func (d *oneDial) Dial(network, address string) (net.Conn, error) {
+	if d.used.Swap(true) {
+		return nil, errors.New("no second dial")
+	}
+	return net.Dial(network, address)
+}
+
+func (d *oneDial) DialTimeout(network, address string, _ time.Duration) (net.Conn, error) {
+	return d.Dial(network, address)
+}
+
+func TestAbandonedStatementIsStoppedWhenTheDriverSendsNoCancel(t *testing.T) {
+	each(t, kinds{handletest.Pq}, func(t *testing.T, r *rig) {
+		connector, err := pq.NewConnector(r.dsn)
+		must(t, err)
+		connector.Dialer(new(oneDial))
+		pool, err := sqlgate.New(connector, r.logged(poolgate.Config{MaxConns: 1}))
+		h := r.OfSQL(t, pool, err)
+		ctx, cancel := context.WithCancel(t.Context())
+		result := start(func() error { return h.Exec(ctx, r.Sleep(time.Minute)) })
+		r.db.WaitRunning(t, 1)
+		cancel()
+		if err := <-result; !errors.Is(err, context.Canceled) {
+			t.Errorf("got %v; want the context's error", err)
+		}
+		r.db.WaitRunning(t, 0)
+	})
+}
+
+// cancellingConfig has pgx keep a connection after sending a cancel request.
+func cancellingConfig(t *testing.T, r *rig) *pgxpool.Config {
+	config, err := pgxpool.ParseConfig(r.dsn + "&pool_max_conns=1")
+	must(t, err)
+	config.ConnConfig.BuildContextWatcherHandler = func(conn *pgconn.PgConn) ctxwatch.Handler {
+		return &pgconn.CancelRequestContextWatcherHandler{Conn: conn, DeadlineDelay: time.Minute}
+	}
+	r.relay.DelayCancels(cancelDelay)
+	return config
+}
+
+func TestUsersOwnCancelRequestNeverHitsTheNextStatement(t *testing.T) {
+	each(t, kinds{handletest.Pgx, handletest.PgxDB}, func(t *testing.T, r *rig) {
+		pool, err := pgxgate.New(t.Context(), cancellingConfig(t, r), r.logged(poolgate.Config{}))
+		h := r.OfPgx(t, pool, err)
+		must(t, afterLateCancel(t, r, h))
+
+		backend := mustInt(t, h.Session, r.Backend())
+		ctx, cancel := context.WithCancel(t.Context())
+		result := start(func() error { return h.Exec(ctx, r.Sleep(time.Minute)) })
+		r.db.WaitRunning(t, 1)
+		cancel()
+		if err := <-result; dialect.SQLState(err) != "57014" || mustInt(t, h.Session, r.Backend()) != backend {
+			t.Errorf("got %v; want a cancel that has landed to cost no connection", err)
+		}
+	})
+}
+
+func TestPlainLateCancelHitsTheNextStatement(t *testing.T) {
+	each(t, kinds{handletest.Pgx}, func(t *testing.T, r *rig) {
+		pool, err := pgxpool.NewWithConfig(t.Context(), cancellingConfig(t, r))
+		must(t, err)
+		defer pool.Close()
+		testdb.Eventually(t, "a statement to be hit", func() bool {
+			_, _ = pool.Exec(within(t, 100*time.Millisecond), r.Sleep(300*time.Millisecond)) // either result will do
+			_, err := pool.Exec(t.Context(), r.Sleep(time.Second))
+			return dialect.SQLState(err) == "57014"
+		})
+	})
+}
+
+func TestKillAfterFailoverSparesTheSessionWithTheSameID(t *testing.T) {
+	each(t, kinds{handletest.MySQL}, func(t *testing.T, r *rig) {
+		next, _ := testdb.PrivateMariaDB(t, nil)
+		user := r.asUser(t)
+		twin(t, next, user)
+		user.Addr = next.Addr
+		strangers, err := sql.Open(user.Driver(), user.DSN())
+		must(t, err)
+		defer strangers.Close()
+		strangers.SetMaxOpenConns(1)
+		newID := func(db *sql.DB) (id int) {
+			db.SetMaxIdleConns(0)
+			db.SetMaxIdleConns(1)
+			must(t, db.QueryRow(r.Backend()).Scan(&id))
+			return id
+		}
+		for floor := newID(strangers); newID(r.db.Observer) < floor; {
+		}
+		h := r.open(t, poolgate.Config{MaxConns: 1})
+		id := mustInt(t, h.Session, r.Backend())
+		for newID(strangers) != id {
+		}
+
+		ctx, cancel := context.WithCancel(t.Context())
+		abandoned := start(func() error { return h.Exec(ctx, r.Sleep(time.Minute)) })
+		r.db.WaitRunning(t, 1)
+		var interrupted, survivor int
+		stranger := start(func() error {
+			return strangers.QueryRow("select sleep(2), connection_id()").Scan(&interrupted, &survivor)
+		})
+		must(t, r.relay.Redirect(next.Addr))
+		cancel()
+		if err := <-abandoned; !errors.Is(err, context.Canceled) {
+			t.Errorf("got %v; want the context's error", err)
+		}
+		if s := awaitQuiet(t, h); s.Conns.Control != 1 {
+			t.Errorf("%+v; want a kill to have been tried", s.Conns)
+		}
+		if err := <-stranger; err != nil || interrupted != 0 || survivor != id {
+			t.Errorf("session %d on the new server: interrupted %d, %v", survivor, interrupted, err)
+		}
+	})
+}
+
+// keepsBackend lets a transaction's context end before its rollback, and
+// reports whether the same session serves afterwards.
+func keepsBackend(t *testing.T, r *rig, h *handle) bool {
+	before := mustInt(t, h.Session, r.Backend())
+	ctx, cancel := context.WithCancel(t.Context())
+	defer cancel()
+	tx, err := h.Begin(ctx)
+	must(t, err)
+	must(t, tx.Exec(ctx, bump))
+	cancel()
+	_ = tx.Rollback() // database/sql may have done it already
+	if n := mustInt(t, h.Session, "select n from account for update"); n != 0 {
+		t.Errorf("n = %d after a rollback", n)
+	}
+	return mustInt(t, h.Session, r.Backend()) == before
+}
+
+func TestRollbackWithADeadContextKeepsTheConnection(t *testing.T) {
+	each(t, handletest.Servers, func(t *testing.T, r *rig) {
+		h := r.open(t, poolgate.Config{MaxConns: 1})
+		r.createAccount(t)
+		// A busy machine can stall one rollback past its time. A plain pool loses every time.
+		testdb.Eventually(t, "a rollback to keep its connection", func() bool { return keepsBackend(t, r, h) })
+	})
+}
+
+func TestPlainRollbackWithADeadContextCostsTheConnection(t *testing.T) {
+	each(t, kinds{handletest.Pgx, handletest.Stdlib}, func(t *testing.T, r *rig) {
+		r.createAccount(t)
+		if keepsBackend(t, r, r.plain(t, 1)) {
+			t.Error("the connection was kept")
+		}
+	})
+}

@@ -1,0 +1,28 @@
+package server
+
+import (
+	"errors"
+	"os"
+	"path/filepath"
+	"testing"
+)
+
+func TestFindPrefersTheHighestVersion(t *testing.T) {
+	const program = "poolgate-no-such-server.exe"
+	root := t.TempDir()
+	pattern := filepath.Join(root, "*")
+	_, err := find(program, "some-package", pattern)
+	if e, ok := errors.AsType[*NotInstalledError](err); !ok || e.Package != "some-package" {
+		t.Fatalf("got %v, want a NotInstalledError", err)
+	}
+	for _, version := range []string{"9", "15", "17"} {
+		dir := filepath.Join(root, version)
+		if err := errors.Join(os.Mkdir(dir, 0o700), os.WriteFile(filepath.Join(dir, program), nil, 0o700)); err != nil {
+			t.Fatal(err)
+		}
+	}
+	want := filepath.Join(root, "17", program)
+	if got, err := find(program, "", pattern); got != want {
+		t.Errorf("got %q, %v; want %q", got, err, want)
+	}
+}

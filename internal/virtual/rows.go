@@ -1,0 +1,142 @@
+package virtual
+
+import (
+	"database/sql/driver"
+	"errors"
+	"io"
+	"reflect"
+
+	"github.com/poolgate/poolgate/internal/hook"
+)
+
+// rows is an open result. Its call lasts until it is closed. Each optional
+// interface falls back on what database/sql assumes of a driver without it.
+type rows struct {
+	conn      *conn
+	call      call
+	real      driver.Rows // nil once closed
+	temporary driver.Stmt // prepared for this result alone
+	binding   *binding
+	next      *rows
+	err       error // why it was closed under its reader
+}
+
+func (v *conn) openLocked(rs *rows) driver.Rows {
+	rs.conn, rs.next, v.rows = v, v.rows, rs
+	v.real.SetState(hook.RowsUnread)
+	return withScanner(rs)
+}
+
+func (rs *rows) closeLocked() error {
+	link := &rs.conn.rows
+	for *link != rs {
+		link = &(*link).next
+	}
+	*link = rs.next
+	err := rs.real.Close()
+	rs.real = nil
+	if rs.binding != nil {
+		rs.binding.busy = false
+	}
+	if rs.temporary != nil {
+		_ = rs.temporary.Close() // as database/sql does
+	}
+	return err
+}
+
+func (rs *rows) Close() error {
+	v := rs.conn
+	v.mu.Lock()
+	defer v.mu.Unlock()
+	if rs.real == nil {
+		return nil
+	}
+	r := v.real
+	r.EnterRow()
+	err := rs.closeLocked()
+	r.LeaveRow()
+	return v.endWriteLocked(rs.call, err)
+}
+
+// read runs one step of the driver's rows.
+func (rs *rows) read(step func() error) error {
+	v := rs.conn
+	v.mu.Lock()
+	defer v.mu.Unlock()
+	if rs.real == nil {
+		return rs.err
+	}
+	r := v.real
+	if cause := r.Cause(); cause != nil {
+		v.dropLocked(cause)
+		return cause
+	}
+	r.EnterRow()
+	err := step()
+	r.LeaveRow()
+	if err == nil || errors.Is(err, io.EOF) && r.Cause() == nil {
+		return err
+	}
+	if !r.Watched() && rs.call.ctx.Err() != nil {
+		v.lease.Abandon()
+	}
+	return v.judgeLocked(err)
+}
+
+func (rs *rows) Next(dest []driver.Value) error {
+	return rs.read(func() error { return rs.real.Next(dest) })
+}
+
+func (rs *rows) NextResultSet() error {
+	return rs.read(func() error {
+		if sets, ok := rs.real.(driver.RowsNextResultSet); ok {
+			return sets.NextResultSet()
+		}
+		return io.EOF
+	})
+}
+
+// ask calls f if the driver's rows are open and are a T.
+func ask[T driver.Rows](rs *rows, f func(T)) {
+	rs.conn.mu.Lock()
+	defer rs.conn.mu.Unlock()
+	if real, ok := rs.real.(T); ok {
+		f(real)
+	}
+}
+
+func (rs *rows) Columns() (names []string) {
+	ask(rs, func(r driver.Rows) { names = r.Columns() })
+	return names
+}
+
+func (rs *rows) HasNextResultSet() (has bool) {
+	ask(rs, func(r driver.RowsNextResultSet) { has = r.HasNextResultSet() })
+	return has
+}
+
+func (rs *rows) ColumnTypeScanType(i int) reflect.Type {
+	t := reflect.TypeFor[any]()
+	ask(rs, func(r driver.RowsColumnTypeScanType) { t = r.ColumnTypeScanType(i) })
+	return t
+}
+
+func (rs *rows) ColumnTypeDatabaseTypeName(i int) (name string) {
+	ask(rs, func(r driver.RowsColumnTypeDatabaseTypeName) { name = r.ColumnTypeDatabaseTypeName(i) })
+	return name
+}
+
+func (rs *rows) ColumnTypeLength(i int) (length int64, ok bool) {
+	ask(rs, func(r driver.RowsColumnTypeLength) { length, ok = r.ColumnTypeLength(i) })
+	return length, ok
+}
+
+func (rs *rows) ColumnTypeNullable(i int) (nullable, ok bool) {
+	ask(rs, func(r driver.RowsColumnTypeNullable) { nullable, ok = r.ColumnTypeNullable(i) })
+	return nullable, ok
+}
+
+func (rs *rows) ColumnTypePrecisionScale(i int) (precision, scale int64, ok bool) {
+	ask(rs, func(r driver.RowsColumnTypePrecisionScale) { precision, scale, ok = r.ColumnTypePrecisionScale(i) })
+	return precision, scale, ok
+}

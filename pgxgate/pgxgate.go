@@ -1,0 +1,172 @@
+// Package pgxgate puts a gate in front of a pgx pool. It returns a real
+// [*pgxpool.Pool] and a real [*sql.DB] on one set of connections, under one cap.
+//
+// Hooks, tracers and dialers in the pgx config keep working.
+package pgxgate
+
+import (
+	"context"
+	"database/sql"
+	"errors"
+	"sync"
+
+	"github.com/jackc/pgx/v5/pgxpool"
+
+	"github.com/poolgate/poolgate"
+)
+
+// Pool is a gated pool. It is safe for concurrent use.
+type Pool struct {
+	gate  *poolgate.Gate
+	build func(context.Context) (*engine, error)
+	db    *sql.DB
+
+	mu      sync.Mutex
+	engine  *engine
+	pgxUsed bool
+	// dormant means that the closing of db has closed engine, which nobody else had.
+	dormant bool
+}
+
+// Open is [pgxpool.New] behind a gate of its own. It does not wait for a
+// connection. A zero cfg.MaxConns takes pool_max_conns or pgx's default.
+func Open(ctx context.Context, dsn string, cfg poolgate.Config) (*Pool, error) {
+	config, err := parseConfig(dsn)
+	if err != nil {
+		return nil, err
+	}
+	return New(ctx, config, cfg)
+}
+
+// New is [pgxpool.NewWithConfig] behind a gate of its own. It does not change
+// or keep config. A zero cfg.MaxConns takes config.MaxConns.
+func New(ctx context.Context, config *pgxpool.Config, cfg poolgate.Config) (*Pool, error) {
+	r, err := fromConfig(config)
+	if err != nil {
+		return nil, err
+	}
+	return startOwn(ctx, r, cfg)
+}
+
+// New2 is [pgxpool.New2] behind a gate of its own. A zero cfg.MaxConns takes
+// the size that pgxpool.New2 would have.
+func New2(ctx context.Context, dsn string, opts pgxpool.Options, cfg poolgate.Config) (*Pool, error) {
+	r, err := fromOptions(ctx, dsn, opts)
+	if err != nil {
+		return nil, err
+	}
+	return startOwn(ctx, r, cfg)
+}
+
+// OpenOn is [Open] behind an existing gate, whose cap the pool shares with the
+// others on it. A gate that came with a pool closes with the last pool on it;
+// one from [poolgate.New] is yours to close.
+func OpenOn(ctx context.Context, gate *poolgate.Gate, dsn string) (*Pool, error) {
+	config, err := parseConfig(dsn)
+	if err != nil {
+		return nil, err
+	}
+	return NewOn(ctx, gate, config)
+}
+
+// NewOn is [New] behind an existing gate, as with [OpenOn]. config.MaxConns is
+// not used.
+func NewOn(ctx context.Context, gate *poolgate.Gate, config *pgxpool.Config) (*Pool, error) {
+	if gate == nil {
+		return nil, errors.New("poolgate: pgxgate needs a gate; got nil")
+	}
+	r, err := fromConfig(config)
+	if err != nil {
+		return nil, err
+	}
+	return start(ctx, r, gate, false)
+}
+
+func startOwn(ctx context.Context, r recipe, cfg poolgate.Config) (*Pool, error) {
+	if cfg.MaxConns == 0 {
+		cfg.MaxConns = int(r.user.MaxConns)
+	}
+	gate, err := poolgate.New(cfg)
+	if err != nil {
+		return nil, err
+	}
+	return start(ctx, r, gate, true)
+}
+
+func start(ctx context.Context, r recipe, gate *poolgate.Gate, ownGate bool) (*Pool, error) {
+	p := &Pool{gate: gate}
+	p.build = func(ctx context.Context) (*engine, error) { return newEngine(ctx, r, gate, ownGate, p.dbClosed) }
+	var err error
+	if p.engine, err = p.build(ctx); err != nil {
+		return nil, err
+	}
+	p.db = p.engine.db.SQL
+	return p, nil
+}
+
+// Pgx returns the pool's pgx handle. Closing it closes the pool, and like any
+// [pgxpool.Pool.Close] waits for every holder.
+func (p *Pool) Pgx() *pgxpool.Pool {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.pgxUsed = true
+	if p.dormant {
+		p.dormant = false
+		// It cannot fail where it once worked. If it does, the closed handle says so.
+		if e, err := p.build(context.Background()); err == nil {
+			p.engine = e
+		}
+	}
+	return p.engine.pool
+}
+
+// DB returns the pool's database/sql handle, on the same connections. Closing
+// it leaves [Pool.Pgx] working, since migration tools close the handle that
+// they are given; if Pgx was never called, it leaves nothing running.
+func (p *Pool) DB() *sql.DB { return p.db }
+
+func (p *Pool) dbClosed(e *engine) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if !p.pgxUsed && e == p.engine {
+		p.dormant = true
+		e.conns.Release(true)
+	}
+}
+
+// Gate returns the pool's gate, for stats and live control.
+func (p *Pool) Gate() *poolgate.Gate { return p.gate }
+
+// Shutdown refuses new work, waits for the work that has started, and closes
+// the pool. If ctx ends first, it takes the remaining connections from their
+// holders and returns an error that names them.
+func (p *Pool) Shutdown(ctx context.Context) error {
+	e := p.ending()
+	defer e.finish()
+	return e.conns.Shutdown(ctx)
+}
+
+// Close closes the pool within about a second. Holders get half of that to
+// finish; then their connections are closed, and open transactions roll back.
+func (p *Pool) Close() {
+	e := p.ending()
+	defer e.finish()
+	e.conns.Close()
+}
+
+func (p *Pool) ending() *engine {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.pgxUsed, p.dormant = true, false
+	return p.engine
+}
+
+var gates sync.Map // *pgxpool.Pool to *poolgate.Gate
+
+// GateOf returns the gate behind an open handle from [Pool.Pgx], and nil for
+// any other. For a [*sql.DB], use sqlgate.GateOf.
+func GateOf(pool *pgxpool.Pool) *poolgate.Gate {
+	found, _ := gates.Load(pool)
+	g, _ := found.(*poolgate.Gate)
+	return g
+}

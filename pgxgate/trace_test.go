@@ -1,0 +1,60 @@
+package pgxgate_test
+
+import (
+	"context"
+	"testing"
+
+	"github.com/jackc/pgx/v5"
+
+	"github.com/poolgate/poolgate"
+	"github.com/poolgate/poolgate/internal/testdb"
+)
+
+func TestCopyToAMissingTableHarmsNoLaterStatement(t *testing.T) {
+	each(t, poolgate.Config{MaxConns: 1}, func(t *testing.T, _ *testdb.DB, open opener) {
+		conn, err := open(nil).Pgx().Acquire(t.Context())
+		must(t, err)
+		defer conn.Release()
+		ctx, cancel := context.WithCancel(t.Context())
+		_, err = conn.CopyFrom(ctx, pgx.Identifier{"missing"}, []string{"n"}, pgx.CopyFromRows([][]any{{1}}))
+		if cancel(); err == nil {
+			t.Fatal("the copy succeeded")
+		}
+		_, err = conn.Exec(t.Context(), "select pg_sleep(0.3)")
+		must(t, err)
+	})
+}
+
+func TestHandWrittenCommitThatWasNotSentCanBeRepeated(t *testing.T) {
+	each(t, poolgate.Config{MaxConns: 1}, func(t *testing.T, db *testdb.DB, open opener) {
+		db.Exec(t, "create table t (n int)")
+		conn, err := open(nil).Pgx().Acquire(t.Context())
+		must(t, err)
+		defer conn.Release()
+		_, err = conn.Exec(t.Context(), "begin; insert into t values (1)")
+		must(t, err)
+		ended, cancel := context.WithCancel(t.Context())
+		cancel()
+		if _, err = conn.Exec(ended, "commit"); err == nil {
+			t.Fatal("a commit with an ended context succeeded")
+		}
+		_, err = conn.Exec(t.Context(), "commit")
+		must(t, err)
+		if rows := db.Int(t, "select count(*) from t"); rows != 1 {
+			t.Errorf("the commit succeeded and left %d rows; want 1", rows)
+		}
+	})
+}
+
+func TestTxCommitThatWasNotSentKeepsItsConnection(t *testing.T) {
+	each(t, poolgate.Config{MaxConns: 1}, func(t *testing.T, _ *testdb.DB, open opener) {
+		tx, err := open(nil).Pgx().Begin(t.Context())
+		must(t, err)
+		conn := tx.Conn()
+		ended, cancel := context.WithCancel(t.Context())
+		cancel()
+		if err := tx.Commit(ended); err == nil || conn.IsClosed() {
+			t.Errorf("got %v, and closed is %t; want an error and an open connection", err, conn.IsClosed())
+		}
+	})
+}

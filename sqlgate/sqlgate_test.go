@@ -1,0 +1,109 @@
+package sqlgate_test
+
+import (
+	"database/sql"
+	"database/sql/driver"
+	"io"
+	"os/exec"
+	"strings"
+	"testing"
+
+	_ "github.com/go-sql-driver/mysql"
+	_ "github.com/jackc/pgx/v5/stdlib"
+	"go.uber.org/goleak"
+
+	"github.com/poolgate/poolgate"
+	"github.com/poolgate/poolgate/sqlgate"
+)
+
+// echo is a driver with none of the optional interfaces. A query returns its argument.
+type (
+	echo     struct{}
+	echoStmt struct{}
+	echoRows struct{ left []driver.Value }
+)
+
+func (echo) Open(string) (driver.Conn, error)    { return echo{}, nil }
+func (echo) Prepare(string) (driver.Stmt, error) { return echoStmt{}, nil }
+func (echo) Begin() (driver.Tx, error)           { return echo{}, nil }
+func (echo) Close() error                        { return nil }
+func (echo) Commit() error                       { return nil }
+func (echo) Rollback() error                     { return nil }
+
+func (echoStmt) Close() error                                   { return nil }
+func (echoStmt) NumInput() int                                  { return 1 }
+func (echoStmt) Exec([]driver.Value) (driver.Result, error)     { return driver.RowsAffected(7), nil }
+func (echoStmt) Query(args []driver.Value) (driver.Rows, error) { return &echoRows{args}, nil }
+
+func (*echoRows) Columns() []string { return []string{"echo"} }
+func (*echoRows) Close() error      { return nil }
+func (r *echoRows) Next(dest []driver.Value) error {
+	if copy(dest, r.left) == 0 {
+		return io.EOF
+	}
+	r.left = nil
+	return nil
+}
+
+func init() { sql.Register("echo", echo{}) }
+
+func TestMinimalDriverWorksAndClosingItsHandleLeavesNothingRunning(t *testing.T) {
+	defer goleak.VerifyNone(t, goleak.IgnoreCurrent())
+	pool, err := sqlgate.Open("echo", "", poolgate.Config{})
+	if err != nil {
+		t.Fatal(err)
+	}
+	db := pool.DB()
+	tx, err := db.Begin()
+	if err != nil {
+		t.Fatal(err)
+	}
+	var got any
+	if err := tx.QueryRow("q", int8(5)).Scan(&got); err != nil || got != int64(5) {
+		t.Errorf("got %#v, %v; want the argument as an int64", got, err)
+	}
+	if _, err := db.Exec("q", sql.Named("n", 1)); err == nil {
+		t.Error("a named argument was passed as positional")
+	}
+	if _, err := db.BeginTx(t.Context(), &sql.TxOptions{ReadOnly: true}); err == nil {
+		t.Error("ReadOnly was ignored")
+	}
+	if err := db.Close(); err != nil || sqlgate.GateOf(db) != nil {
+		t.Errorf("Close: %v, gate %p", err, sqlgate.GateOf(db))
+	}
+	// As in database/sql, work that has started may finish.
+	if err := tx.Commit(); err != nil {
+		t.Error(err)
+	}
+}
+
+func TestBadInputIsNamed(t *testing.T) {
+	for _, c := range []struct {
+		driver, dsn string
+		cfg         poolgate.Config
+		want        string
+	}{
+		{"u:SECRET@tcp(h)/d", "mysql", poolgate.Config{}, "no driver"},
+		{"mysql", "u:SECRET@tcp(h)/d?timeout=soon", poolgate.Config{}, "soon"},
+		{"pgx", "postgres://u:SECRET@h/d?pool_max_conns=4", poolgate.Config{}, "Config.MaxConns"},
+		{"echo", "", poolgate.Config{Conns: poolgate.ConnConfig{Grace: -1}}, "Config.Conns.Grace"},
+		{"mysql", "", poolgate.Config{Conns: poolgate.ConnConfig{ControlDSN: "u:SECRET/d"}}, "Config.Conns.ControlDSN"},
+	} {
+		_, err := sqlgate.Open(c.driver, c.dsn, c.cfg)
+		if err == nil || !strings.Contains(err.Error(), c.want) || strings.Contains(err.Error(), "SECRET") {
+			t.Errorf("got %v; want an error with %q and no password", err, c.want)
+		}
+	}
+}
+
+func TestNoDriverIsCompiledIn(t *testing.T) {
+	out, err := exec.CommandContext(t.Context(), "go", "list", "-deps", "-f", "{{with .Module}}{{.Path}}{{end}}", ".").Output()
+	if err != nil {
+		t.Fatal(err)
+	}
+	for _, module := range strings.Fields(string(out)) {
+		if module != "github.com/poolgate/poolgate" {
+			t.Errorf("sqlgate depends on %s", module)
+		}
+	}
+}
