@@ -1,0 +1,143 @@
+package fallback_test
+
+import (
+	"context"
+	"database/sql"
+	"fmt"
+	"net"
+	"testing"
+	"time"
+
+	"github.com/jackc/pgx/v5/pgxpool"
+
+	"github.com/poolgate/poolgate"
+	"github.com/poolgate/poolgate/fallback"
+	"github.com/poolgate/poolgate/internal/server"
+	"github.com/poolgate/poolgate/internal/testdb"
+	. "github.com/poolgate/poolgate/internal/txn/txntest"
+)
+
+// cluster is a primary and its replica, with a table of prices.
+type cluster struct {
+	primary, replica *testdb.DB
+	// user has no special privilege.
+	user server.Endpoint
+	// stall cuts the replica off from the primary, and resume undoes that.
+	stall, resume func()
+	// onReplica is an expression that is true there.
+	onReplica string
+}
+
+func postgresCluster(t *testing.T) *cluster {
+	primary, srv := testdb.PrivatePostgres(t, nil)
+	c := &cluster{primary: primary, onReplica: "pg_is_in_recovery()"}
+	c.fill(t)
+	c.replica, _ = testdb.Replica(t, primary, srv)
+	c.stall = func() { c.replica.Exec(t, "SELECT pg_wal_replay_pause()") }
+	c.resume = func() { c.replica.Exec(t, "SELECT pg_wal_replay_resume()") }
+	return c
+}
+
+func mariaDBCluster(t *testing.T) *cluster {
+	primary, _ := testdb.PrivateMariaDB(t, server.Settings{"log_bin": "bin", "server_id": "1"})
+	replica, _ := testdb.PrivateMariaDB(t, server.Settings{"server_id": "2"})
+	c := &cluster{primary: primary, replica: replica, onReplica: "@@server_id = 2"}
+
+	// A frozen link is the failure that the replica's own estimate misses.
+	link, _ := primary.Relay(t)
+	c.stall, c.resume = link.FreezeAll, link.Thaw
+	host, port, err := net.SplitHostPort(link.Addr())
+	Must(t, err)
+	var start string
+	Must(t, primary.Observer.QueryRow("SELECT @@gtid_binlog_pos").Scan(&start))
+	replica.Exec(t, "CREATE DATABASE IF NOT EXISTS "+primary.Database)
+	replica.Exec(t, "SET GLOBAL gtid_slave_pos = '"+start+"'")
+	replica.Exec(t, fmt.Sprintf("CHANGE MASTER TO master_host = '%s', master_port = %s, master_user = '%s', master_password = '%s', master_use_gtid = slave_pos",
+		host, port, primary.User, primary.Password))
+	replica.Exec(t, "START SLAVE")
+	c.fill(t)
+	return c
+}
+
+func (c *cluster) fill(t *testing.T) {
+	c.primary.Exec(t, "CREATE TABLE prices (id int PRIMARY KEY, cents int)")
+	c.primary.Exec(t, "INSERT INTO prices VALUES (1, 100), (2, 200)")
+	c.user = c.primary.NewUser(t)
+}
+
+// dsn leads the plain user to addr.
+func (c *cluster) dsn(addr string) string {
+	user := c.user
+	user.Addr = addr
+	return user.DSN()
+}
+
+// kit hides the type of a pool.
+type kit[H comparable] struct {
+	*cluster
+	Handle
+	handle func(Pool) H
+	build  func(H, fallback.Config[H]) (*fallback.Reads[H], error)
+	scan   func(ctx context.Context, db H, query string, dest ...any) error
+}
+
+func pgxKit(c *cluster, h Handle) kit[*pgxpool.Pool] {
+	return kit[*pgxpool.Pool]{c, h, func(p Pool) *pgxpool.Pool { return p.Pgx }, fallback.NewPgx[*pgxpool.Pool],
+		func(ctx context.Context, db *pgxpool.Pool, query string, dest ...any) error {
+			return db.QueryRow(ctx, query).Scan(dest...)
+		}}
+}
+
+func sqlKit(c *cluster, h Handle) kit[*sql.DB] {
+	return kit[*sql.DB]{c, h, func(p Pool) *sql.DB { return p.SQL }, fallback.New,
+		func(ctx context.Context, db *sql.DB, query string, dest ...any) error {
+			return db.QueryRowContext(ctx, query).Scan(dest...)
+		}}
+}
+
+// reads returns Reads whose replicas have all been measured.
+func (k kit[H]) reads(t *testing.T, primary Pool, replicas ...fallback.Replica[H]) *fallback.Reads[H] {
+	reads, err := k.build(k.handle(primary), fallback.Config[H]{Replicas: replicas, ProbeEvery: 20 * time.Millisecond, Logger: Quiet})
+	Must(t, err)
+	t.Cleanup(reads.Close)
+	for i := range replicas {
+		caughtUp(t, reads, i)
+	}
+	return reads
+}
+
+// caughtUp waits until a replica is known to have everything committed so far.
+func caughtUp[H comparable](t *testing.T, reads *fallback.Reads[H], i int) {
+	t.Helper()
+	start := time.Now()
+	defer func() {
+		if t.Failed() {
+			t.Logf("status: %+v", reads.Status())
+		}
+	}()
+	testdb.Eventually(t, "the replica to catch up", func() bool {
+		since := time.Since(start)
+		status := reads.Status()[i]
+		return status.Err == nil && status.Lag < since
+	})
+}
+
+type price struct {
+	cents     int
+	onReplica bool
+}
+
+func (k kit[H]) price(ctx context.Context, db H, id int) (p price, err error) {
+	err = k.scan(ctx, db, fmt.Sprintf("SELECT cents, %s FROM prices WHERE id = %d", k.onReplica, id), &p.cents, &p.onReplica)
+	return p, err
+}
+
+// refuse has a gate turn away all work of the default class, or stop doing so.
+func refuse(t *testing.T, p Pool, on bool) {
+	Must(t, p.Gate.Update(func(c *poolgate.Config) {
+		c.Classes[poolgate.Default] = poolgate.ClassConfig{Paused: on, MaxWait: time.Millisecond}
+		if !on {
+			delete(c.Classes, poolgate.Default)
+		}
+	}))
+}

@@ -1,0 +1,118 @@
+package health_test
+
+import (
+	"context"
+	"database/sql"
+	"log/slog"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/poolgate/poolgate"
+	"github.com/poolgate/poolgate/health"
+	"github.com/poolgate/poolgate/internal/relay"
+	"github.com/poolgate/poolgate/internal/testdb"
+	"github.com/poolgate/poolgate/pgxgate"
+	"github.com/poolgate/poolgate/sqlgate"
+)
+
+type database struct {
+	*sql.DB
+	gate  *poolgate.Gate
+	relay *relay.Relay
+	sleep string // a statement that takes a second
+}
+
+func eachDatabase(t *testing.T, cfg poolgate.Config, test func(*testing.T, database)) {
+	t.Parallel()
+	cfg.Logger = slog.New(slog.DiscardHandler)
+	t.Run("pgxgate", func(t *testing.T) {
+		t.Parallel()
+		r, dsn := testdb.Postgres(t).Relay(t)
+		pool := must(pgxgate.Open(t.Context(), dsn, cfg))
+		defer pool.Close()
+		test(t, database{pool.DB(), pool.Gate(), r, "SELECT pg_sleep(1)"})
+	})
+	t.Run("sqlgate", func(t *testing.T) {
+		t.Parallel()
+		r, dsn := testdb.MariaDB(t).Relay(t)
+		pool := must(sqlgate.Open("mysql", dsn, cfg))
+		defer pool.Close()
+		test(t, database{pool.DB(), pool.Gate(), r, "DO SLEEP(1)"})
+	})
+}
+
+func TestAPoolFullOfWorkersIsBusyNotDown(t *testing.T) {
+	cfg := poolgate.Config{MaxConns: 6, Classes: map[poolgate.Class]poolgate.ClassConfig{poolgate.Critical: {Reserve: 1}}}
+	eachDatabase(t, cfg, func(t *testing.T, db database) {
+		c := must(health.New(db.gate, health.Config{
+			Probe: db.PingContext, ProbeEvery: time.Millisecond, ProbeTimeout: 50 * time.Millisecond, UnreadyAfter: time.Millisecond,
+		}))
+		ctx, stop := context.WithCancel(t.Context())
+		var wg sync.WaitGroup
+		defer wg.Wait()
+		defer stop()
+		for range 50 {
+			wg.Go(func() {
+				for ctx.Err() == nil {
+					if _, err := db.ExecContext(ctx, db.sleep); err != nil && ctx.Err() == nil {
+						t.Error(err)
+						return
+					}
+				}
+			})
+		}
+		testdb.Eventually(t, "a queue", func() bool { return db.gate.Stats().Waiting >= 40 })
+		for range 15 {
+			if _, err := db.ExecContext(poolgate.WithClass(t.Context(), poolgate.Critical), "SELECT 1"); err != nil {
+				t.Fatalf("heartbeat: %v", err)
+			}
+			if got, err := c.Check(t.Context()), c.Ready(); got.Status != health.Busy || err != nil {
+				t.Fatalf("got %+v and %v, want busy and ready", got, err)
+			}
+			time.Sleep(100 * time.Millisecond)
+		}
+	})
+}
+
+func TestAnOutageIsSeenAndSoIsItsEnd(t *testing.T) {
+	for name, fault := range map[string]struct{ begin, end func(*relay.Relay) }{
+		"refused": {func(r *relay.Relay) { r.Refuse(true); r.Cut() }, func(r *relay.Relay) { r.Refuse(false) }},
+		"silent":  {(*relay.Relay).FreezeAll, (*relay.Relay).Thaw},
+	} {
+		t.Run(name, func(t *testing.T) {
+			eachDatabase(t, poolgate.Config{MaxConns: 4}, func(t *testing.T, db database) {
+				c := must(health.New(db.gate, health.Config{
+					Probe: db.PingContext, ProbeEvery: 50 * time.Millisecond, ProbeTimeout: 500 * time.Millisecond,
+					UnreadyAfter: 100 * time.Millisecond, ReadyAfter: 100 * time.Millisecond,
+				}))
+				up := func() bool { return c.Check(t.Context()).Status != health.Down && c.Ready() == nil }
+				testdb.Eventually(t, "up", up)
+				fault.begin(db.relay)
+				testdb.Eventually(t, "down and unready", func() bool { return c.Check(t.Context()).Status == health.Down && c.Ready() != nil })
+				fault.end(db.relay)
+				testdb.Eventually(t, "up again, with no traffic", up)
+			})
+		})
+	}
+}
+
+func TestTrafficAloneShowsAnOutage(t *testing.T) {
+	eachDatabase(t, poolgate.Config{MaxConns: 4}, func(t *testing.T, db database) {
+		c := must(health.New(db.gate, health.Config{}))
+		becomes := func(want health.Status) {
+			testdb.Eventually(t, string(want), func() bool {
+				ctx, cancel := context.WithTimeout(t.Context(), 300*time.Millisecond)
+				defer cancel()
+				_ = db.PingContext(ctx)
+				return (c.Check(t.Context()).Status == health.Down) == (want == health.Down)
+			})
+		}
+		becomes(health.Up)
+		db.relay.Refuse(true)
+		db.relay.Cut()
+		becomes(health.Down)
+		db.relay.Refuse(false)
+		becomes(health.Up)
+	})
+}

@@ -1,0 +1,144 @@
+// Package httpgate is net/http middleware for a service whose database is
+// behind a gate. It labels each request, refuses it before its handler runs
+// when it has no chance, and turns a handler's failure after a refusal into
+// 503 with Retry-After, but only if the request is safe to send again.
+package httpgate
+
+import (
+	"cmp"
+	"context"
+	"net/http"
+	"time"
+
+	"github.com/poolgate/poolgate"
+	"github.com/poolgate/poolgate/internal/inbound"
+)
+
+// Config configures a [Middleware]. The zero value is ready to use.
+type Config struct {
+	// Classify describes a request. It must not take the class from anything
+	// that the client is free to choose. A client can lower its own class, and
+	// only lower it, with the header Poolgate-Class.
+	Classify func(*http.Request) Work
+	// Timeout is the deadline budget of a request whose Work has none. It never
+	// extends a deadline that the request already has. Zero means none.
+	Timeout time.Duration
+	// MaxInFlight bounds the handlers that run at once in each class. Retries
+	// and hedges may fill only three quarters of a bound. A class with no entry
+	// is bounded only by the gate's queue.
+	MaxInFlight map[poolgate.Class]int
+}
+
+// Work describes a request. A class, operation or tenant that is left empty
+// keeps the one in the request's context.
+type Work struct {
+	Class poolgate.Class
+	// Operation names the request in stats and limits. Empty means the pattern
+	// of its route, where that is known. A request with no name is not refused
+	// early for overload, since it may never need the database.
+	Operation string
+	Tenant    string
+	// Timeout replaces [Config.Timeout]. A negative one means none, for uploads
+	// and streams.
+	Timeout time.Duration
+	// Idempotent says that the handler makes a repeat harmless, as with the
+	// idempotent package. GET, HEAD and OPTIONS requests are always taken to be.
+	// An Idempotency-Key header is not enough, as the handler may ignore it.
+	Idempotent bool
+	// Degrades says that the handler has an answer when the gate refuses, such
+	// as a cached one. It then runs even while its class is shedding.
+	Degrades bool
+}
+
+// Counts describes the requests of one class: InFlight, the totals of
+// Originals, Retries and Hedges, and those of RefusedEarly (the handler never
+// ran) and RefusedInside (it failed after a refusal).
+type Counts = inbound.Counts
+
+// Middleware guards handlers. All that it wraps share its bounds and counts.
+// It is safe for concurrent use, and starts no goroutine.
+type Middleware struct {
+	door     *inbound.Door
+	classify func(*http.Request) Work
+	timeout  time.Duration
+}
+
+// New returns middleware for handlers that use gate.
+func New(gate *poolgate.Gate, cfg Config) (*Middleware, error) {
+	door, err := inbound.New("httpgate", gate, cfg.Timeout, cfg.MaxInFlight)
+	if err != nil {
+		return nil, err
+	}
+	return &Middleware{door: door, classify: cfg.Classify, timeout: cfg.Timeout}, nil
+}
+
+// Wrap guards a handler or a whole router. Keep health and admin endpoints
+// outside it. If next is an [http.ServeMux], [Config.Classify] sees the
+// pattern of the request's route in its Pattern field.
+func (m *Middleware) Wrap(next http.Handler) http.Handler { return m.Route(Work{})(next) }
+
+// Route returns middleware like [Middleware.Wrap] for one route or group of
+// routes. What work sets overrides [Config.Classify].
+func (m *Middleware) Route(work Work) func(http.Handler) http.Handler {
+	return func(next http.Handler) http.Handler {
+		mux, _ := next.(*http.ServeMux)
+		return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+			// For CONNECT the mux may report a path of the client's choosing.
+			if mux != nil && r.Method != http.MethodConnect {
+				_, r.Pattern = mux.Handler(r)
+			}
+			m.serve(w, r, m.describe(r, work), next)
+		})
+	}
+}
+
+func (m *Middleware) describe(r *http.Request, route Work) inbound.Work {
+	var w Work
+	if m.classify != nil {
+		w = m.classify(r)
+	}
+	return inbound.Work{
+		Class:      cmp.Or(route.Class, w.Class),
+		Operation:  cmp.Or(route.Operation, w.Operation),
+		Route:      r.Pattern,
+		Tenant:     cmp.Or(route.Tenant, w.Tenant),
+		Timeout:    cmp.Or(route.Timeout, w.Timeout, m.timeout),
+		Idempotent: route.Idempotent || w.Idempotent || changesNothing(r.Method),
+		Degrades:   route.Degrades || w.Degrades,
+	}
+}
+
+func changesNothing(method string) bool {
+	return method == http.MethodGet || method == http.MethodHead || method == http.MethodOptions
+}
+
+func (m *Middleware) serve(w http.ResponseWriter, r *http.Request, work inbound.Work, next http.Handler) {
+	rw := &writer{ResponseWriter: w}
+	ctx, err := m.door.Enter(r.Context(), &rw.call, work, func(name string) []string { return r.Header[name] })
+	defer rw.call.End()
+	if err != nil {
+		writeError(ctx, w, err)
+		return
+	}
+	inner := &rw.request
+	*inner = *r.WithContext(ctx)
+	// The server deletes the temporary files of the form that it finds on r,
+	// and outer middleware looks there for the pattern.
+	defer func() {
+		if inner.MultipartForm != r.MultipartForm {
+			r.MultipartForm = inner.MultipartForm
+		}
+		if inner.Pattern != r.Pattern {
+			r.Pattern = inner.Pattern
+		}
+	}()
+	next.ServeHTTP(rw, inner)
+}
+
+// Stats returns the counts of each class that has had a request.
+func (m *Middleware) Stats() map[poolgate.Class]Counts { return m.door.Stats() }
+
+// MarkStarted says that the request of ctx is about to have an effect that the
+// gate cannot see, such as a call to a payment provider. From then on it counts
+// as half done: it is not shed, and a refusal does not invite a repeat.
+func MarkStarted(ctx context.Context) { inbound.MarkStarted(ctx) }

@@ -1,0 +1,349 @@
+package httpgate_test
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/http"
+	"net/http/httptest"
+	"strconv"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/poolgate/poolgate"
+	"github.com/poolgate/poolgate/httpgate"
+	"github.com/poolgate/poolgate/internal/tags"
+)
+
+func must[T any](v T, err error) T {
+	if err != nil {
+		panic(err)
+	}
+	return v
+}
+
+type rig struct {
+	*httpgate.Middleware
+	gate *poolgate.Gate
+}
+
+func newRig(t testing.TB, cfg httpgate.Config) rig {
+	gate := must(poolgate.New(poolgate.Config{MaxConns: 5, Classes: map[poolgate.Class]poolgate.ClassConfig{
+		"stuck":    {Paused: true, MaxWait: time.Millisecond},
+		"reserved": {Priority: 1, Reserve: 1},
+	}}))
+	t.Cleanup(gate.Close)
+	return rig{must(httpgate.New(gate, cfg)), gate}
+}
+
+func (r rig) query(ctx context.Context, hold time.Duration) error {
+	lease, err := r.gate.Acquire(ctx)
+	if err == nil {
+		time.Sleep(hold)
+		lease.Release()
+	}
+	return err
+}
+
+func (r rig) refused(ctx context.Context) error { return r.query(poolgate.WithClass(ctx, "stuck"), 0) }
+
+// send takes headers as names and values in turn.
+func send(h http.Handler, method, target string, headers ...string) *httptest.ResponseRecorder {
+	req := httptest.NewRequest(method, target, nil)
+	for i := 0; i < len(headers); i += 2 {
+		req.Header.Set(headers[i], headers[i+1])
+	}
+	w := httptest.NewRecorder()
+	h.ServeHTTP(w, req)
+	return w
+}
+
+func TestOnlyARequestThatIsSafeToRepeatIsInvitedBack(t *testing.T) {
+	nothing := func(context.Context, rig) {}
+	wrote := func(ctx context.Context, r rig) { _ = r.query(ctx, 0) }
+	for name, tc := range map[string]struct {
+		method string
+		work   httpgate.Work
+		before func(context.Context, rig)
+		want   int
+	}{
+		"nothing done":           {"POST", httpgate.Work{}, nothing, 503},
+		"half done":              {"POST", httpgate.Work{}, wrote, 500},
+		"half-done PUT":          {"PUT", httpgate.Work{}, wrote, 500},
+		"half-done read":         {"GET", httpgate.Work{}, wrote, 503},
+		"half done, idempotent":  {"POST", httpgate.Work{Idempotent: true}, wrote, 503},
+		"an effect of some kind": {"POST", httpgate.Work{}, func(ctx context.Context, _ rig) { httpgate.MarkStarted(ctx) }, 500},
+	} {
+		for style, answer := range map[string]func(http.ResponseWriter, *http.Request, error){
+			"Error": httpgate.Error,
+			"flattened": func(w http.ResponseWriter, _ *http.Request, _ error) {
+				http.Error(w, "oops", http.StatusInternalServerError)
+			},
+			"its own 503": func(w http.ResponseWriter, _ *http.Request, _ error) {
+				w.Header().Set("Retry-After", "0")
+				w.WriteHeader(http.StatusServiceUnavailable)
+			},
+			"its own 429": func(w http.ResponseWriter, _ *http.Request, _ error) { w.WriteHeader(http.StatusTooManyRequests) },
+		} {
+			t.Run(name+"/"+style, func(t *testing.T) {
+				r := newRig(t, httpgate.Config{})
+				w := send(r.Route(tc.work)(http.HandlerFunc(func(w http.ResponseWriter, req *http.Request) {
+					tc.before(req.Context(), r)
+					answer(w, req, fmt.Errorf("paying: %w", r.refused(req.Context())))
+				})), tc.method, "/", "Idempotency-Key", "a key proves nothing")
+				seconds, _ := strconv.Atoi(w.Header().Get("Retry-After"))
+				if _, has := w.Header()["Retry-After"]; w.Code != tc.want || has != (tc.want == 503) || has && seconds < 1 {
+					t.Errorf("got %d with %v, want %d", w.Code, w.Header(), tc.want)
+				}
+				if w.Header().Get("Poolgate-Refusal") != "paused" || strings.Contains(w.Body.String(), "paying") {
+					t.Errorf("got %v and %q; want the reason, and none of the error's text", w.Header(), w.Body)
+				}
+				if got := r.Stats()[poolgate.Default]; got != (httpgate.Counts{Originals: 1, RefusedInside: 1}) {
+					t.Errorf("got %+v", got)
+				}
+			})
+		}
+	}
+}
+
+func TestOtherAnswersAreLeftAlone(t *testing.T) {
+	r := newRig(t, httpgate.Config{})
+	for status, refusal := range map[int]bool{200: true, 404: true, 500: false, 503: false} {
+		w := send(r.Wrap(http.HandlerFunc(func(w http.ResponseWriter, req *http.Request) {
+			if refusal {
+				_ = r.refused(req.Context())
+			}
+			w.WriteHeader(status)
+		})), "POST", "/")
+		if w.Code != status || len(w.Header()) > 0 {
+			t.Errorf("%d became %d with %v", status, w.Code, w.Header())
+		}
+	}
+}
+
+func TestWorkThatTheMiddlewareDidNotSeeIsNotInvitedBack(t *testing.T) {
+	r := newRig(t, httpgate.Config{})
+	refused := r.Wrap(http.HandlerFunc(func(w http.ResponseWriter, req *http.Request) {
+		httpgate.Error(w, req, r.refused(req.Context()))
+	}))
+	for name, h := range map[string]http.HandlerFunc{
+		"a write further out": func(w http.ResponseWriter, req *http.Request) {
+			_ = r.query(req.Context(), 0)
+			refused.ServeHTTP(w, req)
+		},
+		"another context": func(w http.ResponseWriter, req *http.Request) {
+			httpgate.Error(w, req, r.refused(context.Background()))
+		},
+		"some other error": func(w http.ResponseWriter, req *http.Request) { httpgate.Error(w, req, errors.New("secret")) },
+	} {
+		if w := send(r.Wrap(h), "POST", "/"); w.Code != 500 || strings.Contains(w.Body.String(), "secret") {
+			t.Errorf("%s: got %d %q, want 500", name, w.Code, w.Body)
+		}
+	}
+}
+
+func TestRequestsAreLabelledAndAClientCanOnlyLowerItsClass(t *testing.T) {
+	r := newRig(t, httpgate.Config{Classify: func(req *http.Request) httpgate.Work {
+		w := httpgate.Work{Tenant: req.Header.Get("Tenant")}
+		if req.Pattern == "GET /export/{month}" {
+			w.Class = poolgate.Batch
+		}
+		return w
+	}})
+	var seen poolgate.Holder
+	mux := http.NewServeMux()
+	for _, pattern := range []string{"GET /export/{month}", "GET /orders/{id}"} {
+		mux.HandleFunc(pattern, func(_ http.ResponseWriter, req *http.Request) {
+			defer must(r.gate.Acquire(req.Context())).Release()
+			seen = r.gate.Holders()[0]
+		})
+	}
+	for _, tc := range []struct {
+		path, asked string
+		want        poolgate.Class
+	}{
+		{"/orders/7", "", poolgate.Default},
+		{"/orders/7", "critical", poolgate.Default},
+		{"/orders/7", "admin", poolgate.Default},
+		{"/orders/7", "reserved", poolgate.Default},
+		{"/orders/7", "Batch", poolgate.Batch},
+		{"/export/7", "default", poolgate.Batch},
+		{"/export/7", "no such class", poolgate.Batch},
+	} {
+		send(r.Wrap(mux), "GET", tc.path, "Poolgate-Class", tc.asked, "Tenant", "acme")
+		if seen.Class != tc.want || seen.Tenant != "acme" || !strings.HasPrefix(seen.Operation, "GET "+tc.path[:8]+"{") {
+			t.Errorf("%s as %q: got %#v, want class %s", tc.path, tc.asked, seen, tc.want)
+		}
+	}
+	if got := r.Stats(); len(got) != 2 {
+		t.Errorf("clients added classes: %v", got)
+	}
+}
+
+func TestLoweringItsClassFreesAClientOfNoLimit(t *testing.T) {
+	for _, tc := range []struct {
+		own  poolgate.ClassConfig
+		want poolgate.Class
+	}{
+		{poolgate.ClassConfig{Paused: true}, "trial"},
+		{poolgate.ClassConfig{MaxConns: 1}, "trial"},
+		{poolgate.ClassConfig{MaxHold: time.Hour}, "trial"},
+		{poolgate.ClassConfig{MaxStatement: time.Second}, "trial"},
+		{poolgate.ClassConfig{MaxStatement: time.Hour}, poolgate.Batch},
+	} {
+		gate := must(poolgate.New(poolgate.Config{MaxConns: 5, Classes: map[poolgate.Class]poolgate.ClassConfig{
+			"trial": tc.own, poolgate.Batch: {MaxStatement: time.Minute},
+		}}))
+		t.Cleanup(gate.Close)
+		var got poolgate.Class
+		guard := must(httpgate.New(gate, httpgate.Config{})).Route(httpgate.Work{Class: "trial", Degrades: true})
+		send(guard(http.HandlerFunc(func(_ http.ResponseWriter, req *http.Request) {
+			got = poolgate.Class(tags.From(req.Context()).Class)
+		})), "GET", "/", "Poolgate-Class", "batch")
+		if got != tc.want {
+			t.Errorf("%+v: got class %q, want %q", tc.own, got, tc.want)
+		}
+	}
+}
+
+func TestTimeoutNeverExtendsADeadline(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		r := newRig(t, httpgate.Config{Timeout: time.Second})
+		for _, tc := range []struct{ route, own, want time.Duration }{
+			{0, time.Hour, time.Second},
+			{time.Minute, time.Hour, time.Minute},
+			{-1, time.Hour, time.Hour},
+			{0, time.Millisecond, time.Millisecond},
+		} {
+			ctx, cancel := context.WithTimeout(t.Context(), tc.own)
+			start := time.Now()
+			r.Route(httpgate.Work{Timeout: tc.route})(http.HandlerFunc(func(_ http.ResponseWriter, req *http.Request) {
+				<-req.Context().Done()
+			})).ServeHTTP(httptest.NewRecorder(), httptest.NewRequestWithContext(ctx, "GET", "/", nil))
+			cancel()
+			if got := time.Since(start); got != tc.want {
+				t.Errorf("%+v: the handler had %v", tc, got)
+			}
+		}
+	})
+}
+
+func TestBoundOnRequestsInFlightIsPerClassAndRefusesRepeatsFirst(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		r := newRig(t, httpgate.Config{MaxInFlight: map[poolgate.Class]int{poolgate.Default: 4}})
+		slow := http.HandlerFunc(func(http.ResponseWriter, *http.Request) { time.Sleep(time.Second) })
+		var wg sync.WaitGroup
+		admitted := func(h http.Handler, headers ...string) bool {
+			var refused atomic.Bool
+			wg.Go(func() { refused.Store(send(h, "POST", "/", headers...).Code == 503) })
+			synctest.Wait()
+			return !refused.Load()
+		}
+		h := r.Wrap(slow)
+		for i, step := range []struct{ got, want bool }{
+			{admitted(h, "Idempotency-Key", "k"), true},
+			{admitted(h, "Idempotency-Key", "k"), true},
+			{admitted(h), true},
+			{admitted(h, "Idempotency-Key", "k"), false},
+			{admitted(h, "X-Envoy-Attempt-Count", "2"), false},
+			{admitted(h), true},
+			{admitted(h), false},
+			{admitted(h, "Poolgate-Class", "batch"), false},
+			{admitted(r.Route(httpgate.Work{Class: poolgate.Critical})(slow)), true},
+			{r.gate.SetMode(poolgate.Observe) == nil && admitted(h), true},
+		} {
+			if step.got != step.want {
+				t.Errorf("step %d: admitted is %v", i, step.got)
+			}
+		}
+		wg.Wait()
+		if got := r.Stats()[poolgate.Default]; got != (httpgate.Counts{Originals: 6, Retries: 1, Hedges: 2, RefusedEarly: 4}) {
+			t.Errorf("got %+v", got)
+		}
+		if s := r.gate.Stats(); s.Refused[poolgate.ReasonInFlight] != 4 || s.WouldRefuse[poolgate.ReasonInFlight] != 1 {
+			t.Errorf("the gate counts %v, and %v in observe mode", s.Refused, s.WouldRefuse)
+		}
+	})
+}
+
+func TestPanicFreesItsPlace(t *testing.T) {
+	r := newRig(t, httpgate.Config{})
+	defer func() {
+		if p, n := recover(), r.Stats()[poolgate.Default].InFlight; p != "boom" || n != 0 {
+			t.Errorf("recovered %v with %d in flight", p, n)
+		}
+	}()
+	send(r.Wrap(http.HandlerFunc(func(http.ResponseWriter, *http.Request) { panic("boom") })), "GET", "/")
+}
+
+func TestOverloadIsShedBeforeTheHandlerAndRepeatsGoFirst(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		r := newRig(t, httpgate.Config{Timeout: 500 * time.Millisecond, Classify: func(req *http.Request) httpgate.Work {
+			return httpgate.Work{Degrades: req.URL.RawQuery == "cached"}
+		}})
+		mux := http.NewServeMux()
+		mux.HandleFunc("/static", func(http.ResponseWriter, *http.Request) {})
+		mux.HandleFunc("/orders", func(w http.ResponseWriter, req *http.Request) {
+			w.Header().Set("Ran", "yes")
+			if err := r.query(req.Context(), 20*time.Millisecond); err != nil && req.URL.RawQuery == "" {
+				httpgate.Error(w, req, err)
+			}
+		})
+		h := r.Wrap(mux)
+		var wg sync.WaitGroup
+		var mu sync.Mutex
+		counts := map[string]int{}
+		// Four connections serve 200 a second. Figures are from the last 2 s of 5.
+		for i := range 5000 {
+			time.Sleep(time.Millisecond)
+			kind, target, retries := "original", "/orders", "0"
+			switch {
+			case i%100 == 0:
+				kind, target = "static", "/static"
+			case i%100 == 1:
+				kind, target = "cached", "/orders?cached"
+			case i%2 == 0:
+				kind, retries = "retry", "1"
+			}
+			wg.Go(func() {
+				w := send(h, "POST", target, "X-Retry-Count", retries)
+				mu.Lock()
+				defer mu.Unlock()
+				if i >= 3000 {
+					counts[fmt.Sprint(kind, " ", w.Code)]++
+					counts[fmt.Sprint(w.Code, " ran ", w.Header().Get("Ran"))]++
+				}
+			})
+		}
+		wg.Wait()
+		if counts["original 200"]+counts["retry 200"] < 350 || counts["retry 200"] > counts["original 200"]*2/3 {
+			t.Errorf("want the pool kept busy, with originals: %v", counts)
+		}
+		if counts["503 ran "] < 1000 || counts["503 ran yes"] > counts["503 ran "]/10 {
+			t.Errorf("want nearly every refusal made before the handler: %v", counts)
+		}
+		if counts["static 200"] != 20 || counts["cached 200"] != 20 {
+			t.Errorf("want every request served that can do without the database: %v", counts)
+		}
+	})
+}
+
+func TestBadConfigNamesTheField(t *testing.T) {
+	gate := newRig(t, httpgate.Config{}).gate
+	for want, cfg := range map[string]httpgate.Config{
+		"Timeout is -1s":             {Timeout: -time.Second},
+		`names the class "exports"`:  {MaxInFlight: map[poolgate.Class]int{"exports": 1}},
+		`MaxInFlight["batch"] is -1`: {MaxInFlight: map[poolgate.Class]int{poolgate.Batch: -1}},
+	} {
+		if _, err := httpgate.New(gate, cfg); err == nil || !strings.Contains(err.Error(), want) {
+			t.Errorf("got %v, want %s", err, want)
+		}
+	}
+	if _, err := httpgate.New(nil, httpgate.Config{}); err == nil {
+		t.Error("a nil gate was accepted")
+	}
+}

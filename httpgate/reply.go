@@ -1,0 +1,82 @@
+package httpgate
+
+import (
+	"bufio"
+	"context"
+	"io"
+	"net"
+	"net/http"
+	"strconv"
+	"time"
+
+	"github.com/poolgate/poolgate/internal/inbound"
+)
+
+// Error replies to a request that failed with err, without showing the error's
+// text. After a refusal the status is 503 if the request is safe to send again.
+// Otherwise it is 500.
+//
+// A handler that answers with a 5xx status of its own gets the same status and
+// headers from the middleware, and keeps its body.
+func Error(w http.ResponseWriter, r *http.Request, err error) { writeError(r.Context(), w, err) }
+
+func writeError(ctx context.Context, w http.ResponseWriter, err error) {
+	if v, refused := inbound.Judge(ctx, err); refused {
+		http.Error(w, v.Message(), announce(w.Header(), v))
+		return
+	}
+	http.Error(w, http.StatusText(http.StatusInternalServerError), http.StatusInternalServerError)
+}
+
+// announce sets the headers for v and returns the status. Clients and proxies
+// take 503 or Retry-After as leave to repeat a request, so a half-done one gets neither.
+func announce(h http.Header, v inbound.Verdict) int {
+	h.Set("Poolgate-Refusal", string(v.Reason))
+	if !v.Replayable {
+		h.Del("Retry-After")
+		return http.StatusInternalServerError
+	}
+	h.Set("Retry-After", strconv.FormatInt(int64(v.RetryAfter/time.Second)+1, 10))
+	return http.StatusServiceUnavailable
+}
+
+// writer corrects the status of a failure that followed a refusal. It has the
+// optional methods of the server's own writer, which handlers and routers look
+// for by type assertion.
+type writer struct {
+	http.ResponseWriter
+	// These are here so that a request costs one allocation.
+	call    inbound.Call
+	request http.Request
+}
+
+func (w *writer) WriteHeader(status int) {
+	if status >= http.StatusInternalServerError || status == http.StatusTooManyRequests {
+		if v, refused := inbound.Judge(&w.call, nil); refused {
+			status = announce(w.Header(), v)
+		}
+	}
+	w.ResponseWriter.WriteHeader(status)
+}
+
+func (w *writer) Unwrap() http.ResponseWriter { return w.ResponseWriter }
+
+func (w *writer) WriteString(s string) (int, error) { return io.WriteString(w.ResponseWriter, s) }
+
+func (w *writer) ReadFrom(r io.Reader) (int64, error) { return io.Copy(w.ResponseWriter, r) }
+
+func (w *writer) Flush() { _ = w.FlushError() }
+
+func (w *writer) FlushError() error { return http.NewResponseController(w.ResponseWriter).Flush() }
+
+func (w *writer) Hijack() (net.Conn, *bufio.ReadWriter, error) {
+	return http.NewResponseController(w.ResponseWriter).Hijack()
+}
+
+// CloseNotify is deprecated, but gin's Context.Stream panics without it.
+func (w *writer) CloseNotify() <-chan bool {
+	if notifier, ok := w.ResponseWriter.(interface{ CloseNotify() <-chan bool }); ok {
+		return notifier.CloseNotify()
+	}
+	return nil
+}

@@ -1,0 +1,147 @@
+package txn
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"time"
+
+	"github.com/poolgate/poolgate"
+	"github.com/poolgate/poolgate/internal/dialect"
+	"github.com/poolgate/poolgate/internal/tags"
+)
+
+// verdict is how an attempt ended.
+type verdict struct {
+	err     error
+	failure dialect.Failure
+	// retry says that another attempt is safe and could succeed.
+	retry     bool
+	notBefore time.Duration
+	// reconcile says that the next attempt would learn the outcome of a COMMIT,
+	// which no caller further out could do.
+	reconcile bool
+}
+
+// classify judges an error of work that may have had an effect.
+func classify(err error, idempotent bool) verdict {
+	v := verdict{err: err}
+	if err == nil || errors.Is(err, ErrOutcomeUnknown) {
+		return v
+	}
+	if refusal, ok := errors.AsType[*poolgate.Refusal](err); ok {
+		// Only a failure to connect is retried. Any other refusal asks for less load.
+		dialing := refusal.Reason == poolgate.ReasonUnavailable || refusal.Reason == poolgate.ReasonConnecting
+		if dialing && dialect.FailureOf(refusal.Cause) != dialect.FailurePermanent {
+			v.failure, v.retry, v.notBefore = dialect.FailureConnect, true, refusal.RetryAfter
+		}
+		return v
+	}
+	v.failure = dialect.FailureOf(err)
+	switch v.failure {
+	case dialect.FailureConnect, dialect.FailureConflict:
+		v.retry = true
+	case dialect.FailureLost, dialect.FailureTimeout:
+		v.retry = idempotent
+	case dialect.FailurePermanent:
+	}
+	return v
+}
+
+// Do runs fn, which is no transaction, under the rules of retry.DB.Do.
+func (db *DB[T]) Do(ctx context.Context, fn func(context.Context) error) error {
+	parent := scopeOf(ctx)
+	if parent.inTx() {
+		return fn(ctx)
+	}
+	return db.policy.run(ctx, parent, func() verdict {
+		s := &scope{parent: parent}
+		defer s.ended.Store(true)
+		return s.judge(classify(fn(s.enter(ctx)), db.opts.Idempotent))
+	})
+}
+
+// run calls attempt until it succeeds or a rule forbids another.
+func (p *policy) run(ctx context.Context, parent *scope, attempt func() verdict) error {
+	var conflicts int64
+	for n := 1; ; n++ {
+		if err := ctx.Err(); err != nil && n == 1 {
+			return err
+		}
+		v := attempt()
+		if v.err == nil || v.failure == dialect.FailurePermanent && !v.retry && !errors.Is(v.err, poolgate.ErrOverloaded) {
+			if !parent.mayRepeat() {
+				p.credit(ctx, conflicts)
+			}
+			return v.err
+		}
+		if parent.inTx() || parent.mayRepeat() && !v.reconcile {
+			if v.retry && (v.failure == dialect.FailureLost || v.failure == dialect.FailureTimeout) {
+				// These errors are often sentinels. The leave to retry must not pass
+				// to the same one from a later write, which may have taken effect.
+				v.err = fmt.Errorf("%w", v.err)
+			}
+			parent.passUp(v)
+			return v.err
+		}
+		if !v.retry || n >= p.MaxAttempts {
+			return v.err
+		}
+		delay := v.notBefore + Backoff(n, p.BaseDelay, p.MaxDelay)
+		if ctx.Err() == nil && (v.notBefore > p.MaxDelay || !p.allow(ctx, delay)) {
+			return v.err
+		}
+		if err := Sleep(ctx, delay); err != nil {
+			return fmt.Errorf("%w (not retried: %w)", v.err, err)
+		}
+		if v.failure == dialect.FailureConflict {
+			conflicts++
+		}
+		p.retries.Add(1)
+	}
+}
+
+// credit rewards a call that got its answer. Conflicts that were overcome are
+// paid back, as they are the normal cost of contention and no sign of overload.
+// A request that is itself a repeat draws on the budget instead of adding to it.
+func (p *policy) credit(ctx context.Context, conflicts int64) {
+	if request := tags.From(ctx).Request; request != nil && request.Repeat {
+		p.budget.spend()
+		return
+	}
+	p.budget.earn(1 + conflicts*retryCost)
+}
+
+// allow reports whether a retry may start after delay, and pays for it.
+func (p *policy) allow(ctx context.Context, delay time.Duration) bool {
+	if by := tags.From(ctx).Deadline(ctx); !by.IsZero() && time.Until(by) <= delay {
+		return false
+	}
+	if p.gate != nil && p.gate.Config().RetriesFrozen || !p.budget.spend() {
+		p.denied.Add(1)
+		return false
+	}
+	return true
+}
+
+// Backoff returns the wait after the nth failure in a row: a random time up to
+// a ceiling that starts at base and doubles until it reaches limit.
+func Backoff(n int, base, limit time.Duration) time.Duration {
+	ceiling := limit
+	if doublings := max(0, n-1); base <= limit>>doublings {
+		ceiling = base << doublings
+	}
+	return rand.N(ceiling)
+}
+
+// Sleep waits for d, or returns the error of ctx.
+func Sleep(ctx context.Context, d time.Duration) error {
+	timer := time.NewTimer(d)
+	defer timer.Stop()
+	select {
+	case <-timer.C:
+	case <-ctx.Done():
+	}
+	return ctx.Err()
+}

@@ -1,0 +1,52 @@
+package txntest
+
+import (
+	"context"
+	"io/fs"
+	"strings"
+	"sync"
+	"testing"
+
+	"github.com/poolgate/poolgate/retry"
+)
+
+// CheckMigrations tests the ways to set up a package's table. open returns the
+// package's Migrate and some use of the table, under a name or the default.
+func CheckMigrations[T any](t *testing.T, e *Env[T], files fs.FS, table string, open func(db *retry.DB[T], name string) (migrate, use func(context.Context) error)) {
+	ctx := t.Context()
+	migrate, use := open(e.DB, strings.Repeat("n", 48))
+	if err := use(ctx); err == nil || !strings.Contains(err.Error(), "call Migrate") {
+		t.Errorf("before the migration: got %v, want the remedy", err)
+	}
+	var wg sync.WaitGroup
+	for range 6 {
+		wg.Go(func() {
+			if err := migrate(ctx); err != nil {
+				t.Errorf("migrating at the same time as others: %v", err)
+			}
+		})
+	}
+	wg.Wait()
+	Must(t, use(ctx))
+
+	// Another tool sends each file as it is.
+	names, err := fs.Glob(files, e.Flavor.Name+"/*.sql")
+	Must(t, err)
+	tool := e.On(t, e.Server.DSN()+e.Pick("", "&multiStatements=true"), 1)
+	for _, name := range names {
+		text, err := fs.ReadFile(files, name)
+		Must(t, err)
+		Must(t, tool.ExecOnPool(ctx, string(text)))
+	}
+	_, use = open(e.DB, "")
+	Must(t, use(ctx))
+
+	// On a table that is current, or from a later release, Migrate runs no DDL.
+	// A session that may not write would reject it.
+	readOnly := e.On(t, e.Server.DSN()+e.Pick("&default_transaction_read_only=on", "&tx_read_only=1"), 1)
+	migrate, _ = open(readOnly.DB, "")
+	Must(t, migrate(ctx))
+	e.Server.Exec(t, e.Pick("COMMENT ON TABLE "+table+" IS ", "ALTER TABLE "+table+" COMMENT ")+"'poolgate schema 99'")
+	Must(t, migrate(ctx))
+	Must(t, use(ctx))
+}
