@@ -1,0 +1,173 @@
+// Package admin serves a gate's JSON API and live page. Mount the handler at
+// any path, on a port that the gate's own middleware does not cover.
+//
+// It uses no database connection, so it answers while the pool is full. It
+// tells nothing to a caller without a token or the authorizer's consent.
+package admin
+
+import (
+	"cmp"
+	"crypto/sha256"
+	"crypto/subtle"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"net/http"
+	"os"
+	"strings"
+
+	"github.com/poolgate/poolgate/config"
+	"github.com/poolgate/poolgate/internal/adminapi"
+)
+
+// Access is what a caller may do.
+type Access int
+
+// The levels of access.
+const (
+	Denied   Access = iota
+	ReadOnly        // may look
+	Full            // may also change the policy
+)
+
+// Options says who may use a [Handler]. It needs a token or an authorizer.
+type Options struct {
+	// Token gives [Full] access and ReadToken [ReadOnly] access, to a caller that
+	// sends "Authorization: Bearer" and the token. Each has at least 16
+	// characters, or is empty to be unused.
+	Token, ReadToken string
+	// Authorize decides on callers that sent neither token. The user that it
+	// names, if any, is the owner of that caller's changes.
+	Authorize func(*http.Request) (access Access, user string)
+	// Instance is the name that replies give. Empty means the host's name.
+	Instance string
+}
+
+const shortestToken = 16
+
+// Handler is an http.Handler for one gate.
+type Handler struct {
+	manager     *config.Manager
+	options     Options
+	crossOrigin http.CrossOriginProtection
+	sampler     *sampler
+}
+
+// New returns a handler for the gate that m manages. From now until Close it
+// samples the gate once a second, so that the page opens on five minutes of history.
+func New(m *config.Manager, options Options) (*Handler, error) {
+	// A token read from a file often ends in a newline.
+	options.Token, options.ReadToken = strings.TrimSpace(options.Token), strings.TrimSpace(options.ReadToken)
+	short := func(token string) bool { return token != "" && len(token) < shortestToken }
+	switch {
+	case options.Token == "" && options.ReadToken == "" && options.Authorize == nil:
+		return nil, errors.New("admin: Options has no Token, ReadToken or Authorize, so nobody could use the handler")
+	case short(options.Token) || short(options.ReadToken):
+		return nil, fmt.Errorf("admin: a token is too short; want at least %d characters, such as from `openssl rand -hex 16`", shortestToken)
+	case options.Token != "" && options.Token == options.ReadToken:
+		return nil, errors.New("admin: Options.ReadToken is the same as Options.Token, so it would not be read-only")
+	}
+	host, _ := os.Hostname() // a name is a convenience
+	options.Instance = cmp.Or(options.Instance, host)
+	return &Handler{manager: m, options: options, sampler: startSampler(m.Gate())}, nil
+}
+
+// Close stops the sampling. It does not close the manager.
+func (h *Handler) Close() { h.sampler.close() }
+
+// call is a request and who made it.
+type call struct {
+	w      http.ResponseWriter
+	r      *http.Request
+	access Access
+	user   string
+}
+
+var routes = map[string]func(*Handler, call){
+	"GET status":            (*Handler).serveStatus,
+	"GET history":           (*Handler).serveHistory,
+	"GET report":            (*Handler).serveReport,
+	"GET config":            (*Handler).serveConfig,
+	"POST overrides":        change((*Handler).override),
+	"POST overrides/clear":  change((*Handler).clear),
+	"POST phase":            change((*Handler).enterPhase),
+	"POST config":           change((*Handler).apply),
+	"POST config/rollback":  change((*Handler).rollback),
+	"POST config/end-trial": change((*Handler).endTrial),
+	"POST config/reload":    change((*Handler).reload),
+}
+
+// ServeHTTP serves the API beneath any path that has /api/v1/ in it, and the
+// page at every other.
+func (h *Handler) ServeHTTP(w http.ResponseWriter, r *http.Request) {
+	header := w.Header()
+	header.Set(adminapi.Header, "1")
+	header.Set("Cache-Control", "no-store")
+	header.Set("X-Content-Type-Options", "nosniff")
+	header.Set("Referrer-Policy", "no-referrer")
+	header.Set("Content-Security-Policy", page().policy)
+
+	c := call{w: w, r: r}
+	if c.access, c.user = h.authorize(r); c.access != ReadOnly && c.access != Full {
+		c.access = Denied
+		header.Set("WWW-Authenticate", `Bearer realm="poolgate"`)
+	}
+	route := routeOf(r.URL.Path)
+	serve := routes[r.Method+" "+route]
+	switch {
+	case route == "" && r.Method == http.MethodGet:
+		servePage(c)
+	case c.access == Denied:
+		c.fail(http.StatusUnauthorized, "the token is missing or wrong")
+	case serve == nil && (routes["GET "+route] != nil || routes["POST "+route] != nil):
+		c.fail(http.StatusMethodNotAllowed, "that call does not take this method")
+	case serve == nil:
+		c.fail(http.StatusNotFound, "no such call")
+	case r.Method != http.MethodGet && c.access != Full:
+		c.fail(http.StatusForbidden, "this access is read-only")
+	case h.crossOrigin.Check(r) != nil:
+		c.fail(http.StatusForbidden, "another site may not make changes")
+	default:
+		serve(h, c)
+	}
+}
+
+// routeOf allows for a mount point that has been stripped with its last slash,
+// or that has the API's prefix in it.
+func routeOf(path string) string {
+	path = "/" + path
+	if at := strings.LastIndex(path, adminapi.Prefix); at >= 0 {
+		route := path[at+len(adminapi.Prefix):]
+		if !strings.HasSuffix(route, "/") {
+			return route
+		}
+	}
+	return ""
+}
+
+func (h *Handler) authorize(r *http.Request) (Access, string) {
+	scheme, token, _ := strings.Cut(r.Header.Get("Authorization"), " ")
+	// Comparing hashes hides the tokens' lengths too.
+	sent := sha256.Sum256([]byte(strings.TrimSpace(token)))
+	matches := func(want string) bool {
+		sum := sha256.Sum256([]byte(want))
+		return subtle.ConstantTimeCompare(sent[:], sum[:]) == 1 && want != "" && strings.EqualFold(scheme, "Bearer")
+	}
+	switch {
+	case matches(h.options.Token):
+		return Full, ""
+	case matches(h.options.ReadToken):
+		return ReadOnly, ""
+	case h.options.Authorize != nil:
+		return h.options.Authorize(r)
+	}
+	return Denied, ""
+}
+
+func reply[T any](c call, status int, body T) {
+	c.w.Header().Set("Content-Type", "application/json")
+	c.w.WriteHeader(status)
+	_ = json.NewEncoder(c.w).Encode(body) // the caller has gone
+}
+
+func (c call) fail(status int, message string) { reply(c, status, adminapi.Error{Message: message}) }

@@ -1,0 +1,153 @@
+package admin
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"mime"
+	"net/http"
+	"path"
+	"strings"
+	"time"
+
+	"github.com/poolgate/poolgate/config"
+	"github.com/poolgate/poolgate/internal/adminapi"
+	"github.com/poolgate/poolgate/internal/strictyaml"
+)
+
+// storeTimeout limits a change that goes through a fleet's store.
+const storeTimeout = 10 * time.Second
+
+// change makes a route of a function that takes a request's body.
+func change[Request any](do func(*Handler, call, Request) (adminapi.Change, error)) func(*Handler, call) {
+	return func(h *Handler, c call) {
+		// No form can send this type, and no other site's script without our consent.
+		if kind, _, _ := mime.ParseMediaType(c.r.Header.Get("Content-Type")); kind != "application/json" {
+			c.fail(http.StatusUnsupportedMediaType, "want Content-Type: application/json")
+			return
+		}
+		ctx, cancel := context.WithTimeout(c.r.Context(), storeTimeout)
+		defer cancel()
+		c.r = c.r.WithContext(ctx)
+
+		var result adminapi.Change
+		request, err := decode[Request](c)
+		if err == nil {
+			result, err = do(h, c, request)
+		}
+		_, tooLarge := errors.AsType[*http.MaxBytesError](err)
+		switch {
+		case err == nil:
+			result.Instance = h.options.Instance
+			reply(c, http.StatusOK, result)
+		case tooLarge:
+			c.fail(http.StatusRequestEntityTooLarge, fmt.Sprintf("the body is larger than the limit of %d MiB", adminapi.MaxRequestSize>>20))
+		case errors.Is(err, config.ErrNotFound):
+			c.fail(http.StatusNotFound, err.Error())
+		case errors.Is(err, config.ErrStore):
+			c.fail(http.StatusBadGateway, err.Error())
+		default:
+			c.fail(http.StatusBadRequest, err.Error())
+		}
+	}
+}
+
+func decode[Request any](c call) (request Request, err error) {
+	decoder := json.NewDecoder(http.MaxBytesReader(c.w, c.r.Body, adminapi.MaxRequestSize))
+	decoder.DisallowUnknownFields()
+	if err := decoder.Decode(&request); err != nil {
+		return request, fmt.Errorf("reading the body: %.200w", err)
+	}
+	if _, err := decoder.Token(); !errors.Is(err, io.EOF) {
+		return request, errors.New("reading the body: want one JSON object and nothing after it")
+	}
+	return request, nil
+}
+
+// author prefers the name that the authorizer vouches for.
+func (c call) author(claimed config.Author) config.Author {
+	return config.Author{Owner: cmp.Or(c.user, claimed.Owner), Reason: claimed.Reason}
+}
+
+func (h *Handler) override(c call, r adminapi.OverrideRequest) (adminapi.Change, error) {
+	if r.For <= 0 {
+		return adminapi.Change{}, errors.New("an override needs for_seconds, after which it reverts")
+	}
+	by := c.author(r.Author)
+	o := config.Override{
+		ID: r.ID, Kind: r.Kind, Target: r.Target, Conns: r.Conns,
+		Owner: by.Owner, Reason: by.Reason, Expires: time.Now().Add(r.For.Duration()),
+	}
+	var err error
+	if r.Publish {
+		o, err = h.manager.Publish(c.r.Context(), o)
+	} else {
+		o, err = h.manager.Override(o)
+	}
+	if err != nil {
+		return adminapi.Change{}, err
+	}
+	return adminapi.Change{ID: o.ID, Warning: h.doubt(o)}, nil
+}
+
+// doubt says why o may not do what its owner expects.
+func (h *Handler) doubt(o config.Override) string {
+	stats := h.manager.Gate().Stats()
+	if o.Kind == config.Resize && stats.MaxConns < o.Conns {
+		return fmt.Sprintf("the pool stays at %d, its share of the fleet's budget", stats.MaxConns)
+	}
+	if o.Kind != config.BlockOperation && o.Kind != config.CapOperation {
+		return ""
+	}
+	var names []string
+	for _, op := range stats.Operations {
+		function, _, _ := strings.Cut(op.Site, " ")
+		if op.Name == o.Target || path.Base(function) == path.Base(o.Target) {
+			return ""
+		}
+		names = append(names, op.Name)
+	}
+	warning := fmt.Sprintf("no operation named %q has run here yet", o.Target)
+	if near := strictyaml.Nearest(o.Target, names); near != "" {
+		warning += fmt.Sprintf("; did you mean %q?", near)
+	}
+	return warning
+}
+
+func (h *Handler) clear(c call, r adminapi.ClearRequest) (adminapi.Change, error) {
+	return adminapi.Change{ID: r.ID}, h.manager.Clear(c.r.Context(), r.ID, c.author(r.Author))
+}
+
+func (h *Handler) enterPhase(c call, r adminapi.PhaseRequest) (adminapi.Change, error) {
+	return h.version(h.manager.EnterPhase(r.Phase, r.For.Duration(), c.author(r.Author)))
+}
+
+func (h *Handler) apply(c call, r adminapi.ConfigRequest) (adminapi.Change, error) {
+	if r.Trial != 0 {
+		return h.version(h.manager.Try([]byte(r.Text), r.Trial.Duration(), c.author(r.Author)))
+	}
+	return h.version(h.manager.Apply([]byte(r.Text), c.author(r.Author)))
+}
+
+func (h *Handler) rollback(c call, r adminapi.RollbackRequest) (adminapi.Change, error) {
+	return h.version(h.manager.Rollback(r.Version, c.author(r.Author)))
+}
+
+func (h *Handler) endTrial(c call, by config.Author) (adminapi.Change, error) {
+	return h.version(h.manager.EndTrial(c.author(by)))
+}
+
+func (h *Handler) reload(c call, by config.Author) (adminapi.Change, error) {
+	return h.version(h.manager.Reload(c.author(by)))
+}
+
+func (h *Handler) version(err error) (adminapi.Change, error) {
+	status := h.manager.Status()
+	if status.Trial != nil {
+		return adminapi.Change{ID: status.Trial.ID}, err
+	}
+	return adminapi.Change{ID: status.Version.ID}, err
+}

@@ -1,0 +1,139 @@
+package admin_test
+
+import (
+	"context"
+	"fmt"
+	"log/slog"
+	"net/http"
+	"net/http/httptest"
+	"os"
+	"os/exec"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/chromedp/chromedp"
+
+	"github.com/poolgate/poolgate"
+	"github.com/poolgate/poolgate/config"
+	"github.com/poolgate/poolgate/internal/testdb"
+)
+
+type browser struct {
+	t   *testing.T
+	ctx context.Context
+}
+
+func newBrowser(t *testing.T) browser {
+	var path string
+	var err error
+	for _, name := range []string{"google-chrome", "chromium-browser", "chromium"} {
+		if path, err = exec.LookPath(name); err == nil {
+			break
+		}
+	}
+	if err != nil {
+		testdb.Missing(t, err)
+	}
+	options := append(chromedp.DefaultExecAllocatorOptions[:], chromedp.ExecPath(path),
+		chromedp.Flag("disable-component-update", true), chromedp.Flag("disable-gpu", true), chromedp.Flag("disable-quic", true),
+		chromedp.Flag("host-resolver-rules", "MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"))
+	if os.Geteuid() == 0 {
+		options = append(options, chromedp.NoSandbox)
+	}
+	ctx, cancel := context.WithTimeout(context.Background(), 3*time.Minute)
+	t.Cleanup(cancel)
+	ctx, cancel = chromedp.NewExecAllocator(ctx, options...)
+	t.Cleanup(cancel)
+	ctx, cancel = chromedp.NewContext(ctx)
+	t.Cleanup(cancel)
+	return browser{t, ctx}
+}
+
+func (b browser) do(steps ...chromedp.Action[chromedp.Void]) {
+	b.t.Helper()
+	if err := chromedp.Do(b.ctx, steps...); err != nil {
+		b.t.Fatal(err)
+	}
+}
+
+func (b browser) await(condition string) {
+	b.t.Helper()
+	testdb.Within(b.t, time.Minute, condition, func() bool {
+		ok, _ := chromedp.Run(b.ctx, chromedp.Evaluate[bool]("!!("+condition+")"))
+		return ok
+	})
+}
+
+func (b browser) sees(selector, text string) {
+	b.t.Helper()
+	b.await(fmt.Sprintf(`((e) => e?.checkVisibility() && e.innerText.includes(%q))(document.querySelector(%q))`, text, selector))
+}
+
+func (b browser) change(button, reason string) {
+	b.t.Helper()
+	b.do(chromedp.Click(chromedp.CSS(button)), chromedp.SetValue(chromedp.CSS("#change [name=owner]"), "on-call"),
+		chromedp.SetValue(chromedp.CSS("#change [name=reason]"), reason), chromedp.Click(chromedp.CSS("#confirm")))
+}
+
+type oneMemberFleet struct{ config.Fleet }
+
+func (oneMemberFleet) Status() config.FleetStatus {
+	return config.FleetStatus{Name: "shop", Budget: 300, Members: []config.FleetMember{{Instance: "wallet-1", Share: 37, Self: true}}}
+}
+
+func TestPageDuringAnIncident(t *testing.T) {
+	t.Parallel()
+	const markup = `<img src=x onerror="document.title='run'"></script><b id=injected>`
+	b := newBrowser(t)
+	r := newRig(t, poolgate.Config{MaxConns: 4, LeakAfter: ms})
+	r.manager.JoinFleet(oneMemberFleet{})
+	leaky := poolgate.WithLabels(poolgate.WithTenant(poolgate.WithOperation(t.Context(), markup), markup), slog.String("order", markup))
+	for range 4 {
+		if _, err := r.gate.Acquire(leaky); err != nil {
+			t.Fatal(err)
+		}
+	}
+	r.offer("export", poolgate.Batch, 100*ms, ms, 50*ms)
+	r.offer("web", poolgate.Default, 100*ms, ms, 50*ms)
+	var down atomic.Bool
+	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, req *http.Request) {
+		if down.Load() {
+			w.WriteHeader(http.StatusBadGateway)
+			return
+		}
+		http.StripPrefix("/ops/pool/", r.handler).ServeHTTP(w, req)
+	}))
+	defer server.Close()
+
+	b.do(chromedp.EmulateViewport(1360, 900), chromedp.Navigate(server.URL+"/ops/pool/"))
+	b.do(chromedp.SendKeys(chromedp.CSS("#signin input"), "wrong\r"))
+	b.sees("#signin", "not accepted")
+	b.do(chromedp.SendKeys(chromedp.CSS("#signin input"), token+"\r"))
+	b.sees("#sentence", "4 of 4 connections look leaked")
+	b.sees("#holders", "order="+markup)
+	b.sees("#operations", markup)
+	b.sees("#fleet", "37 of 300")
+	b.await(`document.querySelector("#throughput path.line").getTotalLength() > 0`)
+
+	b.change(`button[aria-label="Pause batch"]`, markup)
+	b.sees("#overrides", "on-call: "+markup)
+	b.sees(".countdown", "14:5")
+	if !r.gate.Stats().Classes[poolgate.Batch].Paused {
+		t.Error("the button did not pause the class")
+	}
+	b.await(`!document.querySelector("img, #injected") && document.title.includes("wallet-1")`)
+	b.await(`performance.getEntriesByType("resource").every((e) => e.name.startsWith(location.href + "api/v1/"))`)
+
+	b.do(chromedp.EmulateViewport(360, 740))
+	b.await(`innerWidth === 360 && document.documentElement.scrollWidth <= 360`)
+	b.change(`button[aria-label="Resume batch"]`, "over")
+	b.sees("#overrides", "none in force")
+
+	down.Store(true)
+	b.sees("#offline", "This is how it was at")
+	down.Store(false)
+	b.await(fmt.Sprintf(`location.hash = "token=%s"`, readToken))
+	b.sees("#chips", "read-only")
+	b.await(`!document.querySelector("[data-change]") && location.hash === "" && document.querySelector("#offline").hidden`)
+}

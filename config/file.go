@@ -1,0 +1,197 @@
+package config
+
+import (
+	"crypto/sha256"
+	"encoding/hex"
+	"errors"
+	"maps"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/poolgate/poolgate"
+	"github.com/poolgate/poolgate/internal/strictyaml"
+)
+
+// MaxFileSize is the largest config file, in bytes.
+const MaxFileSize = strictyaml.MaxSize
+
+type file struct {
+	poolgate.Config
+	Phases map[string]phaseEntry
+}
+
+type phaseEntry struct {
+	Lasts    time.Duration
+	Schedule string
+	TimeZone string
+	Settings poolgate.Config
+}
+
+// content is a file that has been read. It never changes.
+type content struct {
+	id, text string
+	doc      *strictyaml.Document
+	settings settings
+	phases   map[string]*phase
+}
+
+// Check returns what a config file sets, or every fault that it has whatever
+// program reads it. The name appears in the errors.
+func Check(name string, text []byte) ([]Setting, error) {
+	c, err := parse(name, text)
+	if err != nil {
+		return nil, err
+	}
+	// The most lenient program has the largest pool, and defines the classes
+	// that the file only refers to.
+	base := poolgate.Config{MaxConns: largestPool, Classes: map[poolgate.Class]poolgate.ClassConfig{}}
+	all := maps.Clone(c.settings)
+	for name, p := range c.phases {
+		all.put([]string{"phases", name, "lasts"}, p.Lasts.String())
+		for _, s := range p.settings {
+			all.put(append([]string{"phases", name, "settings"}, s.path...), s.text)
+		}
+	}
+	var list []Setting
+	for _, name := range slices.Sorted(maps.Keys(all)) {
+		s := all[name]
+		list = append(list, Setting{name, s.text, "file"})
+		if slices.Index(s.path, "callers") == len(s.path)-2 && len(s.path) > 1 && s.text != "" {
+			base.Classes[poolgate.Class(s.text)] = poolgate.ClassConfig{}
+		}
+	}
+	cfg := clone(base)
+	c.settings.writeTo(&cfg)
+	if err := c.check(base, cfg, nil); err != nil {
+		return nil, err
+	}
+	return list, nil
+}
+
+const largestPool = 1_000_000
+
+func parse(name string, text []byte) (*content, error) {
+	var f file
+	doc, err := strictyaml.Decode(name, text, &f)
+	if err != nil {
+		return nil, err
+	}
+	sum := sha256.Sum256(text)
+	c := &content{id: hex.EncodeToString(sum[:4]), text: string(text), doc: doc, phases: map[string]*phase{}}
+	c.settings, err = mentioned(doc, nil, f.Config)
+	errs := []error{err}
+	if len(f.Phases) > maxPhases {
+		return nil, doc.Errorf([]string{"phases"}, "has %d entries; want at most %d", len(f.Phases), maxPhases)
+	}
+	for _, name := range slices.Sorted(maps.Keys(f.Phases)) {
+		c.phases[name], err = newPhase(doc, name, f.Phases[name])
+		errs = append(errs, err)
+	}
+	return c, errors.Join(errs...)
+}
+
+// In these fields the gate reads zero as a default, which is not what a person
+// who types it means.
+var neverZero = []string{"max_conns", "max_queue", "leak_after", "mode"}
+
+const zeroMessage = "cannot be zero or empty; leave it out to get the default"
+
+// mentioned returns the fields of cfg that the file sets under a prefix.
+func mentioned(doc *strictyaml.Document, prefix []string, cfg poolgate.Config) (settings, error) {
+	s := settings{}
+	var errs []error
+	strictyaml.Walk(cfg, func(path []string, text string) {
+		full := slices.Concat(prefix, path)
+		switch {
+		case doc.Line(full...) == 0:
+		case isZero(text) && slices.Contains(neverZero, path[0]):
+			errs = append(errs, doc.Errorf(full, zeroMessage))
+		default:
+			s.put(path, text)
+		}
+	})
+	// Only fields are carried to the gate, so a class with none would not exist.
+	named := map[string]bool{}
+	for _, one := range s {
+		named[one.entry()] = true
+	}
+	for class := range cfg.Classes {
+		if !named[strictyaml.Field("classes", string(class))] && !slices.Contains(builtinClasses, class) {
+			errs = append(errs, doc.Errorf(slices.Concat(prefix, []string{"classes", string(class)}), "sets nothing; give it at least a priority"))
+		}
+	}
+	return s, errors.Join(errs...)
+}
+
+// check validates after, which is before with c written over it, and each
+// phase on top of that.
+func (c *content) check(before, after poolgate.Config, env environment) error {
+	if err := c.checkLayer(nil, c.settings, before, after, env); err != nil {
+		return err
+	}
+	var errs []error
+	for _, name := range slices.Sorted(maps.Keys(c.phases)) {
+		p, cfg := c.phases[name], clone(after)
+		p.writeTo(&cfg)
+		errs = append(errs, c.checkLayer([]string{"phases", name, "settings"}, p.settings, after, cfg, nil))
+	}
+	return errors.Join(errs...)
+}
+
+func (c *content) checkLayer(prefix []string, layer settings, before, after poolgate.Config, env environment) error {
+	var errs []error
+	if err := after.Validate(); err != nil {
+		for line := range strings.Lines(err.Error()) {
+			path, message := splitFault(strings.TrimSpace(line))
+			if variable, ok := env.variableFor(path); ok {
+				errs = append(errs, errors.New(variable+" "+message))
+			} else {
+				errs = append(errs, c.doc.Errorf(slices.Concat(prefix, path), "%s", message))
+			}
+		}
+		return errors.Join(errs...)
+	}
+	// A slip in a class's name would define a new class that no work is in.
+	known := classNames(before)
+	for _, class := range classNames(after) {
+		_, deliberate := layer[strictyaml.Field("classes", class, "priority")]
+		near := strictyaml.Nearest(class, known)
+		if near != "" && near != class && (!deliberate || strings.EqualFold(near, class)) {
+			errs = append(errs, c.doc.Errorf(slices.Concat(prefix, []string{"classes", class}),
+				"unknown class; did you mean %q? To define a class, give it a priority and a name of its own", near))
+		}
+	}
+	return errors.Join(errs...)
+}
+
+const stepPattern = `\.(\w+)|\[("(?:[^"\\]|\\.)*")\]`
+
+var (
+	faultPattern = regexp.MustCompile(`^poolgate: Config((?:` + stepPattern + `)+):? `)
+	pathStep     = regexp.MustCompile(stepPattern)
+	goName       = regexp.MustCompile(`"(?:[^"\\]|\\.)*"|(?:Config\.)?\b[A-Z][a-z]+(?:[A-Z][a-z]+)*\b`)
+)
+
+// splitFault restates one of Config.Validate's errors in the file's words.
+func splitFault(fault string) (path []string, message string) {
+	match := faultPattern.FindStringSubmatch(fault)
+	if match == nil {
+		return nil, strings.TrimPrefix(fault, "poolgate: ")
+	}
+	for _, step := range pathStep.FindAllStringSubmatch(match[1], -1) {
+		key, err := strconv.Unquote(step[2])
+		if err != nil {
+			key = strictyaml.Key(step[1])
+		}
+		path = append(path, key)
+	}
+	return path, goName.ReplaceAllStringFunc(fault[len(match[0]):], func(word string) string {
+		if word[0] == '"' {
+			return word
+		}
+		return strictyaml.Key(strings.TrimPrefix(word, "Config."))
+	})
+}

@@ -1,0 +1,233 @@
+package config_test
+
+import (
+	"fmt"
+	"log/slog"
+	"os"
+	"path/filepath"
+	"reflect"
+	"slices"
+	"testing"
+	"time"
+
+	"pgregory.net/rapid"
+
+	"github.com/poolgate/poolgate"
+	"github.com/poolgate/poolgate/config"
+)
+
+func TestBadFileChangesNothingAndNamesLineAndField(t *testing.T) {
+	withRig(t, poolgate.Config{MaxConns: 5}, "max_conns: 20", func(r *rig) {
+		for text, want := range map[string]string{
+			"max_wait: 30":                           ":2: max_wait: is 30, with no unit",
+			"max_queue: -1":                          ":2: max_queue: is -1; want zero or more",
+			"max_queue: 0":                           ":2: max_queue: cannot be zero",
+			"mode: watch":                            `:2: mode: is "watch"`,
+			"conns:\n  minn: 2":                      `:3: conns.minn: unknown key; did you mean "min"?`,
+			"conns:\n  control_dsn: x":               ":3: conns.control_dsn: unknown key",
+			"classes:\n  critical:\n    reserve: 31": ":2: classes: reserve adds up to 31; want at most max_conns, which is 30",
+			"classes:\n  batch:\n    max_hold: -1s":  ":4: classes.batch.max_hold: is -1s",
+			"classes:\n  bacth:\n    paused: true":   `:3: classes.bacth: unknown class; did you mean "batch"?`,
+			"classes:\n  Batch:\n    priority: 1":    `:3: classes.Batch: unknown class; did you mean "batch"?`,
+			"classes:\n  reports:":                   ":3: classes.reports: sets nothing",
+			"callers:\n  a.b/c: nope":                `:3: callers."a.b/c": is "nope"`,
+
+			"phases:\n  p:\n    settings: {}":                                             ":3: phases.p.lasts: want the time",
+			"phases:\n  p:\n    lasts: 1h\n    settings:\n      max_queue: -1":            ":6: phases.p.settings.max_queue: is -1",
+			"phases:\n  p:\n    lasts: 1h\n    schedule: 0 9 * * *":                       "phases.p.time_zone: a schedule needs one",
+			"phases:\n  p: {lasts: 1h, schedule: 0 9 * * *, time_zone: Mars}":             `time_zone: is "Mars"`,
+			"phases:\n  p: {lasts: 1h, schedule: 0 9 30 2 *, time_zone: UTC}":             "schedule: never comes",
+			"phases:\n  p: {lasts: 1h, schedule: TZ=UTC, time_zone: UTC}":                 "give the zone as time_zone",
+			"phases:\n  p: {lasts: 1h, schedule: '@every 1h', time_zone: UTC}":            "differ between instances",
+			"phases:\n  normal: {lasts: 1h}":                                              "means no phase",
+			string(slices.Repeat([]byte("#"), config.MaxFileSize)) + "\nmax_queue: 1\n\n": "larger than the limit",
+		} {
+			r.save("max_conns: 30\n" + text)
+			r.wantSize(20)
+			wantText(r.t, r.Status().FileError, want)
+		}
+		r.save("")
+		wantText(r.t, r.Status().FileError, "is empty")
+		r.must(os.Remove(r.path))
+		r.wait(time.Minute)
+		r.wantSize(20)
+		if s := r.Status(); s.FileFailures != 23 {
+			r.t.Errorf("%d failures; want each of the 23 counted once", s.FileFailures)
+		}
+		r.save("\ufeffmax_conns: \"30\" # sale\r\n")
+		r.wantSize(30)
+		if s := r.Status(); s.FileError != "" || len(s.Versions) != 2 {
+			r.t.Errorf("%+v", s)
+		}
+	})
+}
+
+func TestSwappedSymlinkIsFollowed(t *testing.T) {
+	withRig(t, poolgate.Config{}, "{}", func(r *rig) {
+		dir := filepath.Dir(r.path)
+		r.must(os.Remove(r.path))
+		r.must(os.Symlink("..data/poolgate.yml", r.path))
+		for _, size := range []int{21, 22} {
+			next := fmt.Sprint("..", size)
+			r.must(os.Mkdir(filepath.Join(dir, next), 0o700))
+			r.must(os.WriteFile(filepath.Join(dir, next, "poolgate.yml"), fmt.Append(nil, "max_conns: ", size), 0o600))
+			r.must(os.Symlink(next, filepath.Join(dir, "..tmp")))
+			r.must(os.Rename(filepath.Join(dir, "..tmp"), filepath.Join(dir, "..data")))
+			r.wait(2 * time.Second)
+			r.wantSize(size)
+		}
+	})
+}
+
+func TestFileCaughtHalfWrittenIsNotTaken(t *testing.T) {
+	withRig(t, poolgate.Config{}, "max_conns: 20", func(r *rig) {
+		r.wait(950 * time.Millisecond)
+		r.must(os.WriteFile(r.path, []byte("max_conns: 3"), 0o600))
+		r.wait(100 * time.Millisecond)
+		r.save("max_conns: 30")
+		r.wantSize(30)
+		if versions := r.Status().Versions; len(versions) != 2 {
+			r.t.Errorf("%+v", versions)
+		}
+	})
+}
+
+func TestEnvironmentBeatsTheFile(t *testing.T) {
+	t.Setenv("POOLGATE_MAX_CONNS", " 40 ")
+	t.Setenv("POOLGATE_MODE", "Observe")
+	t.Setenv("POOLGATE_CLASSES_NIGHT_JOBS_MAX_WAIT", "3s")
+	t.Setenv("POOLGATE_MAX_QUEU", "1")
+	t.Setenv("POOLGATE_TOKEN", "secret")
+	withRig(t, poolgate.Config{}, "{max_conns: 20, mode: enforce, classes: {night-jobs: {priority: 50}}}", func(r *rig) {
+		r.wantSize(40)
+		if c := r.gate.Config(); c.Mode != poolgate.Observe || c.Classes["night-jobs"].MaxWait != 3*time.Second {
+			r.t.Errorf("%+v", c)
+		}
+		if log := r.log.String(); len(r.Status().Events) != 2 || slices.Contains(r.Settings(), config.Setting{Name: "max_conns", Value: "40", Layer: "file"}) {
+			r.t.Error(log, r.Settings())
+		}
+		wantText(r.t, r.log.String(), `"POOLGATE_MAX_QUEU sets nothing; did you mean POOLGATE_MAX_QUEUE?"`)
+	})
+}
+
+func TestBadVariableIsNamedAndLeavesTheGateFree(t *testing.T) {
+	gate, err := poolgate.New(poolgate.Config{})
+	if err != nil {
+		t.Fatal(err)
+	}
+	for value, want := range map[string]string{"30": "MAIN_MAX_WAIT is 30, with no unit", "-1s": "MAIN_MAX_WAIT is -1s"} {
+		t.Setenv("MAIN_MAX_WAIT", value)
+		_, err := config.Manage(gate, config.Options{EnvPrefix: "MAIN_"})
+		wantError(t, err, want)
+	}
+	m, err := config.Manage(gate, config.Options{})
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer m.Close()
+	_, err = config.Manage(gate, config.Options{})
+	wantError(t, err, "already has a manager")
+}
+
+func TestRollbackGoesBackStepByStepAndHoldsUntilTheFileChanges(t *testing.T) {
+	withRig(t, poolgate.Config{}, "max_conns: 1", func(r *rig) {
+		r.save("max_conns: 2")
+		r.must(r.Apply([]byte("max_conns: 3"), by))
+		third := r.Status().Version.ID
+		for _, want := range []int{2, 1} {
+			r.must(r.Rollback("", by))
+			r.wait(time.Minute)
+			r.wantSize(want)
+		}
+		wantError(r.t, r.Rollback("", by), "not found")
+		r.must(r.Rollback(third, by))
+		r.wantSize(3)
+		r.must(r.Reload(by))
+		r.wantSize(2)
+		r.save("max_conns: 4")
+		r.wantSize(4)
+	})
+}
+
+func TestProgramsOwnChangesOutliveReloadsOfOtherFields(t *testing.T) {
+	withRig(t, poolgate.Config{MaxConns: 5}, "max_conns: 20", func(r *rig) {
+		r.must(r.gate.Resize(25))
+		r.save("{max_conns: 20, max_wait: 1s}")
+		r.wantSize(25)
+		r.must(r.Try([]byte("max_conns: 40"), time.Minute, by))
+		r.wantSize(40)
+		r.wait(time.Minute)
+		r.wantSize(25)
+		r.save("max_conns: 30")
+		r.wantSize(30)
+		wantText(r.t, r.log.String(), "trial ran out", `config replaces what the program had set" detail=max_conns`)
+		r.save("{}")
+		r.wantSize(25)
+	})
+}
+
+func TestResultDependsOnTheLastVersionAlone(t *testing.T) {
+	choices := [][]string{
+		{"", "max_conns: 30", "max_conns: 40"},
+		{"", "max_wait: 0", "max_wait: 2s"},
+		{"", "classes: {batch: {paused: true}}", "classes: {batch: {max_conns: 0}}", "classes: {reports: {priority: 5}}",
+			"classes: {reports: {priority: 5, paused: false}}", "classes: {reports: {reserve: 1}}", "classes: {reports: {paused: false}}"},
+		{"", "operations: {a.b: {blocked: true}}", "operations: {a.b: {max_conns: 1}}", "operations: {a.b: {max_conns: 1, blocked: true}}"},
+		{"", "callers: {x: admin}", "callers: {y: batch}"},
+	}
+	after := func(t *rapid.T, texts ...string) poolgate.Config {
+		gate, _ := poolgate.New(poolgate.Config{
+			MaxConns: 5, MaxWait: time.Second, Logger: slog.New(slog.DiscardHandler),
+			Classes: map[poolgate.Class]poolgate.ClassConfig{poolgate.Batch: {MaxConns: 2}}, Callers: map[string]poolgate.Class{"x": poolgate.Batch},
+		})
+		m, err := config.Manage(gate, config.Options{})
+		for _, text := range texts {
+			if err == nil {
+				err = m.Apply([]byte(text), by)
+			}
+		}
+		if err != nil {
+			t.Fatal(err)
+		}
+		m.Close()
+		return gate.Config()
+	}
+	file := rapid.Custom(func(t *rapid.T) string {
+		text := "# version\n"
+		for _, lines := range choices {
+			text += rapid.SampledFrom(lines).Draw(t, "line") + "\n"
+		}
+		return text
+	})
+	rapid.Check(t, func(t *rapid.T) {
+		texts := rapid.SliceOfN(file, 2, 5).Draw(t, "versions")
+		if got, want := after(t, texts...), after(t, texts[len(texts)-1]); !reflect.DeepEqual(got, want) {
+			t.Fatalf("got %+v, want %+v", got, want)
+		}
+	})
+}
+
+func FuzzFile(f *testing.F) {
+	f.Add([]byte(phasesFile))
+	f.Add([]byte("classes: {a: {priority: 1, reserve: 2}}\ncallers: {x: a}\noperations: {b: {blocked: yes}}\nbreaker: {force: open}"))
+	f.Fuzz(func(t *testing.T, text []byte) {
+		gate, _ := poolgate.New(poolgate.Config{Logger: slog.New(slog.DiscardHandler)})
+		m, err := config.Manage(gate, config.Options{})
+		if err != nil {
+			t.Fatal(err)
+		}
+		defer m.Close()
+		before, first := gate.Config(), m.Status().Version.ID
+		if m.Apply(text, by) == nil {
+			if _, err := config.Check("f", text); err != nil {
+				t.Fatalf("Check refuses what an instance takes: %v", err)
+			}
+			if err := m.Rollback(first, by); err != nil {
+				t.Fatal(err)
+			}
+		}
+		if got := gate.Config(); !reflect.DeepEqual(got, before) {
+			t.Fatalf("it left %+v", got)
+		}
+	})
+}

@@ -1,0 +1,230 @@
+package config
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/poolgate/poolgate"
+	"github.com/poolgate/poolgate/internal/hook"
+	"github.com/poolgate/poolgate/internal/strictyaml"
+)
+
+// Options says where a [Manager] finds settings.
+type Options struct {
+	// File is the path of the YAML file. Empty means none.
+	File string
+	// EnvPrefix starts the names of environment variables. Empty means
+	// "POOLGATE_"; give each gate of a process its own.
+	EnvPrefix string
+}
+
+// Manager keeps a gate's policy in step with its file, phases and overrides.
+// It is safe for concurrent use.
+type Manager struct {
+	gate    *poolgate.Gate
+	options Options
+	// layers is read by the gate, at every change of policy.
+	layers  atomic.Pointer[layers]
+	stop    context.CancelFunc
+	watcher sync.WaitGroup
+
+	mu           sync.Mutex
+	closed       bool
+	timer        *time.Timer
+	written      written
+	versions     []*version // oldest first
+	current      *version
+	trial        *trial
+	fileError    string
+	fileFailures uint64
+	phases       phases
+	overrides    []ActiveOverride // oldest first
+	badPublished map[string]bool
+	fleet        Fleet
+	events       []Event
+	unlogged     []Event
+}
+
+var errClosed = errors.New("config: the manager is closed")
+
+// Manage reads the file and the environment into the gate, and goes on
+// watching the file until Close. If either has a fault, it changes nothing and
+// returns an error. A gate can have one manager at a time.
+func Manage(gate *poolgate.Gate, options Options) (*Manager, error) {
+	options.EnvPrefix = cmp.Or(options.EnvPrefix, "POOLGATE_")
+	var text []byte
+	if options.File != "" {
+		var err error
+		if text, err = strictyaml.ReadFile(options.File); err != nil {
+			return nil, fmt.Errorf("config: %w", err)
+		}
+	}
+	m := &Manager{gate: gate, options: options}
+	m.layers.Store(new(layers))
+	if !hook.SetOverlay(gate, func(c *poolgate.Config) { m.layers.Load().writeTo(c, nil) }) {
+		return nil, errors.New("config: the gate already has a manager")
+	}
+	m.mu.Lock()
+	defer m.unlock()
+	if err := m.loadLocked(text, Author{}); err != nil {
+		hook.SetOverlay[poolgate.Config](gate, nil)
+		return nil, fmt.Errorf("config: %w", err)
+	}
+	ctx, stop := context.WithCancel(context.Background())
+	if m.stop = stop; options.File != "" {
+		m.watcher.Go(func() { m.watch(ctx, text) })
+	}
+	return m, nil
+}
+
+// Gate returns the gate that m manages.
+func (m *Manager) Gate() *poolgate.Gate { return m.gate }
+
+// Close stops watching the file and ends the trial, the phase and every
+// override, which could no longer expire. The file's settings stay.
+func (m *Manager) Close() {
+	m.stop()
+	m.watcher.Wait()
+	m.mu.Lock()
+	defer m.unlock()
+	if m.closed {
+		return
+	}
+	m.closed, m.overrides, m.trial, m.phases.current = true, nil, nil, ActivePhase{}
+	m.timer.Stop()
+	hook.SetOverlay[poolgate.Config](m.gate, nil)
+}
+
+// layers is what lies over the base. It never changes.
+type layers struct {
+	written   written
+	trial     *version
+	phase     *phase
+	overrides []ActiveOverride
+}
+
+// writeTo lays each layer over c, and tells done of it. One that no longer
+// fits the base, which the program may have changed, is left out.
+func (l *layers) writeTo(c *poolgate.Config, done func(layer string)) {
+	lay := func(name string, change func(*poolgate.Config)) {
+		next := clone(*c)
+		if change(&next); next.Validate() == nil {
+			*c = next
+		}
+		if done != nil {
+			done(name)
+		}
+	}
+	if l.trial != nil {
+		lay("trial", func(c *poolgate.Config) { l.written.advance(c, l.trial.settings) })
+	}
+	if l.phase != nil {
+		lay("phase", l.phase.writeTo)
+	}
+	for _, a := range l.overrides {
+		if rule, err := a.Override.rule(); err == nil {
+			lay("override", func(c *poolgate.Config) { rule.apply(c, a.Override) })
+		}
+	}
+}
+
+// The timer looks at the wall clock this often, in case that has been set.
+const longestSleep = time.Minute
+
+// settleLocked ends what has expired, gives the gate the result, and sets the
+// timer for the next change that time brings.
+func (m *Manager) settleLocked() {
+	if m.closed {
+		return
+	}
+	if m.restackLocked() {
+		_ = m.gate.Update(func(*poolgate.Config) {}) // the base is valid, and stays as it is
+	}
+}
+
+// restackLocked is settleLocked without the call to the gate. It reports
+// whether any layer has changed.
+func (m *Manager) restackLocked() bool {
+	now := time.Now()
+	wake := now.Add(longestSleep)
+	m.overrides = slices.DeleteFunc(m.overrides, func(a ActiveOverride) bool {
+		if a.Override.expired() {
+			m.recordLocked(slog.LevelInfo, "override expired", a.Override.String(), a.Override.author())
+			return true
+		}
+		wake = earlier(wake, a.Override.Expires)
+		return false
+	})
+	slices.SortStableFunc(m.overrides, byAge)
+	if m.trial != nil && !now.Before(m.trial.until) {
+		m.recordLocked(slog.LevelWarn, "trial ran out and was rolled back", m.trial.ID, m.trial.Author)
+		m.trial = nil
+	}
+	next := &layers{written: m.written, overrides: slices.Clone(m.overrides)}
+	if m.trial != nil {
+		next.trial, wake = m.trial.version, earlier(wake, m.trial.until)
+	}
+	wake = earlier(wake, m.followPhasesLocked(now))
+	next.phase = m.definedPhasesLocked()[m.phases.current.Name]
+
+	if m.timer == nil {
+		m.timer = time.AfterFunc(wake.Sub(now), m.tick)
+	} else {
+		m.timer.Reset(wake.Sub(now))
+	}
+	old := m.layers.Swap(next)
+	return old.trial != next.trial || old.phase != next.phase || !slices.EqualFunc(old.overrides, next.overrides, ActiveOverride.same)
+}
+
+func (m *Manager) tick() {
+	m.mu.Lock()
+	defer m.unlock()
+	m.settleLocked()
+}
+
+// earlier takes a zero b as never.
+func earlier(a, b time.Time) time.Time {
+	if !b.IsZero() && b.Before(a) {
+		return b
+	}
+	return a
+}
+
+// Event is a line of the manager's log.
+type Event struct {
+	Time   time.Time `json:"time"`
+	What   string    `json:"what"`
+	Detail string    `json:"detail"`
+	Author
+
+	level slog.Level
+}
+
+const eventsKept = 100
+
+func (m *Manager) recordLocked(level slog.Level, what, detail string, by Author) {
+	e := Event{Time: time.Now(), What: what, Detail: detail, Author: by, level: level}
+	m.events = append(m.events[max(0, len(m.events)+1-eventsKept):], e)
+	m.unlogged = append(m.unlogged, e)
+}
+
+// unlock releases mu and then logs what was recorded under it.
+func (m *Manager) unlock() {
+	events := m.unlogged
+	m.unlogged = nil
+	m.mu.Unlock()
+	for _, e := range events {
+		attrs := []slog.Attr{slog.String("detail", e.Detail)}
+		if e.Owner != "" {
+			attrs = append(attrs, slog.String("owner", e.Owner), slog.String("reason", e.Reason))
+		}
+		cmp.Or(m.gate.Config().Logger, slog.Default()).LogAttrs(context.Background(), e.level, "poolgate: "+e.What, attrs...)
+	}
+}

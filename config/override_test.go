@@ -1,0 +1,184 @@
+package config_test
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"reflect"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/poolgate/poolgate"
+	"github.com/poolgate/poolgate/config"
+	"github.com/poolgate/poolgate/internal/hook"
+)
+
+func TestEveryOverrideActsIsLoggedAndReverts(t *testing.T) {
+	for _, c := range []struct {
+		kind   config.Kind
+		target string
+		conns  int
+		sets   string
+	}{
+		{config.Resize, "", 3, "max_conns=3"},
+		{config.CapClass, "critical", 1, "classes.critical.max_conns=1"},
+		{config.PauseClass, "batch", 0, "classes.batch.paused=true"},
+		{config.CapOperation, "export", 2, "operations.export.max_conns=2"},
+		{config.BlockOperation, "export", 0, "operations.export.blocked=true"},
+		{config.FreezeRetries, "", 0, "retries_frozen=true"},
+		{config.ForceBreaker, "open", 0, "breaker.force=open"},
+		{config.Drain, "", 0, "draining=true"},
+		{config.SetMode, "observe", 0, "mode=observe"},
+	} {
+		withRig(t, poolgate.Config{MaxConns: 20}, "classes: {critical: {reserve: 5}}", func(r *rig) {
+			before := r.gate.Config()
+			r.override(c.kind, c.target, c.conns, 10*time.Minute)
+			r.wait(10*time.Minute - time.Millisecond)
+			name, value, _ := strings.Cut(c.sets, "=")
+			if !slices.Contains(r.Settings(), config.Setting{Name: name, Value: value, Layer: "override"}) || reflect.DeepEqual(r.gate.Config(), before) {
+				r.t.Errorf("%s: %v", c.kind, r.Settings())
+			}
+			r.wait(time.Millisecond)
+			if got := r.gate.Config(); !reflect.DeepEqual(got, before) {
+				r.t.Errorf("%s left %+v", c.kind, got)
+			}
+			wantText(r.t, r.log.String(), "override set", "for 10m0s", "override expired", `owner=on-call reason="incident 7"`)
+		})
+	}
+}
+
+func TestOverridesThatCannotWorkAreRefused(t *testing.T) {
+	withRig(t, poolgate.Config{}, "", func(r *rig) {
+		for want, change := range map[string]func(*config.Override){
+			`did you mean "batch"?`:       func(o *config.Override) { o.Target = "bach" },
+			`did you mean "pause_class"?`: func(o *config.Override) { o.Kind = "pause-class" },
+			"needs an owner":              func(o *config.Override) { o.Owner = " " },
+			"needs a reason":              func(o *config.Override) { o.Reason = "" },
+			"needs an expiry":             func(o *config.Override) { o.Expires = time.Time{} },
+			"would last -1s":              func(o *config.Override) { o.Expires = time.Now().Add(-time.Second) },
+			"at most 168h":                func(o *config.Override) { o.Expires = time.Now().AddDate(0, 1, 0) },
+			"conns is 0":                  func(o *config.Override) { o.Kind = config.CapClass },
+			"takes no target":             func(o *config.Override) { o.Kind = config.Drain },
+			"letters, digits":             func(o *config.Override) { o.ID = "a'b" },
+		} {
+			o := override(config.PauseClass, "batch", 0, time.Minute)
+			change(&o)
+			_, err := r.Override(o)
+			wantError(r.t, err, want)
+		}
+		r.must(r.gate.SetMode(poolgate.Observe))
+		_, err := r.Override(override(config.PauseClass, "batch", 0, time.Minute))
+		wantError(r.t, err, "would do nothing")
+	})
+}
+
+func TestLayersCombineInOrderAndPeelOff(t *testing.T) {
+	withRig(t, poolgate.Config{MaxConns: 5}, "{max_conns: 10, phases: {peak: {lasts: 1h, settings: {max_conns: 60}}}}", func(r *rig) {
+		r.override(config.Resize, "", 40, 2*time.Minute)
+		newest := r.override(config.Resize, "", 50, time.Hour)
+		r.must(r.EnterPhase("peak", 0, by))
+		r.must(r.gate.Resize(12))
+		r.wantSize(50)
+		hook.Of(r.gate).SetShare(45)
+		r.wantSize(45)
+		r.must(r.Clear(r.t.Context(), newest, by))
+		r.wantSize(40)
+		r.wait(2 * time.Minute)
+		r.wantSize(45)
+		hook.Of(r.gate).SetShare(-1)
+		r.wantSize(60)
+		r.wait(time.Hour)
+		r.wantSize(12)
+	})
+}
+
+func TestProgramAndOperatorDoNotUndoEachOthersPause(t *testing.T) {
+	withRig(t, poolgate.Config{}, "", func(r *rig) {
+		paused := func() bool { return r.gate.Stats().Classes[poolgate.Batch].Paused }
+		r.override(config.PauseClass, "batch", 0, time.Minute)
+		if r.must(r.gate.Resume(poolgate.Batch)); !paused() {
+			r.t.Error("Resume undid the override")
+		}
+		r.must(r.gate.Pause(poolgate.Batch))
+		if r.wait(time.Hour); !paused() {
+			r.t.Error("the override's end undid Pause")
+		}
+	})
+}
+
+func TestCloseLeavesNoOverrideThatCouldNeverExpire(t *testing.T) {
+	withRig(t, poolgate.Config{}, "max_conns: 7", func(r *rig) {
+		r.override(config.Resize, "", 1, time.Hour)
+		r.Close()
+		r.wantSize(7)
+	})
+}
+
+// store is a fleet of managers.
+type store struct {
+	members   []*rig
+	overrides []config.Override
+	err       error
+}
+
+func (s *store) Status() config.FleetStatus { return config.FleetStatus{} }
+
+func (s *store) Publish(_ context.Context, o config.Override) error {
+	return s.change(append(s.overrides, o))
+}
+
+func (s *store) Withdraw(_ context.Context, id string) error {
+	return s.change(slices.DeleteFunc(slices.Clone(s.overrides), func(o config.Override) bool { return o.ID == id }))
+}
+
+func (s *store) change(overrides []config.Override) error {
+	if s.err == nil {
+		s.overrides = overrides
+	}
+	for _, m := range s.members {
+		m.SetPublished(s.overrides)
+	}
+	return s.err
+}
+
+func TestPublishedOverridesReachEveryMemberAndEndWithoutTheStore(t *testing.T) {
+	withRig(t, poolgate.Config{MaxConns: 20}, "", func(a *rig) {
+		b, ctx := newRig(a.t, poolgate.Config{MaxConns: 20}, ""), a.t.Context()
+		_, err := a.Publish(ctx, override(config.Resize, "", 5, time.Hour))
+		wantError(a.t, err, "in no fleet")
+		s := &store{members: []*rig{a, b}, overrides: []config.Override{{ID: "new", Kind: "from_the_future"}}}
+		a.JoinFleet(s)
+		b.JoinFleet(s)
+		first, err := a.Publish(ctx, override(config.Resize, "", 5, time.Hour))
+		a.must(err)
+		second, err := a.Publish(ctx, override(config.Resize, "", 6, time.Hour))
+		a.must(err)
+		b.wantSize(6)
+		a.must(b.Clear(ctx, second.ID, by))
+		a.wantSize(5)
+		s.err = errors.New("down")
+		if err := b.Clear(ctx, first.ID, by); !errors.Is(err, config.ErrStore) {
+			a.t.Error(err)
+		}
+		a.wait(time.Hour)
+		b.wantSize(20)
+		if log := b.log.String(); strings.Count(log, "ignored a published") != 1 || strings.Count(log, "published override set") != 2 {
+			a.t.Error(log)
+		}
+	})
+}
+
+func TestStoredFormatOfAnOverride(t *testing.T) {
+	const stored = `{"v":1,"id":"a","kind":"cap_class","target":"batch","conns":2,"owner":"o","reason":"r",` +
+		`"created":"2000-01-01T00:00:00Z","expires":"2000-01-01T00:10:00Z"}`
+	var o config.Override
+	if err := json.Unmarshal([]byte(strings.Replace(stored, `"id"`, `"later":1,"id"`, 1)), &o); err != nil {
+		t.Fatal(err)
+	}
+	if text, _ := json.Marshal(o); string(text) != stored || o.String() != "cap class batch at 2" {
+		t.Errorf("%v: %s", o, text)
+	}
+	wantError(t, json.Unmarshal([]byte(`{"v":2}`), &o), "format 2")
+}

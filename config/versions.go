@@ -1,0 +1,299 @@
+package config
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/poolgate/poolgate"
+	"github.com/poolgate/poolgate/internal/strictyaml"
+)
+
+// Version is one text of the config file that has been in force.
+type Version struct {
+	// ID comes from the text alone, so it is the same on every instance.
+	ID string `json:"id"`
+	// Previous is the version that it replaced, and that a rollback returns to.
+	Previous string    `json:"previous,omitempty"`
+	Applied  time.Time `json:"applied"`
+	// Author is empty for a version that came from the file.
+	Author
+}
+
+type version struct {
+	Version
+	content *content
+	// settings is the content's, with the environment's over them.
+	settings settings
+	env      environment
+}
+
+type trial struct {
+	*version
+	until time.Time
+}
+
+const (
+	versionsKept = 32
+	// Reading the file, rather than waiting for events, also sees a symlink
+	// swapped anywhere on its path, as Kubernetes does.
+	pollEvery = time.Second
+	// A changed file must read the same again after this long, so that one caught
+	// half written is not taken.
+	settleFor = 200 * time.Millisecond
+)
+
+func (m *Manager) watch(ctx context.Context, taken []byte) {
+	last, lastFault, takenFault := taken, "", ""
+	for delay := pollEvery; ; {
+		select {
+		case <-ctx.Done():
+			return
+		case <-time.After(delay):
+		}
+		text, err := strictyaml.ReadFile(m.options.File)
+		fault := ""
+		if err != nil {
+			fault = err.Error()
+		}
+		if !bytes.Equal(text, last) || fault != lastFault {
+			last, lastFault, delay = text, fault, settleFor
+			continue
+		}
+		if delay = pollEvery; !bytes.Equal(text, taken) || fault != takenFault {
+			taken, takenFault = text, fault
+			_ = m.reload(text, err, Author{}) // logged, and shown in the status
+		}
+	}
+}
+
+// Reload reads the file now, and puts it in force even if it has not changed
+// since a rollback or an Apply.
+func (m *Manager) Reload(by Author) error {
+	if err := by.check(); err != nil {
+		return err
+	}
+	if m.options.File == "" {
+		return errors.New("this instance has no config file")
+	}
+	text, err := strictyaml.ReadFile(m.options.File)
+	return m.reload(text, err, by)
+}
+
+func (m *Manager) reload(text []byte, err error, by Author) error {
+	m.mu.Lock()
+	defer m.unlock()
+	if err == nil {
+		err = refuseEmpty(m.options.File, text)
+	}
+	if err == nil {
+		err = m.loadLocked(text, by)
+	}
+	if m.fileError = ""; err != nil {
+		m.fileError = err.Error()
+		m.fileFailures++
+		m.recordLocked(slog.LevelError, "config file refused, nothing changed", m.fileError, by)
+	}
+	return err
+}
+
+// An empty text is far more often a failed write than a wish to drop every setting.
+func refuseEmpty(name string, text []byte) error {
+	if len(bytes.TrimSpace(text)) == 0 {
+		return fmt.Errorf("%s is empty; to drop every setting, write {}", name)
+	}
+	return nil
+}
+
+func (m *Manager) loadLocked(text []byte, by Author) error {
+	c, err := parse(cmp.Or(m.options.File, "config"), text)
+	if err != nil {
+		return err
+	}
+	return m.adoptLocked(c, by, false)
+}
+
+// fitLocked writes c over base, with the environment, and checks the result.
+func (m *Manager) fitLocked(c *content, base *poolgate.Config, by Author) (*version, written, error) {
+	before := clone(*base)
+	m.written.advance(&before, nil)
+	named := clone(before)
+	c.settings.writeTo(&named)
+	env, warnings, err := readEnvironment(m.options.EnvPrefix, named)
+	if err != nil {
+		return nil, written{}, err
+	}
+	v := &version{Version: Version{ID: c.id, Applied: time.Now(), Author: by}, content: c, settings: env.over(c.settings), env: env}
+	after, replaced := m.written.advance(base, v.settings)
+	if err := c.check(before, *base, env); err != nil {
+		return nil, written{}, err
+	}
+	if m.current == nil && len(warnings) > 0 {
+		m.recordLocked(slog.LevelWarn, "unknown environment variable", strings.Join(warnings, " "), Author{})
+	}
+	if len(replaced) > 0 {
+		m.recordLocked(slog.LevelWarn, "config replaces what the program had set", strings.Join(replaced, ", "), by)
+	}
+	return v, after, nil
+}
+
+// adoptLocked makes c the current version, in one step of the gate.
+func (m *Manager) adoptLocked(c *content, by Author, rollback bool) error {
+	if m.closed {
+		return errClosed
+	}
+	var err error
+	updateErr := m.gate.Update(func(base *poolgate.Config) {
+		next := clone(*base)
+		var v *version
+		var after written
+		if v, after, err = m.fitLocked(c, &next, by); err != nil {
+			return
+		}
+		*base, m.written = next, after
+		m.keepLocked(v, rollback)
+		m.restackLocked()
+	})
+	return errors.Join(err, updateErr)
+}
+
+func (m *Manager) keepLocked(v *version, rollback bool) {
+	if m.trial != nil && m.trial.ID != v.ID {
+		m.recordLocked(slog.LevelWarn, "trial ended by another version", m.trial.ID, v.Author)
+	}
+	m.trial = nil
+	if m.current != nil {
+		if m.current.ID == v.ID {
+			return
+		}
+		v.Previous = m.current.ID
+	}
+	what := "config applied"
+	if old := m.versionLocked(v.ID); rollback {
+		// A second rollback goes further back, not forward again.
+		what, v.Previous = "config rolled back", old.Previous
+	}
+	if m.current != nil || m.options.File != "" {
+		m.recordLocked(slog.LevelInfo, what, "version "+v.ID, v.Author)
+	}
+	m.versions = slices.DeleteFunc(m.versions, func(old *version) bool { return old.ID == v.ID })
+	m.versions = append(m.versions[max(0, len(m.versions)+1-versionsKept):], v)
+	m.current = v
+}
+
+func (m *Manager) versionLocked(id string) *version {
+	for _, v := range m.versions {
+		if v.ID == id {
+			return v
+		}
+	}
+	return nil
+}
+
+func parseSent(text []byte, by Author) (*content, error) {
+	if err := errors.Join(by.check(), refuseEmpty("config", text)); err != nil {
+		return nil, err
+	}
+	return parse("config", text)
+}
+
+// Apply puts a text in force in place of the file's, until the file changes or
+// the process ends. If it has a fault, nothing changes.
+func (m *Manager) Apply(text []byte, by Author) error {
+	c, err := parseSent(text, by)
+	if err != nil {
+		return err
+	}
+	m.mu.Lock()
+	defer m.unlock()
+	return m.adoptLocked(c, by, false)
+}
+
+// Try puts a text in force for d. Unless Apply adopts it in that time, it rolls
+// back by itself. Trying the same text again sets a new end.
+func (m *Manager) Try(text []byte, d time.Duration, by Author) error {
+	c, err := parseSent(text, by)
+	if err := errors.Join(err, checkDuration("the trial", d)); err != nil {
+		return err
+	}
+	m.mu.Lock()
+	defer m.unlock()
+	switch {
+	case m.closed:
+		return errClosed
+	case m.trial != nil && m.trial.ID != c.id:
+		return fmt.Errorf("version %s is on trial for %s; roll it back first", m.trial.ID, m.trial.Owner)
+	case m.trial == nil:
+		base := m.base()
+		v, _, err := m.fitLocked(c, &base, by)
+		if err != nil {
+			return err
+		}
+		m.trial = &trial{version: v}
+		m.recordLocked(slog.LevelInfo, "trial started", "version "+v.ID, by)
+	}
+	m.trial.until = time.Now().Add(d)
+	m.settleLocked()
+	return nil
+}
+
+// base returns the first layer, which only Update shows.
+func (m *Manager) base() poolgate.Config {
+	var base poolgate.Config
+	_ = m.gate.Update(func(c *poolgate.Config) { base = clone(*c) }) // nothing changes
+	return base
+}
+
+// EndTrial rolls back the version on trial, if there is one.
+func (m *Manager) EndTrial(by Author) error {
+	if err := by.check(); err != nil {
+		return err
+	}
+	m.mu.Lock()
+	defer m.unlock()
+	if m.trial != nil {
+		m.recordLocked(slog.LevelWarn, "trial rolled back", "version "+m.trial.ID, by)
+		m.trial = nil
+		m.settleLocked()
+	}
+	return nil
+}
+
+// Rollback returns to one of the last 32 versions, or with an empty id to the
+// one before the present. It holds until the file changes or the process ends.
+func (m *Manager) Rollback(id string, by Author) error {
+	if err := by.check(); err != nil {
+		return err
+	}
+	m.mu.Lock()
+	defer m.unlock()
+	if id == "" {
+		if id = m.current.Previous; m.trial != nil {
+			id = m.current.ID
+		}
+	}
+	v := m.versionLocked(id)
+	switch {
+	case id == "":
+		return fmt.Errorf("a version before %s: %w", m.current.ID, ErrNotFound)
+	case v == nil:
+		return fmt.Errorf("version %.40q: %w", id, ErrNotFound)
+	}
+	return m.adoptLocked(v.content, by, true)
+}
+
+// Text returns a kept version as it was written.
+func (m *Manager) Text(id string) (string, error) {
+	m.mu.Lock()
+	defer m.unlock()
+	if v := m.versionLocked(id); v != nil {
+		return v.content.text, nil
+	}
+	return "", fmt.Errorf("version %.40q: %w", id, ErrNotFound)
+}

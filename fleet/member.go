@@ -1,0 +1,247 @@
+package fleet
+
+import (
+	"cmp"
+	"context"
+	"crypto/rand"
+	"database/sql"
+	"encoding/hex"
+	"errors"
+	"fmt"
+	"log/slog"
+	"math"
+	"sync"
+	"time"
+
+	"github.com/poolgate/poolgate"
+	"github.com/poolgate/poolgate/internal/conns"
+	"github.com/poolgate/poolgate/internal/dialect"
+	"github.com/poolgate/poolgate/internal/hook"
+)
+
+const (
+	// warnEvery spaces the warnings about a fault that lasts.
+	warnEvery = time.Minute
+	// patience limits the uses of the store that a caller waits for.
+	patience = 5 * time.Second
+)
+
+// Member is one gate's membership of a fleet. It is safe for concurrent use.
+type Member struct {
+	gate     *poolgate.Gate
+	node     *node
+	epoch    time.Time
+	alarm    *time.Timer
+	server   *database
+	fleetID  string
+	unlabel  func()
+	life     context.Context
+	end      context.CancelFunc
+	tasks    sync.WaitGroup
+	closing  sync.Once
+	granted  chan struct{} // closed at the first grant of a share
+	override overrides
+	status   statusCache
+
+	// Used by rounds alone.
+	want     int
+	wantedAt time.Duration
+	leased   bool
+	warnedAt time.Time
+}
+
+// Join caps gate at cfg.Floor and makes it a member of the fleet, which raises
+// and lowers that cap from then on; the gate's own MaxConns stays the most it
+// takes. Call it once the pool is open and before it serves.
+//
+// Join talks to the store for at most five seconds, so that published overrides
+// are in force when it returns. If the store cannot be reached it logs that and
+// succeeds: the instance serves from its floor and keeps trying. ctx covers
+// Join only. Close the member before the pool.
+func Join(ctx context.Context, gate *poolgate.Gate, cfg Config) (*Member, error) {
+	if gate == nil {
+		return nil, errors.New("fleet: Join needs a gate")
+	}
+	if err := cfg.Validate(); err != nil {
+		return nil, err
+	}
+	cfg = cfg.withDefaults()
+	m := &Member{
+		gate: gate, epoch: time.Now(), granted: make(chan struct{}),
+		server:  &database{open: func() (*sql.DB, error) { return conns.Control(gate) }},
+		fleetID: fmt.Sprintf("%08x", uint32(hash(cfg.Name))),
+	}
+	if _, err := m.server.open(); err != nil {
+		return nil, fmt.Errorf("fleet: open the pool before Join: %w", err)
+	}
+	if cfg.Store == nil {
+		cfg.Store = &Table{m.server}
+	}
+	id := newID()
+	var ok bool
+	if m.unlabel, ok = conns.SetLabel(gate, func(d *dialect.Dialect) string { return d.FleetLabel(m.fleetID, id) }); !ok {
+		return nil, errors.New("fleet: the gate is in a fleet already")
+	}
+	m.node = newNode(cfg, id, (*gateHost)(m))
+	m.alarm = time.AfterFunc(math.MaxInt64, m.node.holder.lapse)
+	m.life, m.end = context.WithCancel(context.WithoutCancel(ctx))
+
+	first, cancel := context.WithTimeout(ctx, patience)
+	defer cancel()
+	err := m.node.round(first)
+	if err = cmp.Or(ctx.Err(), err); ctx.Err() != nil || errors.Is(err, errSetup) {
+		m.stop()
+		hook.Of(gate).SetShare(-1)
+		return nil, err
+	}
+	m.note(err)
+	if cfg.Manager != nil {
+		cfg.Manager.JoinFleet((*managed)(m))
+	}
+	m.tasks.Go(m.run)
+	return m, nil
+}
+
+func newID() string {
+	var id [6]byte
+	_, _ = rand.Read(id[:]) // it never fails
+	return hex.EncodeToString(id[:])
+}
+
+func (m *Member) run() {
+	next := time.NewTimer(m.node.tick())
+	defer next.Stop()
+	for {
+		select {
+		case <-m.life.Done():
+			return
+		case <-next.C:
+		}
+		began := time.Now()
+		ctx, cancel := m.background()
+		m.note(m.node.round(ctx))
+		cancel()
+		next.Reset(m.node.tick() - time.Since(began))
+	}
+}
+
+// background limits a use of the store, so that a dead connection to it is
+// replaced in time to save the lease. Close does not cancel it, which would
+// cost the control connection.
+func (m *Member) background() (context.Context, context.CancelFunc) {
+	return context.WithTimeout(context.WithoutCancel(m.life), m.node.cfg.Lease/2)
+}
+
+// note logs what has changed in a round.
+func (m *Member) note(err error) {
+	h := m.node.holder.state()
+	if h.allotted {
+		select {
+		case <-m.granted:
+		default:
+			close(m.granted)
+		}
+	}
+	if m.leased && !h.leased {
+		m.log(slog.LevelWarn, "poolgate: the fleet lease ran out; serving from the floor", slog.Int("floor", m.node.cfg.Floor))
+	}
+	m.leased = h.leased
+	if time.Since(m.warnedAt) < warnEvery {
+		return
+	}
+	switch r, seats := m.node.reign, m.node.cfg.MaxInstances; {
+	case err != nil:
+		m.log(slog.LevelWarn, "poolgate: a round with the fleet's store failed", slog.Any("error", err))
+	case r != nil && r.active(time.Since(m.epoch)) > seats:
+		m.log(slog.LevelWarn, "poolgate: the fleet has more instances than MaxInstances, and may exceed its budget",
+			slog.Int("instances", r.active(time.Since(m.epoch))), slog.Int("max_instances", seats))
+	default:
+		return
+	}
+	m.warnedAt = time.Now()
+}
+
+func (m *Member) log(level slog.Level, message string, attrs ...slog.Attr) {
+	attrs = append(attrs, slog.String("fleet", m.node.cfg.Name))
+	cmp.Or(m.gate.Config().Logger, slog.Default()).LogAttrs(m.life, level, message, attrs...)
+}
+
+// Share returns the most connections that the fleet now allows this instance.
+func (m *Member) Share() int { return m.node.holder.state().share }
+
+// Wait returns once the fleet has first given this instance a share: in about a
+// third of a lease, or a lease and a half if the fleet or its leader is new.
+// Call it before reporting ready, if the floor alone would be too little.
+func (m *Member) Wait(ctx context.Context) error {
+	select {
+	case <-m.granted:
+		return nil
+	case <-m.life.Done():
+		return errors.New("fleet: the member is closed")
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+}
+
+// Close gives the share back, and leaves the gate at its floor. It waits at most
+// half a lease and five seconds for the store; if that fails, the share comes back
+// when its lease runs out. Calling it again does nothing.
+func (m *Member) Close() error {
+	var err error
+	m.closing.Do(func() {
+		if manager := m.node.cfg.Manager; manager != nil {
+			manager.JoinFleet(nil)
+		}
+		m.stop()
+		ctx, cancel := context.WithTimeout(context.WithoutCancel(m.life), patience)
+		defer cancel()
+		if err = m.node.leave(ctx); err != nil {
+			err = fmt.Errorf("fleet: leaving: %w", err)
+		}
+	})
+	return err
+}
+
+func (m *Member) stop() {
+	m.status.mu.Lock() // no refresh starts from here on
+	m.end()
+	m.status.mu.Unlock()
+	m.tasks.Wait()
+	m.alarm.Stop()
+	m.unlabel()
+}
+
+// gateHost is a Member with the methods of host.
+type gateHost Member
+
+func (h *gateHost) now() time.Duration      { return time.Since(h.epoch) }
+func (h *gateHost) setShare(share int)      { hook.Of(h.gate).SetShare(share) }
+func (h *gateHost) lapseIn(d time.Duration) { h.alarm.Reset(d) }
+
+func (h *gateHost) usage() usage {
+	stats, most := h.gate.Stats(), h.gate.Config().MaxConns
+	want := stats.RecommendedConns
+	if stats.Limit >= stats.MaxConns {
+		// Workers in a loop arrive no faster than they are served, so only the
+		// queue shows what they want. Below the cap, more would not help them.
+		want = max(want, stats.Running+stats.Waiting)
+	}
+	// Want falls by a quarter a tick at most, or connections would chase noise.
+	now := h.now()
+	if want = min(want, most); want >= h.want || now-h.wantedAt >= tickOf(h.node.cfg.Lease)/2 {
+		h.want, h.wantedAt = max(want, h.want*3/4), now
+	}
+	return usage{
+		Open:    max(stats.Conns.Open, stats.Running),
+		Outside: stats.Conns.Hijacked + max(0, stats.Conns.Control-controlConns),
+		Want:    h.want, Max: most, Demand: math.Round(stats.Demand*10) / 10,
+	}
+}
+
+func (h *gateHost) census(ctx context.Context, known []string) (shown map[string]int, err error) {
+	err = h.server.use(ctx, func(conn *sql.Conn, f *dialect.Flavor) error {
+		shown, err = f.Fleet().Census(ctx, conn, h.fleetID, known)
+		return err
+	})
+	return shown, err
+}

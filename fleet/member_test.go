@@ -1,0 +1,238 @@
+package fleet_test
+
+import (
+	"context"
+	"database/sql"
+	"errors"
+	"fmt"
+	"log/slog"
+	"strings"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	_ "modernc.org/sqlite"
+
+	"github.com/poolgate/poolgate"
+	"github.com/poolgate/poolgate/config"
+	"github.com/poolgate/poolgate/fleet"
+	"github.com/poolgate/poolgate/fleet/storetest"
+	"github.com/poolgate/poolgate/internal/server"
+	"github.com/poolgate/poolgate/internal/testdb"
+	"github.com/poolgate/poolgate/sqlgate"
+)
+
+// Two seats leave 8 of this budget to lend.
+var small = fleet.Config{Budget: 12, MaxInstances: 2, Lease: 1200 * time.Millisecond}
+
+func must(t *testing.T, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+// eachServer runs a test with an ordinary user's way to an empty database.
+func eachServer(t *testing.T, test func(t *testing.T, db *testdb.DB, dsn string)) {
+	t.Parallel()
+	for name, start := range map[string]func(testing.TB) *testdb.DB{"PostgreSQL": testdb.Postgres, "MariaDB": testdb.MariaDB} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			db := start(t)
+			test(t, db, db.NewUser(t).DSN())
+		})
+	}
+	t.Run("PgBouncer", func(t *testing.T) {
+		t.Parallel()
+		db := testdb.Postgres(t)
+		test(t, db, db.PgBouncer(t, server.PgBouncerOptions{Mode: "transaction"}).DSN()+"&default_query_exec_mode=exec")
+	})
+}
+
+func openPool(t *testing.T, driver, dsn string) *sqlgate.Pool {
+	pool, err := sqlgate.Open(driver, dsn, poolgate.Config{MaxConns: 20, Logger: slog.New(slog.NewTextHandler(t.Output(), nil))})
+	must(t, err)
+	t.Cleanup(func() { must(t, pool.Close()) })
+	return pool
+}
+
+func join(t *testing.T, pool *sqlgate.Pool, cfg fleet.Config) *fleet.Member {
+	member, err := fleet.Join(t.Context(), pool.Gate(), cfg)
+	must(t, err)
+	t.Cleanup(func() { _ = member.Close() }) // some tests leave it without a store
+	return member
+}
+
+func manage(t *testing.T, pool *sqlgate.Pool) *config.Manager {
+	manager, err := config.Manage(pool.Gate(), config.Options{})
+	must(t, err)
+	t.Cleanup(manager.Close)
+	return manager
+}
+
+func awaitShare(t *testing.T, m *fleet.Member, share int) {
+	t.Helper()
+	testdb.Eventually(t, fmt.Sprint("a share of ", share), func() bool { return m.Share() == share })
+}
+
+func TestTableConforms(t *testing.T) {
+	eachServer(t, func(t *testing.T, db *testdb.DB, dsn string) {
+		plain, err := sql.Open(db.Driver(), dsn)
+		must(t, err)
+		t.Cleanup(func() { must(t, plain.Close()) })
+		storetest.Run(t, fleet.NewTable(plain))
+	})
+}
+
+// severed is a store that stops answering once it is cut.
+type severed struct {
+	fleet.Store
+	cut atomic.Bool
+}
+
+func (s *severed) Get(ctx context.Context, keys ...string) ([]fleet.Record, error) {
+	if s.cut.Load() {
+		<-ctx.Done()
+		return nil, ctx.Err()
+	}
+	return s.Store.Get(ctx, keys...)
+}
+
+func TestShareIsNotLentAgainWhileTheServerShowsItsConnections(t *testing.T) {
+	eachServer(t, func(t *testing.T, db *testdb.DB, dsn string) {
+		store := &severed{Store: fleet.NewTable(db.Observer)}
+		cfg := small
+		cfg.Store = store
+		pool := openPool(t, db.Driver(), dsn)
+		must(t, pool.DB().PingContext(t.Context())) // a connection from before Join must not escape the count
+		silent := join(t, pool, cfg)
+		must(t, silent.Wait(t.Context()))
+		var held []*sql.Tx
+		for range 6 {
+			tx, err := pool.DB().BeginTx(t.Context(), nil)
+			must(t, err)
+			defer tx.Rollback()
+			held = append(held, tx)
+		}
+		store.cut.Store(true)
+		awaitShare(t, silent, 1)
+		// With its record lost as well, only the server knows of it.
+		db.Exec(t, "DELETE FROM poolgate_fleet")
+
+		other := join(t, openPool(t, db.Driver(), dsn), small)
+		must(t, other.Wait(t.Context()))
+		if got := other.Share(); got != 4 {
+			t.Fatalf("the share is %d; want 4, with 5 still lent to the silent instance", got)
+		}
+		for _, tx := range held {
+			must(t, tx.Commit())
+		}
+		must(t, pool.DB().PingContext(t.Context()))
+		if strings.Contains(t.Name(), "PgBouncer") {
+			db.Terminate(t) // an idle backend keeps its last client's label
+		}
+		awaitShare(t, other, 9)
+	})
+}
+
+func TestMembersDivideTheBudgetAndShowInTheStatus(t *testing.T) {
+	eachServer(t, func(t *testing.T, db *testdb.DB, dsn string) {
+		pool := openPool(t, db.Driver(), dsn)
+		web, jobs := small, small
+		web.Service, web.Instance, web.Weight, web.Manager = "web", "web-1", 3, manage(t, pool)
+		jobs.Service = "jobs"
+		first, second := join(t, pool, web), join(t, openPool(t, db.Driver(), dsn), jobs)
+		want := config.FleetMember{Instance: "web-1", Service: "web", Share: 7, State: "leader", Self: true}
+		testdb.Eventually(t, "both in the status", func() bool {
+			s := web.Manager.FleetStatus()
+			if len(s.Members) == 2 && s.Members[0].State == "leader" {
+				s.Members[1].State = "leader" // on a slow machine it may have changed hands
+			}
+			return s.Budget == 12 && len(s.Members) == 2 && s.Members[0].Share == 3 && s.Members[1] == want
+		})
+		must(t, first.Close())
+		if got := pool.Gate().Stats().MaxConns; got != 1 {
+			t.Errorf("the gate's cap is %d after Close; want the floor", got)
+		}
+		awaitShare(t, second, 9)
+	})
+}
+
+func TestPublishedOverrideBindsPresentAndLaterInstances(t *testing.T) {
+	t.Parallel()
+	db := testdb.Postgres(t)
+	start := func() (*poolgate.Gate, *config.Manager, *fleet.Member) {
+		pool, cfg := openPool(t, db.Driver(), db.DSN()), small
+		cfg.MaxInstances, cfg.Manager = 3, manage(t, pool)
+		return pool.Gate(), cfg.Manager, join(t, pool, cfg)
+	}
+	paused := func(g *poolgate.Gate) bool { return g.Config().Classes[poolgate.Batch].Paused }
+	gate, manager, member := start()
+	present, _, _ := start()
+	publish := func(o config.Override, d time.Duration) {
+		o.Owner, o.Reason, o.Expires = "on-call", "incident", time.Now().Add(d)
+		_, err := manager.Publish(t.Context(), o)
+		must(t, err)
+	}
+	publish(config.Override{ID: "pause", Kind: config.PauseClass, Target: "batch"}, time.Hour)
+	publish(config.Override{Kind: config.Resize, Conns: 500}, time.Hour)
+	// As if the publisher's clock were decades behind.
+	db.Exec(t, `UPDATE poolgate_fleet SET value = replace(value, '"expires":"20', '"expires":"19')`)
+	later, _, _ := start()
+	if !paused(gate) || !paused(later) {
+		t.Fatalf("paused: publisher %v, new instance %v; want both at once", paused(gate), paused(later))
+	}
+	testdb.Eventually(t, "the running instance to pause", func() bool { return paused(present) })
+	testdb.Eventually(t, "an even share", func() bool { return member.Share() == 3 })
+	if asked, allowed := gate.Config().MaxConns, gate.Stats().MaxConns; asked != 500 || allowed > 7 {
+		t.Errorf("MaxConns is %d and the cap %d; want 500, held to the share", asked, allowed)
+	}
+
+	publish(config.Override{ID: "pause", Kind: config.PauseClass, Target: "batch"}, 500*time.Millisecond)
+	testdb.Eventually(t, "the override to expire everywhere", func() bool { return !paused(gate) && !paused(present) && !paused(later) })
+}
+
+func TestInstanceServesFromItsFloorWithoutAStore(t *testing.T) {
+	t.Parallel()
+	db := testdb.Postgres(t)
+	pool, store := openPool(t, db.Driver(), db.DSN()), &severed{Store: fleet.NewTable(db.Observer)}
+	store.cut.Store(true)
+	cfg := small
+	cfg.Store, cfg.Floor = store, 2
+	member := join(t, pool, cfg)
+	must(t, pool.DB().PingContext(t.Context()))
+	if got := pool.Gate().Stats().MaxConns; got != 2 {
+		t.Errorf("the cap is %d; want the floor", got)
+	}
+	store.cut.Store(false)
+	awaitShare(t, member, 8)
+}
+
+func TestJoinNamesWhatIsWrong(t *testing.T) {
+	t.Parallel()
+	db := testdb.Postgres(t)
+	user := db.NewUser(t)
+	db.Exec(t, "REVOKE CREATE ON SCHEMA public FROM PUBLIC, "+user.User)
+	gate, joined := openPool(t, db.Driver(), user.DSN()).Gate(), openPool(t, db.Driver(), db.DSN())
+	bare, err := poolgate.New(poolgate.Config{})
+	must(t, err)
+	expect := func(gate *poolgate.Gate, cfg fleet.Config, want string) {
+		t.Helper()
+		if _, err := fleet.Join(t.Context(), gate, cfg); err == nil || !strings.Contains(err.Error(), want) {
+			t.Errorf("Join: %v; want %q", err, want)
+		}
+	}
+	expect(gate, fleet.Config{}, "Config.Budget is 0")
+	expect(gate, fleet.Config{Budget: 29, MaxInstances: 10, Floor: 2}, "want at least 30")
+	expect(gate, fleet.Config{Budget: 9, MaxInstances: 2, Lease: 3}, "Config.Lease is 3ns")
+	expect(gate, fleet.Config{Budget: 9, MaxInstances: 2, Name: "a/b"}, "Config.Name")
+	expect(openPool(t, "sqlite", ":memory:").Gate(), small, "must be PostgreSQL, MySQL or MariaDB")
+	expect(bare, small, "open the pool before Join")
+	expect(gate, fleet.Config{Budget: 9, MaxInstances: 2, Lease: time.Minute}, "have its owner run CREATE TABLE")
+	if got := gate.Stats().MaxConns; got != 20 {
+		t.Errorf("a failed Join left the cap at %d", got)
+	}
+	member := join(t, joined, small)
+	expect(joined.Gate(), small, "in a fleet already")
+	must(t, errors.Join(member.Close(), member.Close()))
+}

@@ -1,0 +1,139 @@
+package adminapi
+
+import (
+	"bytes"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+	"net/url"
+	"strconv"
+	"strings"
+
+	"github.com/poolgate/poolgate/config"
+)
+
+const maxReplySize = 16 << 20
+
+// Client talks to one instance. An error that the instance gave is an [*Error].
+type Client struct {
+	// Name says which instance it is: its host and port, and its path if that
+	// alone tells it from another.
+	Name string
+
+	base  *url.URL
+	token string
+	http  *http.Client
+}
+
+// Status returns the instance's present state.
+func (c *Client) Status(ctx context.Context) (Status, error) {
+	return get[Status](ctx, c, "status", nil)
+}
+
+// Report returns what observe mode would have refused.
+func (c *Client) Report(ctx context.Context) (Report, error) {
+	return get[Report](ctx, c, "report", nil)
+}
+
+// Config returns the text of a version, by default the one in force.
+func (c *Client) Config(ctx context.Context, version string) (Config, error) {
+	return get[Config](ctx, c, "config", url.Values{"version": {version}})
+}
+
+// Override sets an override.
+func (c *Client) Override(ctx context.Context, r OverrideRequest) (Change, error) {
+	return post(ctx, c, "overrides", r)
+}
+
+// Clear ends an override. The error has status 404 if there is none.
+func (c *Client) Clear(ctx context.Context, r ClearRequest) (Change, error) {
+	return post(ctx, c, "overrides/clear", r)
+}
+
+// EnterPhase switches the phase.
+func (c *Client) EnterPhase(ctx context.Context, r PhaseRequest) (Change, error) {
+	return post(ctx, c, "phase", r)
+}
+
+// Apply puts a config in force, or on trial.
+func (c *Client) Apply(ctx context.Context, r ConfigRequest) (Change, error) {
+	return post(ctx, c, "config", r)
+}
+
+// Rollback returns to an earlier version.
+func (c *Client) Rollback(ctx context.Context, r RollbackRequest) (Change, error) {
+	return post(ctx, c, "config/rollback", r)
+}
+
+// EndTrial rolls back the version on trial, if there is one.
+func (c *Client) EndTrial(ctx context.Context, by config.Author) (Change, error) {
+	return post(ctx, c, "config/end-trial", by)
+}
+
+// Reload returns to the instance's file.
+func (c *Client) Reload(ctx context.Context, by config.Author) (Change, error) {
+	return post(ctx, c, "config/reload", by)
+}
+
+func get[Reply any](ctx context.Context, c *Client, path string, query url.Values) (Reply, error) {
+	return call[Reply](ctx, c, http.MethodGet, path, query, nil)
+}
+
+func post[Request any](ctx context.Context, c *Client, path string, request Request) (Change, error) {
+	body, err := json.Marshal(request)
+	if err != nil {
+		return Change{}, err
+	}
+	return call[Change](ctx, c, http.MethodPost, path, nil, body)
+}
+
+func call[Reply any](ctx context.Context, c *Client, method, path string, query url.Values, body []byte) (reply Reply, err error) {
+	target := c.base.JoinPath(Prefix, path)
+	target.RawQuery = query.Encode()
+	req, err := http.NewRequestWithContext(ctx, method, target.String(), bytes.NewReader(body))
+	if err != nil {
+		return reply, err
+	}
+	req.Header.Set("Content-Type", "application/json")
+	if c.token != "" {
+		req.Header.Set("Authorization", "Bearer "+c.token)
+	}
+	resp, err := c.http.Do(req)
+	if urlErr, ok := errors.AsType[*url.Error](err); ok {
+		return reply, urlErr.Err
+	} else if err != nil {
+		return reply, err
+	}
+	defer resp.Body.Close()
+	decoder := json.NewDecoder(io.LimitReader(resp.Body, maxReplySize))
+	ours := resp.Header.Get(Header) != ""
+	refusal := &Error{Status: resp.StatusCode}
+	switch {
+	case ours && resp.StatusCode == http.StatusOK:
+		return reply, decoder.Decode(&reply)
+	case !ours || decoder.Decode(refusal) != nil:
+		return reply, fmt.Errorf("%s answered %d %s, and not as poolgate's admin handler does; is it mounted at that path?",
+			c.base, resp.StatusCode, http.StatusText(resp.StatusCode))
+	}
+	return reply, refusal
+}
+
+// Header is in every reply of the handler, so that some other page's 200 or 404
+// is not taken for an answer.
+const Header = "Poolgate-Api"
+
+// Printable escapes whatever in s could move a terminal's cursor or reorder its text.
+func Printable(s string) string {
+	var b strings.Builder
+	for _, r := range s {
+		if strconv.IsPrint(r) {
+			b.WriteRune(r)
+		} else {
+			b.WriteString(strings.Trim(strconv.QuoteRune(r), "'"))
+		}
+	}
+	return b.String()
+}

@@ -1,0 +1,50 @@
+package adminapi
+
+import (
+	"context"
+	"fmt"
+	"net"
+	"net/http"
+	"net/http/httptest"
+	"strings"
+	"testing"
+)
+
+func TestEveryAddressOfANameIsAnInstance(t *testing.T) {
+	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		w.Header().Set(Header, "1")
+		fmt.Fprintf(w, `{"instance":%q}`, r.Host+r.URL.Path)
+	}))
+	defer server.Close()
+	_, port, _ := net.SplitHostPort(server.Listener.Addr().String())
+	clients, err := Targets{
+		URLs: []string{"wallet.test:" + port + "/ops/"}, EveryAddress: true,
+		LookupHost: func(context.Context, string) ([]string, error) { return []string{"::1", "127.0.0.1", "127.0.0.1"}, nil },
+	}.Clients(t.Context())
+	if err != nil || len(clients) != 2 || clients[1].Name != "[::1]:"+port {
+		t.Fatal(clients, err)
+	}
+	if s, err := clients[0].Status(t.Context()); err != nil || s.Instance != "wallet.test:"+port+"/ops/api/v1/status" {
+		t.Error(s.Instance, err)
+	}
+}
+
+func TestRedirectIsNotFollowed(t *testing.T) {
+	server := httptest.NewServer(http.RedirectHandler("/login", http.StatusFound))
+	defer server.Close()
+	clients, err := Targets{URLs: []string{server.URL}}.Clients(t.Context())
+	if err != nil {
+		t.Fatal(err)
+	}
+	if _, err := clients[0].Override(t.Context(), OverrideRequest{}); err == nil || !strings.Contains(err.Error(), "302") {
+		t.Error(err)
+	}
+}
+
+func TestMisplacedPasswordIsNotRepeated(t *testing.T) {
+	for _, text := range []string{"postgres://app:hunter2@db/shop", "http://app:hunter2@host", "app:hunter2@tcp(db)/shop"} {
+		if _, err := (Targets{URLs: []string{text}}).Clients(t.Context()); err == nil || strings.Contains(err.Error(), "hunter2") {
+			t.Error(text, err)
+		}
+	}
+}
