@@ -1,0 +1,204 @@
+package doctor
+
+import (
+	"fmt"
+	"slices"
+
+	"github.com/poolgate/poolgate/internal/inspect"
+)
+
+const (
+	// several sessions doing the same are no longer one person's report.
+	several = 3
+	// crowd is the mean number of sessions at which brief waits add up to a fault.
+	crowd = 5
+)
+
+// crowded reports whether many of the busy sessions were in the states, all
+// through the sample.
+func (e *exam) crowded(states ...inspect.State) (mean float64, ok bool) {
+	mean = e.window.Mean(func(s *inspect.Server) int { return s.Count(states...) })
+	busy := e.window.Mean(func(s *inspect.Server) int { return len(s.Backends) - s.Count(inspect.Idle, inspect.Hidden) })
+	return mean, mean >= crowd && 2*mean >= busy
+}
+
+func (e *exam) lockChain() *finding {
+	mean, hot := e.crowded(inspect.Locked)
+	roots := slices.DeleteFunc(e.window.Roots(), func(root inspect.Root) bool { return !hot && root.Lasted < e.tooLong })
+	if len(roots) == 0 {
+		return nil
+	}
+	f := &finding{Kind: lockChain, Severity: critical}
+	waiters := map[*inspect.Backend]bool{}
+	for i, root := range roots {
+		for _, b := range root.Behind {
+			waiters[b] = true
+		}
+		if i < examples {
+			f.because("Root blocker: %v", root.Backend)
+			f.because("%d behind it; it has blocked others for %v. One is %v", root.Blocks, root.Lasted, root.Behind[0])
+		}
+	}
+	f.backends = e.where(func(b *inspect.Backend) bool {
+		return waiters[b] || slices.ContainsFunc(roots, func(root inspect.Root) bool { return root.Backend == b })
+	})
+	f.weight = float64(len(f.backends))
+	f.Summary = fmt.Sprintf("A lock chain: %s behind %s.", inspect.Count(len(waiters), "session"), inspect.Count(len(roots), "root blocker"))
+	switch root := roots[0]; {
+	case root.Internal != "" || root.Ref == "":
+		f.Next = "The root is no session that this role can stop. Look for a prepared transaction or the server's own work, or run this with more rights."
+	case hot && root.Watched < e.tooLong/4:
+		f.Summary = fmt.Sprintf("A hot lock: %s sessions wait their turn on average.", inspect.Rate(mean))
+		f.Next = "The holder keeps changing, so cancelling will not help. Cap the operation (poolgate ctl cap-operation), and take the lock last in its transaction."
+	default:
+		f.Next = fmt.Sprintf("If its work may be lost: poolgate incident --%s %s. Then set a lock timeout for the waiters.", root.Remedy(), root.Ref)
+		// A standby that waits for a leader's session lock looks just like this.
+		if len(waiters) < several && !slices.ContainsFunc(roots, func(root inspect.Root) bool { return root.State != inspect.Idle }) {
+			f.Severity = notice
+		}
+	}
+	return f
+}
+
+func leaked(b *inspect.Backend) bool { return b.Holder != nil && b.Holder.Leaked }
+
+func (e *exam) idleInTx() *finding {
+	mean, crowded := e.crowded(inspect.IdleInTx, inspect.Aborted)
+	idle := e.where(func(b *inspect.Backend) bool {
+		return b.Is(inspect.IdleInTx, inspect.Aborted) && !leaked(b) && (crowded || b.InState >= e.tooLong)
+	})
+	if len(idle) == 0 {
+		return nil
+	}
+	f := &finding{
+		Kind: idleInTx, Severity: notice, backends: idle, weight: float64(len(idle)),
+		Summary: fmt.Sprintf("Idle in transaction: %s, the longest for %v.", inspect.Count(len(idle), "session"), idle[0].InState),
+		Next:    "End the transaction before the code waits for anything else, and bound it with idle_in_transaction_session_timeout or a class's max_hold.",
+	}
+	if !e.Server.IsPostgres() {
+		f.Next = "End the transaction before the code waits for anything else, and bound it with wait_timeout, idle_transaction_timeout (MariaDB) or a class's max_hold."
+	}
+	const minute = 60 // by then it holds up vacuum or purge
+	blocks := slices.ContainsFunc(e.Locks(), func(root *inspect.Lock) bool { return slices.Contains(idle, root.Backend) })
+	if blocks || len(idle) >= several || idle[0].InState >= minute {
+		f.Severity = warning
+	}
+	if f.show(idle); crowded {
+		f.because("%s sessions were in that state on average, half or more of the busy ones.", inspect.Rate(mean))
+	}
+	return f
+}
+
+func (e *exam) leak() *finding {
+	var holders []inspect.Holder
+	total, waiting := 0, 0
+	for _, i := range e.Instances {
+		for _, h := range i.Holders {
+			if h.Leaked {
+				holders = append(holders, inspect.Holder{Instance: i.Name(), Holder: h})
+			}
+		}
+		if total += i.Leaks; 3*i.Leaks >= i.Limit && (i.Waiting > 0 || i.Recent.Refused.Sum() > 0) {
+			waiting += max(1, i.Waiting)
+		}
+	}
+	if len(holders) == 0 {
+		return nil
+	}
+	f := &finding{
+		Kind: leak, Severity: warning, backends: e.where(leaked), weight: float64(total + waiting),
+		Summary: fmt.Sprintf("A leak: %s taken from a pool and left unused.", inspect.Count(total, "connection")),
+		Next:    "Close the rows or end the transaction at that call site; poolgate vet finds such paths. Until then a class's max_hold takes the connections back.",
+	}
+	if waiting > 0 {
+		f.Severity = critical
+	}
+	groups := groupBy(holders, func(h inspect.Holder) string { return h.Site })
+	for _, g := range groups[:min(len(groups), examples)] {
+		f.because("%d taken by %s, such as on %s: %s for %v", len(g.items), g.key, g.items[0].Instance, g.items[0].State, g.items[0].Age)
+	}
+	return f
+}
+
+// pileUp is a leak as the server sees it: all through the sample one program
+// opens connections, and never comes back to the earlier ones.
+func (e *exam) pileUp() *finding {
+	servers := e.window.Servers()
+	if e.Server == nil || len(servers) < 4 {
+		return nil
+	}
+	arrived := map[uint64]int{} // in which third of the sample, or -1 for before it
+	for i, s := range slices.Backward(servers) {
+		for _, b := range s.Backends {
+			if arrived[b.ID] = -1; i > 0 {
+				arrived[b.ID] = 3 * (i - 1) / (len(servers) - 1)
+			}
+		}
+	}
+	unused := e.where(func(b *inspect.Backend) bool {
+		third := arrived[b.ID]
+		return third >= 0 && b.Holder == nil && !b.Pooled && b.Is(inspect.Idle, inspect.IdleInTx) && float64(b.InState) >= e.seconds*float64(2-third)/3-0.5
+	})
+	for _, g := range groupBy(unused, (*inspect.Backend).Source) {
+		var thirds [3]int
+		for _, b := range g.items {
+			thirds[arrived[b.ID]]++
+		}
+		if len(g.items) < crowd || slices.Min(thirds[:]) == 0 {
+			continue
+		}
+		f := &finding{
+			Kind: leak, Severity: warning, Summary: "A likely leak: " + g.key + " keeps opening connections that it does not use again.",
+			backends: e.where(func(b *inspect.Backend) bool { return b.Source() == g.key && b.Is(inspect.Idle, inspect.IdleInTx) }),
+			Next:     "Look where that program runs this statement for rows, a transaction or a whole pool that is never closed, and cap its pool.",
+		}
+		f.weight = float64(len(f.backends))
+		f.because("%d opened at a steady pace in %.1fs and went idle; it now has %d idle.", len(g.items), e.seconds, len(f.backends))
+		f.show(g.items)
+		return f
+	}
+	return nil
+}
+
+// slowStatements finds statements that run long, and ones that take a tenth of
+// that but keep a crowd of sessions busy.
+func (e *exam) slowStatements() (found []*finding) {
+	// The same text is often quick with other values, or from another program.
+	slow := func(b *inspect.Backend) bool {
+		return b.State == inspect.Running && b.Query != "" && b.InState >= e.tooLong/10
+	}
+	operation := func(b *inspect.Backend) string { return b.Query + "\x00" + b.User + "\x00" + b.Application }
+	var seen []*inspect.Backend
+	servers := e.window.Servers()
+	for _, s := range servers {
+		for _, b := range s.Backends {
+			if slow(b) {
+				seen = append(seen, b)
+			}
+		}
+	}
+	for _, g := range groupBy(seen, operation) {
+		var longest inspect.Seconds
+		for _, b := range g.items {
+			longest = max(longest, b.InState)
+		}
+		copies := float64(len(g.items)) / float64(len(servers))
+		if longest < e.tooLong && copies < crowd || len(found) == examples {
+			continue
+		}
+		f := &finding{
+			Kind: slowOperation, Severity: notice, weight: copies, Summary: "A slow operation: " + g.items[0].Query,
+			backends: e.where(func(b *inspect.Backend) bool { return slow(b) && operation(b) == g.key }),
+			Next:     "Read its plan. Meanwhile cap it (poolgate ctl cap-operation), give it a statement timeout, or stop it with poolgate incident --cancel.",
+		}
+		if max(copies, float64(len(f.backends))) >= several {
+			f.Severity = warning
+		}
+		f.because("%s running at once on average, for up to %v.", inspect.Rate(copies), longest)
+		if f.show(f.backends); len(f.backends) == 0 {
+			f.show(g.items[len(g.items)-1:])
+		}
+		found = append(found, f)
+	}
+	return found
+}

@@ -1,0 +1,265 @@
+// Package incident is poolgate incident, which walks the steps that stop a
+// connection storm and then checks that they worked.
+package incident
+
+import (
+	"bufio"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"strings"
+	"time"
+
+	"github.com/spf13/cobra"
+	"golang.org/x/term"
+
+	"github.com/poolgate/poolgate/config"
+	"github.com/poolgate/poolgate/internal/adminapi"
+	"github.com/poolgate/poolgate/internal/inspect"
+)
+
+type options struct {
+	sources               inspect.Sources
+	by                    config.Author
+	lasts, sample, verify time.Duration
+	cap                   int
+	pause                 []string
+	cancel, terminate     []string
+	apply, undo, publish  bool
+	json                  bool
+}
+
+// Command returns poolgate incident.
+func Command() *cobra.Command {
+	var o options
+	cmd := &cobra.Command{
+		Use:   "incident",
+		Short: "Stop a connection storm step by step, and verify the recovery",
+		Long: `Freeze retries, confirm the admin path, cap low-priority classes, pause batch work
+and migrations, show the root blockers, stop the chosen ones, and verify.
+
+It prints its plan, and acts only with --apply or when you confirm at a terminal.
+Its limits are overrides that expire. No statement is stopped unless you choose
+it, by a reference such as 4711@0c1f5e77a2b9, a root blocker's id, "roots" or
+"migrations". A backend that has moved on by then is left alone.
+
+Exits with 1 if an action or a check failed.`,
+		Example: `  poolgate incident --dsn "$ADMIN_URL" -a wallet.internal:9090/poolgate --every-address
+  poolgate incident --dsn "$ADMIN_URL" -a http://wallet:9090/poolgate --terminate roots --apply -m "checkout is down"`,
+		Args: cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			var keyboard io.Reader
+			if f, ok := cmd.InOrStdin().(*os.File); ok && term.IsTerminal(int(f.Fd())) {
+				keyboard = f
+			}
+			return o.run(cmd.Context(), keyboard, cmd.OutOrStdout())
+		},
+	}
+	flags := cmd.Flags()
+	o.sources.AddFlags(flags)
+	flags.BoolVar(&o.apply, "apply", false, "carry out the plan without asking")
+	flags.StringSliceVar(&o.cancel, "cancel", nil, "`backends` whose running statement to cancel")
+	flags.StringSliceVar(&o.terminate, "terminate", nil, "`backends` whose session to end, which rolls its transaction back")
+	flags.StringSliceVar(&o.pause, "pause", nil, "`classes` to pause (default: batch, and migration or migrations where defined)")
+	flags.IntVar(&o.cap, "cap", 0, "`connections` for each class below default (default: a tenth of the pool)")
+	flags.DurationVar(&o.lasts, "for", 15*time.Minute, "time after which the overrides expire")
+	flags.StringVar(&o.by.Owner, "owner", "", "who is to be asked about them (default $POOLGATE_OWNER, or your user name)")
+	flags.StringVarP(&o.by.Reason, "reason", "m", "incident", "why, for the instances' logs")
+	flags.BoolVar(&o.publish, "publish", false, "send them through the fleet's store, so that instances that start later get them")
+	flags.DurationVar(&o.sample, "sample", 2*time.Second, "length of each measurement")
+	flags.DurationVar(&o.verify, "verify", 30*time.Second, "time to wait for a recovery")
+	flags.BoolVar(&o.undo, "undo", false, "plan to clear the overrides of earlier runs instead")
+	flags.BoolVar(&o.json, "json", false, "print the plan and its results as JSON, and ask nothing")
+	cmd.MarkFlagsMutuallyExclusive("undo", "cancel")
+	cmd.MarkFlagsMutuallyExclusive("undo", "terminate")
+	return cmd
+}
+
+func (o *options) validate() error {
+	o.by.Owner = adminapi.Owner(o.by.Owner)
+	switch {
+	case o.lasts < time.Second || o.lasts > config.MaxDuration:
+		return fmt.Errorf("--for is %v; want from 1s to %v", o.lasts, config.MaxDuration)
+	case o.sample < time.Second || o.sample > time.Minute:
+		return fmt.Errorf("--sample is %v; want from 1s to 1m", o.sample)
+	case o.verify < 0:
+		return fmt.Errorf("--verify is %v; want zero or more", o.verify)
+	case o.cap < 0:
+		return fmt.Errorf("--cap is %d; want 1 or more", o.cap)
+	case o.by.Owner == "":
+		return errors.New("give your name with --owner")
+	}
+	return config.Override{Kind: config.FreezeRetries, Owner: o.by.Owner, Reason: o.by.Reason, Expires: time.Now()}.Validate()
+}
+
+// report is the plan and what came of it. Its JSON is a stable format.
+type report struct {
+	Version int     `json:"version"`
+	Steps   []*step `json:"steps"`
+	Applied bool    `json:"applied"`
+	// Checks is empty until the plan is applied.
+	Checks []check  `json:"checks"`
+	Unseen []string `json:"unseen"`
+}
+
+type step struct {
+	Title   string    `json:"title"`
+	Actions []*action `json:"actions,omitempty"`
+	Notes   []string  `json:"notes,omitempty"`
+}
+
+func (s *step) note(format string, args ...any) {
+	s.Notes = append(s.Notes, fmt.Sprintf(format, args...))
+}
+
+// The results of an action.
+const (
+	planned = "planned"
+	done    = "done"
+	skipped = "skipped"
+	failed  = "failed"
+)
+
+type action struct {
+	What   string `json:"what"`
+	Result string `json:"result"`
+	Error  string `json:"error,omitempty"`
+
+	do func(context.Context) error
+}
+
+// console prints the walk as it goes, and asks its questions.
+type console struct {
+	out      io.Writer
+	keyboard *bufio.Reader // nil if nobody is there to ask
+}
+
+func (c console) say(format string, args ...any) {
+	fmt.Fprintln(c.out, adminapi.Printable(fmt.Sprintf(format, args...)))
+}
+
+// confirm takes anything but a yes, and the end of ctx, for a no.
+func (c console) confirm(ctx context.Context, question string) bool {
+	fmt.Fprint(c.out, adminapi.Printable(question), " [y/N] ")
+	answer := make(chan string, 1)
+	go func() {
+		line, _ := c.keyboard.ReadString('\n') // a read that fails is a no
+		answer <- strings.ToLower(strings.TrimSpace(line))
+	}()
+	select {
+	case <-ctx.Done():
+		return false
+	case word := <-answer:
+		return word == "y" || word == "yes"
+	}
+}
+
+func (c console) showPlan(r *report) {
+	for i, s := range r.Steps {
+		c.say("%d. %s", i+1, s.Title)
+		for _, a := range s.Actions {
+			c.say("   > %s", a.What)
+		}
+		for _, note := range s.Notes {
+			c.say("   %s", note)
+		}
+	}
+	for _, unseen := range r.Unseen {
+		c.say("Could not see %s", unseen)
+	}
+	c.say("")
+}
+
+func (o options) run(ctx context.Context, keyboard io.Reader, out io.Writer) error {
+	if err := o.validate(); err != nil {
+		return err
+	}
+	sampler, err := o.sources.Open(ctx, "incident")
+	if err != nil {
+		return err
+	}
+	defer sampler.Close()
+	before, err := sampler.Collect(ctx, o.sample)
+	if err != nil {
+		return err
+	}
+	w := &walk{options: o, sampler: sampler, before: before, memory: sampler.Memory(ctx), Snapshot: before.Last()}
+	if err := w.plan(); err != nil {
+		return err
+	}
+	c := console{out: out}
+	if o.json {
+		c.out = io.Discard
+	} else if keyboard != nil && !o.apply {
+		c.keyboard = bufio.NewReader(keyboard)
+	}
+	c.showPlan(&w.report)
+	if c.keyboard != nil {
+		if err := w.offerRoots(ctx, c); err != nil {
+			return err
+		}
+	}
+	switch actions := w.actions(); {
+	case o.apply || c.keyboard != nil && len(actions) > 0 && c.confirm(ctx, "Carry out "+inspect.Count(len(actions), "action")+"?"):
+		err = w.carryOut(ctx, c)
+	case len(actions) > 0:
+		c.say("Nothing was changed. Add --apply to carry out the lines marked >.")
+	default:
+		c.say("Nothing was changed, and the plan has no action.")
+	}
+	if o.json {
+		err = errors.Join(err, inspect.WriteJSON(out, w.report))
+	}
+	return err
+}
+
+func (w *walk) actions() (all []*action) {
+	for _, s := range w.report.Steps {
+		all = append(all, s.Actions...)
+	}
+	return all
+}
+
+// carryOut goes on past a failure: each step helps without the others.
+func (w *walk) carryOut(ctx context.Context, c console) error {
+	w.report.Applied = true
+	failures := 0
+	for _, a := range w.actions() {
+		if ctx.Err() != nil {
+			return ctx.Err()
+		}
+		a.Result = done
+		if err := a.do(ctx); errors.Is(err, inspect.ErrMovedOn) {
+			a.Result, a.Error = skipped, err.Error()
+		} else if err != nil {
+			a.Result, a.Error = failed, err.Error()
+			failures++
+		}
+		c.say("%-8s %s", a.Result, a.What)
+		for line := range strings.Lines(a.Error) {
+			c.say("         %s", strings.TrimSpace(line))
+		}
+	}
+	var problems []string
+	if failures > 0 {
+		problems = append(problems, inspect.Count(failures, "action")+" failed")
+	}
+	if w.Silent > 0 {
+		problems = append(problems, inspect.Count(w.Silent, "source")+" gave no answer, and got no change")
+	}
+	if !w.undo {
+		recovered, err := w.awaitRecovery(ctx, c)
+		if err != nil {
+			return err
+		}
+		if !recovered {
+			problems = append(problems, "the service has not recovered; poolgate doctor ranks what is left")
+		}
+	}
+	if len(problems) > 0 {
+		return errors.New(strings.Join(problems, "; "))
+	}
+	return nil
+}

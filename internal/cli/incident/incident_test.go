@@ -1,0 +1,205 @@
+package incident
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"regexp"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/poolgate/poolgate"
+	"github.com/poolgate/poolgate/config"
+	"github.com/poolgate/poolgate/internal/inspect"
+	"github.com/poolgate/poolgate/internal/inspect/stage"
+	"github.com/poolgate/poolgate/internal/testdb"
+)
+
+func run(s *stage.Stage, flags ...string) (string, error) {
+	return stage.Run(s.T, Command(), append([]string{"--sample=1s", "--dsn", s.DSN(), "--owner=ana"}, flags...)...)
+}
+
+func ended(result <-chan error) bool { return len(result) > 0 }
+
+// keyboard does something while the user thinks, and then types.
+type keyboard struct {
+	meanwhile func()
+	io.Reader
+}
+
+func (k *keyboard) Read(p []byte) (int, error) {
+	if k.meanwhile != nil {
+		k.meanwhile()
+		k.meanwhile = nil
+	}
+	return k.Reader.Read(p)
+}
+
+func interact(s *stage.Stage, k *keyboard) string {
+	var out strings.Builder
+	o := options{sources: inspect.Sources{DSN: s.DSN(), Timeout: time.Minute}, by: config.Author{Owner: "ana", Reason: "test"}, lasts: time.Minute, sample: time.Second}
+	err := o.run(s.T.Context(), k, &out)
+	return fmt.Sprint(out.String(), err)
+}
+
+var rootRef = regexp.MustCompile(`blocks \d+: (\d+)(@\w+)`)
+
+func TestOnlyWhatWasChosenIsStopped(t *testing.T) {
+	t.Parallel()
+	stage.Each(t, nil, func(t *testing.T, site *stage.Site) {
+		t.Run("cancel", func(t *testing.T) {
+			s := site.New(t)
+			db := s.Pool(s.App)
+			tx := s.Begin(db, stage.Update(1))
+			blocker, bystander := s.Start(tx, s.Sleep(time.Minute)), s.Start(db, s.Sleep(time.Minute))
+			s.Start(db, stage.Update(1))
+			s.WaitRunning(t, 3)
+			text, err := run(s, "--cancel=roots")
+			s.Must(err)
+			stage.Want(t, text, "> cancel ", "Nothing was changed")
+			if ended(blocker) {
+				t.Fatal("a plan cancelled a statement")
+			}
+			ref := strings.Join(rootRef.FindStringSubmatch(text)[1:], "")
+			text, _ = run(s, "--cancel", ref, "--apply", "--verify=0")
+			stage.Want(t, text, "done     cancel "+ref)
+			testdb.Eventually(t, "the blocker's statement to end", func() bool { return ended(blocker) })
+			if ended(bystander) {
+				t.Error("the bystander was stopped too")
+			}
+		})
+		t.Run("terminate", func(t *testing.T) {
+			s := site.New(t)
+			db := s.Pool(s.App)
+			s.Begin(db, stage.Update(1))
+			waiter := s.Start(db, stage.Update(1))
+			s.WaitRunning(t, 1)
+			text, err := run(s, "--apply", "--cancel=roots", "--verify=0")
+			stage.Want(t, fmt.Sprint(text, err), "runs no statement to cancel", "no       waiting fell", "has not recovered")
+			id := rootRef.FindStringSubmatch(text)[1]
+			text, _ = run(s, "--apply", "--terminate", id, "--dsn", s.Monitor.DSN(), "--verify=0")
+			if stage.Want(t, text, "WARNING: this role can stop only its own", "failed   terminate"); ended(waiter) {
+				t.Fatal("the waiter got its lock too soon")
+			}
+			stage.Want(t, interact(s, &keyboard{Reader: strings.NewReader("y\n\n")}), "Nothing was changed")
+			stage.Want(t, interact(s, &keyboard{Reader: strings.NewReader("y\nYes\r\n")}), "done     terminate", "yes      waiting fell")
+			s.Must(<-waiter)
+		})
+		t.Run("a hot row has no root", func(t *testing.T) {
+			s := site.New(t)
+			db := s.Pool(s.App)
+			s.Loop(20, 0, func(ctx context.Context, _ int) error {
+				tx, err := db.BeginTx(ctx, nil)
+				if err != nil {
+					return err
+				}
+				_, err = tx.ExecContext(ctx, stage.Update(1))
+				time.Sleep(50 * time.Millisecond)
+				return errors.Join(err, tx.Commit())
+			})
+			text, _ := run(s, "--terminate=roots")
+			stage.Want(t, text, "No backend is among the roots")
+		})
+		t.Run("a backend that moved on", func(t *testing.T) {
+			s := site.New(t)
+			db := s.Pool(s.App)
+			conn, err := db.Conn(t.Context())
+			s.Must(err)
+			s.Must(errors.Join(<-s.Start(conn, "begin"), <-s.Start(conn, stage.Update(1))))
+			s.Start(db, stage.Update(1))
+			s.WaitRunning(t, 1)
+			text := interact(s, &keyboard{Reader: strings.NewReader("y\ny\n"), meanwhile: func() {
+				for _, statement := range []string{"commit", "begin", stage.Update(2)} {
+					if err := <-s.Start(conn, statement); err != nil {
+						t.Error(err)
+					}
+				}
+			}})
+			stage.Want(t, text, "skipped  terminate", "left alone")
+			next, root := s.Start(conn, s.Sleep(time.Minute)), rootRef.FindStringSubmatch(text)
+			text, _ = run(s, "--apply", "--cancel", root[1]+root[2], "--verify=0")
+			stage.Want(t, text, "has moved on")
+			_, err = run(s, "--apply", "--cancel", root[1])
+			if stage.Want(t, fmt.Sprint(err), "it is no root blocker now"); ended(next) {
+				t.Errorf("its next statement was stopped: %v", <-next)
+			}
+		})
+	})
+}
+
+func TestLimitsAreOverridesThatExpire(t *testing.T) {
+	t.Parallel()
+	s := stage.Private(t, "postgres", nil).New(t)
+	pool, flags := s.Instance(s.App, poolgate.Config{MaxConns: 20, Classes: map[poolgate.Class]poolgate.ClassConfig{
+		"reports": {Priority: 150}, "tight": {Priority: 150, MaxConns: 1}, "search": {}, "migrations": {},
+	}})
+	s.Loop(1, 10*time.Millisecond, func(ctx context.Context, _ int) error { return pool.DB().PingContext(ctx) })
+	s.Begin(s.Pool(s.App), "select * from items")
+	migration := s.Start(s.Pool(s.Endpoint), "alter table items add column more int")
+	policy := func() string {
+		c := pool.Gate().Config()
+		return fmt.Sprint(c.RetriesFrozen, c.Classes["reports"].MaxConns, c.Classes["tight"].MaxConns, c.Classes["search"].MaxConns,
+			c.Classes[poolgate.Batch].Paused, c.Classes["migrations"].Paused)
+	}
+	const normal, limited = "false 0 1 0 false false", "true 2 1 0 true true"
+	step := func(want string, more ...string) string {
+		t.Helper()
+		text, err := run(s, append(more, flags...)...)
+		if err != nil || policy() != want {
+			t.Fatalf("%v: got %v and the policy %q, want %q:\n%s", more, err, policy(), want, text)
+		}
+		return text
+	}
+	stage.Want(t, step(normal), "1. Freeze retries", "autoscaling", "2. Confirm the admin path", "> cap class reports at 2 on 1 instance, for 15m0s, owned by ana", "A migration")
+
+	var r report
+	s.Must(json.Unmarshal([]byte(step(limited, "--apply", "--json", "--cancel=migrations")), &r))
+	if len(r.Checks) != 5 || !r.Applied || strings.Count(fmt.Sprint(r.Checks), " yes ") != 5 || <-migration == nil {
+		t.Errorf("want five checks passed and the migration cancelled: %+v", r.Checks)
+	}
+	stage.Want(t, step(normal, "--undo", "--apply"), "set by ana")
+
+	_, err := run(s, append(flags, "--apply", "--pause=bacth")...)
+	if stage.Want(t, fmt.Sprint(err), `did you mean "batch"`); policy() != normal {
+		t.Error("a mistyped plan was partly applied")
+	}
+	text, _ := run(s, append(flags, "--apply", "--for=1s", "--verify=0")...)
+	stage.Want(t, text, "done     pause class batch")
+	testdb.Eventually(t, "the overrides to expire", func() bool { return policy() == normal })
+}
+
+func TestVerificationFailsOnEachKindOfHarm(t *testing.T) {
+	well := func() figures {
+		return figures{
+			Snapshot: &inspect.Snapshot{Server: &inspect.Server{MaxConnections: 100, Connections: 10}, Instances: []*inspect.Instance{{}}},
+			flow:     inspect.Flow{Completed: 100}, rates: inspect.Totals{Completed: 100}, counted: true, memory: inspect.Memory{Free: 8 << 30},
+		}
+	}
+	for name, c := range map[string]struct {
+		harm func(*figures)
+		want string
+	}{
+		"none":         {func(*figures) {}, "yes yes yes yes yes"},
+		"refusals":     {func(f *figures) { f.flow.Refused = 1 }, "no yes yes yes yes"},
+		"waiting":      {func(f *figures) { f.waiting = 3 }, "yes no yes yes yes"},
+		"cut short":    {func(f *figures) { f.flow.Abandoned = 50 }, "yes yes no yes yes"},
+		"a full house": {func(f *figures) { f.Server.Connections = 100 }, "no yes yes no yes"},
+		"silence":      {func(f *figures) { f.Silent = 1 }, "yes yes yes no yes"},
+		"spills":       {func(f *figures) { f.rates.Spills = 20 }, "yes yes yes yes no"},
+		"memory":       {func(f *figures) { f.memory.Free = 1 << 30 }, "yes yes yes yes no"},
+	} {
+		after := well()
+		after.Instances[0].CanChange = true
+		c.harm(&after)
+		var got []string
+		for _, check := range judge(well(), after) {
+			got = append(got, check.Answer)
+		}
+		if got := strings.Join(got, " "); got != c.want {
+			t.Errorf("%s: got %s, want %s", name, got, c.want)
+		}
+	}
+}

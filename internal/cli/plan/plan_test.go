@@ -1,0 +1,119 @@
+package plan_test
+
+import (
+	"bytes"
+	"encoding/json"
+	"os"
+	"strings"
+	"testing"
+
+	"github.com/poolgate/poolgate/internal/cli"
+	"github.com/poolgate/poolgate/internal/plan"
+	"github.com/poolgate/poolgate/internal/server"
+	"github.com/poolgate/poolgate/internal/testdb"
+)
+
+const shop = "../../plan/testdata/shop.yaml"
+
+func run(t *testing.T, stdin, args string) (code int, output string) {
+	var out bytes.Buffer
+	code = cli.Run(t.Context(), strings.Fields("plan "+args), strings.NewReader(stdin), &out, &out)
+	return code, out.String()
+}
+
+func expect(t *testing.T, stdin, args string, code int, parts ...string) {
+	t.Helper()
+	got, out := run(t, stdin, args)
+	for _, part := range parts {
+		if got != code || !strings.Contains(out, part) || strings.Contains(out, "hunter2") {
+			t.Errorf("plan %s: exit %d; want %d and %q in:\n%s", args, got, code, part, out)
+		}
+	}
+}
+
+func TestRolloutPastMaxConnectionsIsRejected(t *testing.T) {
+	const rollout = "--max-connections 30 --reserved 3 --instances 4 --surge 2"
+	expect(t, "", rollout+" --pool 10", 1, "39 too many", "a pool of 3 each (4 without a control connection)", "Budget: 27, MaxInstances: 6")
+	expect(t, "", rollout+" --pool 3", 0, "The plan fits.")
+	expect(t, "", rollout+" --pool 4", 1, "3 too many")
+	expect(t, "", rollout+" --pool 4 --no-control", 0, "The plan fits.")
+	expect(t, "", rollout+" --pool 1 --listeners 3", 1, "even with pools of 1")
+}
+
+func TestFlagsGiveTheSizing(t *testing.T) {
+	expect(t, "", "--max-connections 300 --instances 1 --surge 25% --pool 40 --hold 50ms --rate 500 --deadline 650ms "+
+		"--attempts 3,3 --health-every 5s --health-probers 2", 0,
+		"800/s an instance", "MaxWait 100ms, MaxStatement 400ms, Margin 150ms", "9 attempts a call, or 4,500/s", "0.8/s at peak")
+}
+
+func TestFileAsPeopleSaveItGivesTheSameReport(t *testing.T) {
+	text, err := os.ReadFile(shop)
+	if err != nil {
+		t.Fatal(err)
+	}
+	_, want := run(t, "", shop)
+	saved := "\ufeff" + strings.NewReplacer("\n", "\r\n", "pool: 40", `pool: "40"`, "50ms\n", "50 ms\n", "version: 1", "---").Replace(string(text))
+	expect(t, saved, "-", 1, want)
+}
+
+// The file and its report are of version 1, which every release must keep.
+func TestJSONKeepsItsFormat(t *testing.T) {
+	want, err := os.ReadFile("../../plan/testdata/shop.json")
+	if err != nil {
+		t.Fatal(err)
+	}
+	expect(t, "", shop+" --json", 1, string(want))
+}
+
+func TestBadInputNamesItsCause(t *testing.T) {
+	const service = "database: {max_connections: 100}\nservices:\n  - instances: 2\n"
+	for _, c := range []struct{ stdin, args, want string }{
+		{"", "", "give a plan file, or flags"},
+		{"", "--instances 2 --pool 5", "--max-connections is missing"},
+		{"", "--max-connections 3 --instances 2 --pool 5", "--reserved is 3; want less than"},
+		{"", "--max-connections 30 --instances -2 --pool 5", "--instances is -2"},
+		{"", "--max-connections 30 --instances 2 --pool 5 --hold 50", "--hold is 50, with no unit"},
+		{"", "--max-connections 30 --instances 2 --pool 5 --attempts 0", "--attempts is [0]"},
+		{"", shop + " --pool 5", "--pool describes a service"},
+		{"", shop + " --direct -1", "--direct is -1"},
+		{"", shop + " --dsn=", "--dsn is empty"},
+		{"", shop + " --dsn postgres://app:hunter2@127.0.0.1:port/shop", "port"},
+		{"", "absent.yaml", "absent.yaml"},
+		{"", "-", "services: has 0 entries"},
+		{service, "-", "standard input:3: services"},
+		{service + "    pol: 5", "-", `did you mean "pool"?`},
+		{service + "    pool: 5\n    autoscale_max: 1", "-", "standard input:5"},
+		{service + "    pool: 5\n    name: \"a\\e[2J\"", "-", "want printable text"},
+		{"version: 2\nregions: []", "-", "upgrade it"},
+		{strings.Repeat("#\n", 200_000), "-", "limit of 256 KiB"},
+	} {
+		expect(t, c.stdin, c.args, 2, c.want)
+	}
+}
+
+func TestLimitsComeFromTheServer(t *testing.T) {
+	available := func(t *testing.T, dsn string, want int) {
+		t.Helper()
+		_, out := run(t, "", "--instances 2 --pool 5 --json --dsn "+dsn)
+		var r plan.Report
+		if err := json.Unmarshal([]byte(out), &r); err != nil || r.Limits[0].Available != want {
+			t.Errorf("want %d available, got %s", want, out)
+		}
+	}
+	t.Run("PostgreSQL", func(t *testing.T) {
+		t.Parallel()
+		db, _ := testdb.PrivatePostgres(t, server.Settings{"max_connections": "30", "superuser_reserved_connections": "5"})
+		user := db.NewUser(t)
+		available(t, user.DSN(), 25)
+		db.Exec(t, "alter role "+user.User+" connection limit 9")
+		available(t, user.DSN(), 9)
+	})
+	t.Run("MariaDB", func(t *testing.T) {
+		t.Parallel()
+		db, _ := testdb.PrivateMariaDB(t, server.Settings{"max_connections": "40"})
+		user := db.NewUser(t)
+		available(t, user.DSN(), 40)
+		db.Exec(t, "alter user "+user.User+" with max_user_connections 9")
+		available(t, user.DSN(), 9)
+	})
+}

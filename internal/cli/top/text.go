@@ -1,0 +1,191 @@
+package top
+
+import (
+	"cmp"
+	"fmt"
+	"io"
+	"math"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/poolgate/poolgate/internal/inspect"
+)
+
+// style is the parameter of a terminal's colour sequence.
+type style string
+
+const (
+	plain   style = ""
+	heading style = "1"
+	faint   style = "2"
+	bar     style = "7"
+	alarm   style = "31"
+	caution style = "33"
+)
+
+type line struct {
+	text  string
+	style style
+}
+
+// layout bounds the parts of a view that could push the rest off the screen.
+type layout struct {
+	instances, roots, waiters, ownerWidth int
+	idle                                  bool
+}
+
+func (v *view) print(w io.Writer, idle bool) error {
+	var text strings.Builder
+	fmt.Fprintln(&text, v.title())
+	for _, l := range v.lines(layout{math.MaxInt, math.MaxInt, 10, math.MaxInt, idle}) {
+		fmt.Fprintln(&text, l.text)
+	}
+	_, err := io.WriteString(w, text.String())
+	return err
+}
+
+func (v *view) title() string {
+	return fmt.Sprintf("poolgate top  %s  sampled in %v", v.Time.Format(time.TimeOnly), v.Took)
+}
+
+func (v *view) lines(l layout) []line {
+	lines := v.layerLines(l)
+	for _, text := range inspect.Table(unseenRows(v.Unseen)) {
+		lines = append(lines, line{text, faint})
+	}
+	for _, section := range [][]line{v.lockLines(l), v.backendLines(l), v.holderLines()} {
+		if len(section) > 0 {
+			lines = append(append(lines, line{}), section...)
+		}
+	}
+	return lines
+}
+
+func unseenRows(unseen []string) (rows [][]string) {
+	for _, text := range unseen {
+		rows = append(rows, []string{"not seen: " + text})
+	}
+	return rows
+}
+
+// table gathers rows with their styles beneath a heading.
+type table struct {
+	rows   [][]string
+	styles []style
+}
+
+func (t *table) add(s style, cells ...string) {
+	t.rows, t.styles = append(t.rows, cells), append(t.styles, s)
+}
+
+func (t *table) lines() (lines []line) {
+	if len(t.rows) < 2 {
+		return nil
+	}
+	for i, text := range inspect.Table(t.rows) {
+		lines = append(lines, line{text, t.styles[i]})
+	}
+	return lines
+}
+
+func (v *view) layerLines(bounds layout) []line {
+	layers := v.Layers
+	instances := len(slices.DeleteFunc(slices.Clone(layers), func(l layer) bool { return l.Kind != instanceKind }))
+	if instances-1 > bounds.instances {
+		layers = slices.Concat(layers[:bounds.instances], []layer{sum(layers[bounds.instances:instances])}, layers[instances:])
+	}
+	rate := func(f *float64) string {
+		if f == nil {
+			return "-"
+		}
+		return inspect.Rate(*f)
+	}
+	var t table
+	t.add(heading, "LAYER", "ADMITTED/S", "RUNNING", "WAITING", "REFUSED/S", "CONNS", "NAME", "")
+	for _, l := range layers {
+		s := plain
+		if l.refused() > 0 {
+			s = alarm
+		} else if l.Waiting > 0 {
+			s = caution
+		}
+		t.add(s, l.Kind, rate(l.Admitted), fmt.Sprint(l.Running), fmt.Sprint(l.Waiting), rate(l.Refused), fmt.Sprint(l.Connections, "/", l.Limit), l.Name, l.Note)
+	}
+	return t.lines()
+}
+
+func sum(instances []layer) layer {
+	all := layer{Kind: instanceKind, Name: fmt.Sprint(len(instances), " others"), Admitted: new(0.0), Refused: new(0.0)}
+	for _, l := range instances {
+		*all.Admitted, *all.Refused = *all.Admitted+*l.Admitted, *all.Refused+*l.Refused
+		all.Running, all.Waiting, all.Connections, all.Limit = all.Running+l.Running, all.Waiting+l.Waiting, all.Connections+l.Connections, all.Limit+l.Limit
+	}
+	return all
+}
+
+func (v *view) lockLines(l layout) (lines []line) {
+	if len(v.Locks) == 0 {
+		return nil
+	}
+	lines = append(lines, line{"LOCKS  " + inspect.Count(len(v.Locks), "root blocker"), heading})
+	for _, root := range v.Locks[:min(len(v.Locks), l.roots)] {
+		at := len(lines)
+		for _, text := range inspect.Tree([]*inspect.Lock{root}, l.waiters) {
+			lines = append(lines, line{text, plain})
+		}
+		lines[at].style = alarm
+	}
+	return lines
+}
+
+var stateStyles = map[inspect.State]style{inspect.Locked: caution, inspect.Aborted: caution, inspect.Idle: faint, inspect.Hidden: faint}
+
+func (v *view) backendLines(l layout) []line {
+	var t table
+	t.add(heading, "BACKEND", "STATE", "FOR", "IN TX", "HELD BY", "STATEMENT")
+	idle := 0
+	for _, b := range v.Backends {
+		if b.State == inspect.Idle && b.Holder == nil && !l.idle {
+			idle++
+			continue
+		}
+		statement := b.Query
+		if b.Wait != "" {
+			statement = "(" + b.Wait + ") " + statement
+		}
+		t.add(stateStyles[b.State], fmt.Sprint(b.ID), string(b.State), age(b.InState), age(b.InTx), clip(b.Owner(), l.ownerWidth), statement)
+	}
+	lines := t.lines()
+	if idle > 0 {
+		lines = append(lines, line{inspect.Count(idle, "idle backend") + " not listed", faint})
+	}
+	return lines
+}
+
+func (v *view) holderLines() []line {
+	var t table
+	t.add(heading, "OTHER LEASES", "STATE", "FOR", "CLASS", "CALL SITE")
+	for _, h := range v.Holders {
+		state, s := string(h.State), plain
+		if h.Leaked {
+			state, s = state+", leaked", alarm
+		}
+		t.add(s, h.Instance, state, age(h.Age), string(h.Class), cmp.Or(h.Site, h.Operation))
+	}
+	return t.lines()
+}
+
+func age(s inspect.Seconds) string {
+	if s == 0 {
+		return "-"
+	}
+	return s.String()
+}
+
+func clip(text string, width int) string {
+	if runes := []rune(text); len(runes) > width {
+		return string(runes[:width-1]) + "…"
+	}
+	return text
+}

@@ -1,0 +1,208 @@
+package top
+
+import (
+	"encoding/json"
+	"fmt"
+	"regexp"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+	"unicode/utf8"
+
+	"github.com/poolgate/poolgate"
+	"github.com/poolgate/poolgate/internal/inspect"
+	"github.com/poolgate/poolgate/internal/inspect/stage"
+	"github.com/poolgate/poolgate/internal/server"
+	"github.com/poolgate/poolgate/internal/testdb"
+)
+
+func once(s *stage.Stage, flags ...string) (v view, text string) {
+	s.T.Helper()
+	flags = append([]string{"--once", "--interval=200ms", "--dsn", s.Monitor.DSN()}, flags...)
+	encoded, err := stage.Run(s.T, Command(), append(flags, "--json")...)
+	s.Must(err)
+	s.Must(json.Unmarshal([]byte(encoded), &v))
+	text, err = stage.Run(s.T, Command(), flags...)
+	s.Must(err)
+	return v, text
+}
+
+// jam has a pool of three hold a chain of locks, with a fourth caller waiting.
+func jam(s *stage.Stage, e server.Endpoint) []string {
+	pool, flags := s.Instance(e, poolgate.Config{MaxConns: 3})
+	root, err := pool.DB().BeginTx(poolgate.WithOperation(s.T.Context(), "root"), nil)
+	s.Must(err)
+	_, err = root.Exec(stage.Update(1))
+	s.Must(err)
+	s.Start(s.Begin(pool.DB(), stage.Update(2)), stage.Update(1))
+	s.Start(pool.DB(), stage.Update(2))
+	testdb.Eventually(s.T, "a full pool", func() bool { return pool.Gate().Stats().Running == 3 })
+	s.Start(pool.DB(), "select 1")
+	return flags
+}
+
+func queues(v view) (text string) {
+	for _, l := range v.Layers {
+		text += fmt.Sprintf("%d/%d ", l.Running, l.Waiting)
+	}
+	return text
+}
+
+func TestTheLockTreeLeadsToTheCallSite(t *testing.T) {
+	t.Parallel()
+	stage.Each(t, nil, func(t *testing.T, site *stage.Site) {
+		t.Run("direct", func(t *testing.T) {
+			s := site.New(t)
+			flags := jam(s, s.App)
+			s.WaitRunning(t, 2)
+			v, text := once(s, flags...)
+			if len(v.Locks) != 1 || v.Locks[0].Blocks != 2 || len(v.Locks[0].Waiters[0].Waiters) != 1 || queues(v) != "3/1 0/2 " {
+				t.Fatalf("want a chain of three and one caller behind it:\n%s", text)
+			}
+			if h := v.Locks[0].Holder; h == nil || h.Operation != "root" || h.Probable {
+				t.Errorf("the root's holder is %+v", h)
+			}
+			stage.Want(t, text, "blocks 2: ", "idle in tx", "shop top_test.go:", " top.jam [default]", "   └─ ", "update items set note = ? where id = ?")
+		})
+		t.Run("table lock", func(t *testing.T) {
+			s := site.New(t)
+			s.Begin(s.Pool(s.App), "select * from items")
+			s.Start(s.Pool(s.Endpoint), "alter table items add column more int")
+			s.WaitRunning(t, 1)
+			if _, text := once(s); s.IsPostgres() {
+				stage.Want(t, text, "blocks 1: ", "AccessExclusiveLock on public.items")
+			} else {
+				stage.Want(t, text, "blocks 1: ", "table metadata lock", "not seen: who holds a table")
+			}
+		})
+		t.Run("no rights", func(t *testing.T) {
+			s := site.New(t)
+			s.Begin(s.Pool(s.App), "select 1")
+			_, text := once(s, "--dsn", s.NewUser(t).DSN())
+			stage.Want(t, text, "not seen: ", map[bool]string{true: "grant pg_monitor", false: "need PROCESS"}[s.IsPostgres()])
+		})
+		if !site.IsPostgres() {
+			return
+		}
+		t.Run("behind PgBouncer", func(t *testing.T) {
+			s := site.New(t)
+			b := s.PgBouncer(t, server.PgBouncerOptions{PoolSize: 2})
+			pool, flags := s.Instance(b.Endpoint, poolgate.Config{MaxConns: 3})
+			s.Begin(pool.DB(), stage.Update(1))
+			for range 4 {
+				s.Start(pool.DB(), stage.Update(1))
+			}
+			s.WaitRunning(t, 1)
+			v, text := once(s, append(flags, "--pgbouncer", b.DSN())...)
+			if queues(v) != "3/2 2/1 0/1 " || v.Locks[0].Holder == nil || v.Locks[0].Holder.State != poolgate.StateIdleInTx || len(v.Holders) != 1 {
+				t.Errorf("want a queue at each layer, and the root tied to its lease:\n%s", text)
+			}
+		})
+		t.Run("hostile names", func(t *testing.T) {
+			s := site.New(t)
+			s.Begin(s.Pool(s.App), "select 1 as \"\x1b[2J\t\"")
+			_, text := once(s)
+			stage.Want(t, text, `\x1b[2J`)
+		})
+	})
+}
+
+func TestMariaDBNamesTheHolderOfATableLockWithItsInstrumentOn(t *testing.T) {
+	t.Parallel()
+	site := stage.Private(t, "mariadb", server.Settings{"performance_schema": "on", "performance_schema_instrument": "wait/lock/metadata/sql/mdl=on"})
+	s := site.New(t)
+	s.Begin(s.Pool(s.App), "select * from items")
+	s.Start(s.Pool(s.App), "alter table items add column more int")
+	s.WaitRunning(t, 1)
+	if v, text := once(s, "--dsn", s.DSN()); len(v.Locks) != 1 || v.Locks[0].State != inspect.IdleInTx {
+		t.Errorf("want the reader as the root:\n%s", text)
+	}
+}
+
+func TestASilentServerCostsOneTimeoutAndOneLogin(t *testing.T) {
+	t.Parallel()
+	db := testdb.Postgres(t)
+	relay, dsn := db.Relay(t)
+	sampler, err := inspect.Sources{DSN: dsn, Timeout: 2 * time.Second}.Open(t.Context(), "top")
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer sampler.Close()
+	f := &feed{sampler: sampler}
+	for range 3 {
+		f.refresh(t.Context())
+	}
+	if n := len(relay.Dials()); n != 1 {
+		t.Errorf("three refreshes took %d connections", n)
+	}
+	relay.Freeze()
+	stage.Want(t, fmt.Sprint(f.refresh(t.Context()).Unseen), "the database at "+relay.Addr())
+	relay.Thaw()
+	testdb.Eventually(t, "the server to be seen again", func() bool { return len(f.refresh(t.Context()).Layers) == 1 })
+}
+
+func TestAFrameFitsAnyTerminal(t *testing.T) {
+	v := &view{}
+	for i := range 100 {
+		v.Layers = append(v.Layers, layer{Kind: instanceKind, Admitted: new(1.0), Refused: new(0.0), Waiting: 1})
+		v.Backends = append(v.Backends, &inspect.Backend{ID: uint64(1000 + i), State: inspect.Running, Query: strings.Repeat("é", 300)})
+	}
+	rowStart, sequence := regexp.MustCompile(`\x1b\[\d+;1H`), regexp.MustCompile(`\x1b\[\w*?[Km]`)
+	for _, size := range [][2]int{{1, 1}, {80, 24}, {200, 500}} {
+		s := &screen{view: v, width: size[0], height: size[1]}
+		for _, key := range []string{"k", "\x1b[6~", "l", "h", "h"} {
+			s.press(key)
+			rows := rowStart.Split(s.frame(), -1)[1:]
+			if len(rows) != s.height || slices.ContainsFunc(rows, func(row string) bool {
+				return utf8.RuneCountInString(sequence.ReplaceAllString(row, "")) > s.width
+			}) {
+				t.Fatalf("%v: %q", size, rows)
+			}
+		}
+	}
+	s := &screen{view: v, width: 80, height: 24}
+	stage.Want(t, s.frame(), "96 others", "1000")
+	s.down = 1000
+	stage.Want(t, s.frame(), "1099")
+}
+
+// BenchmarkRefresh samples and draws 500 backends: 300 in a statement, 100 idle
+// in a transaction, and 100 queued for one row.
+func BenchmarkRefresh(b *testing.B) {
+	settings := server.Settings{"max_connections": "520"}
+	for _, name := range []string{"postgres", "mariadb"} {
+		b.Run(name, func(b *testing.B) {
+			s := stage.Private(b, name, settings).New(b)
+			pool := s.Pool(s.App)
+			s.Begin(pool, stage.Update(1))
+			for i := range 499 {
+				switch tx := s.Begin(pool); {
+				case i < 300:
+					s.Start(tx, fmt.Sprint(s.Sleep(time.Minute), " as ", "n", i, ", id, note from items where id = 2"))
+				case i < 400:
+					s.Start(tx, stage.Update(1))
+				default:
+					s.Must(<-s.Start(tx, "select * from items"))
+				}
+			}
+			s.WaitRunning(b, 400)
+			sampler, err := inspect.Sources{DSN: s.Monitor.DSN()}.Open(b.Context(), "top")
+			s.Must(err)
+			defer sampler.Close()
+			f, worst := &feed{sampler: sampler}, time.Duration(0)
+			for b.Loop() {
+				b.StopTimer()
+				time.Sleep(150 * time.Millisecond) // as between refreshes
+				b.StartTimer()
+				start := time.Now()
+				v := f.refresh(b.Context())
+				(&screen{view: v, width: 200, height: 50}).frame()
+				if worst = max(worst, time.Since(start)); len(v.Backends) < 500 || len(v.Locks) == 0 || v.Locks[0].Blocks != 100 {
+					b.Fatalf("saw %d backends and %d roots: %v", len(v.Backends), len(v.Locks), v.Unseen)
+				}
+			}
+			b.ReportMetric(worst.Seconds()*1000, "worst-ms")
+		})
+	}
+}

@@ -1,0 +1,68 @@
+package drill
+
+import (
+	"io"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/poolgate/poolgate/internal/load"
+	"github.com/poolgate/poolgate/internal/scenario"
+	"github.com/poolgate/poolgate/internal/testdb"
+)
+
+func TestDrillNeedsNoSetUp(t *testing.T) {
+	t.Parallel()
+	testdb.Postgres(t) // skips where there is none to start
+	const ms = time.Millisecond
+	s := scenario.Scenario{
+		Name: "calm", Pool: 2, Window: scenario.Span{Until: 500 * ms}, Tail: time.Minute,
+		Streams: []scenario.Stream{{Name: "web", Rate: scenario.Steady(40.0), Hold: scenario.Steady(5 * ms), Deadline: time.Minute}},
+	}
+	for kind, open := range map[load.Kind]func() (*Target, error){
+		load.PostgreSQL: func() (*Target, error) { return Local(t.Context(), 2) },
+		load.SQLite:     func() (*Target, error) { return Embedded(t.Context()) },
+	} {
+		target, err := open()
+		if err != nil {
+			t.Fatal(err)
+		}
+		var text strings.Builder
+		report, err := Drill{Target: target, Handle: SQL, Scenarios: []scenario.Scenario{s}}.Run(t.Context(), &text, io.Discard)
+		if closeErr := target.Close(); err != nil || closeErr != nil {
+			t.Fatal(err, closeErr)
+		}
+		plain, gated := report.Scenarios[0].Plain.Streams[0], report.Scenarios[0].Poolgate.Streams[0]
+		if report.Database != kind || !report.Throwaway || plain.OnTime == 0 || plain.OnTime != gated.OnTime {
+			t.Errorf("%v: got %+v; want the same requests served on both sides", target, report)
+		}
+		for _, want := range []string{"database/sql", "poolgate", "finished on time", "p50 / p99", "time to refusal", "dials", "peak backends"} {
+			if !strings.Contains(text.String(), want) {
+				t.Errorf("%v: the table lacks %q:\n%s", target, want, &text)
+			}
+		}
+	}
+}
+
+func TestServersTextStaysText(t *testing.T) {
+	side := Side{FirstError: "<script>\x1b[2J"}
+	c := Comparison{Until: 1, Plain: side, Poolgate: side}
+	var page, text strings.Builder
+	if err := (Report{Version: "<script>", Scenarios: []Comparison{c}}).WriteHTML(&page); err != nil {
+		t.Fatal(err)
+	}
+	if strings.Contains(page.String(), "<script>") || !strings.Contains(page.String(), "&lt;script&gt;") {
+		t.Errorf("the page does not escape the error:\n%s", &page)
+	}
+	if err := c.writeText(&text); err != nil || strings.Contains(text.String(), "\x1b") {
+		t.Errorf("got %q, %v", &text, err)
+	}
+}
+
+func TestChartHasAGapWhereNothingWasServed(t *testing.T) {
+	points := []Point{{At: 1, P99: new(50.0)}, {At: 2, P99: new(100.0)}, {At: 3}, {At: 4, P99: new(25.0)}}
+	ch := Comparison{From: 1, Until: 4}.chart("", curve{"plain", points, func(p Point) *float64 { return p.P99 }})
+	if got, want := ch.Lines[0].Path, "M100 75h0L200 0M400 112.5h0"; got != want {
+		t.Errorf("got %q, want %q", got, want)
+	}
+}

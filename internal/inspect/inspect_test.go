@@ -1,0 +1,93 @@
+package inspect
+
+import (
+	"fmt"
+	"strings"
+	"testing"
+
+	"pgregory.net/rapid"
+
+	"github.com/poolgate/poolgate/internal/adminapi"
+)
+
+func TestStatementsLoseTheirValues(t *testing.T) {
+	for _, c := range []struct {
+		postgres    bool
+		query, want string
+	}{
+		{true, "update t2 set a = 'it''s',\n\tb = -1.5e3 where \"c 1\" = $1", `update t2 set a = ??, b = -? where "c 1" = $1`},
+		{true, "select 1 /* user=7 */ -- 'x\nfrom t", "select ? from t"},
+		{true, `select 'C:\', 'secret'`, "select …"},
+		{true, "select $a$secret$a$", "select …"},
+		{true, "select /* a /* b */ secret */ 1", "select …"},
+		{true, "alter role r password 'cut sho", "alter role r password …"},
+		{false, "select \"secret\", 0xBEEF, `a'b` # secret\nfrom t", "select ?, ?, `a'b` from t"},
+		{false, "select 1--'a\nsecret'", "select ?--?"},
+		{false, "select --\n'a\nsecret'", "select …"},
+		{false, "select /*! '*/ secret' */", "select …"},
+	} {
+		if got := redact(c.query, c.postgres); got != c.want {
+			t.Errorf("%q: got %q, want %q", c.query, got, c.want)
+		}
+	}
+}
+
+func TestNoValueSurvivesWhereverAStatementIsCut(t *testing.T) {
+	rapid.Check(t, func(t *rapid.T) {
+		postgres := rapid.Bool().Draw(t, "postgres")
+		parts := []string{"a", ",", "'Z'", "'Z''Z'", "'/*Z'", "'-- Z\nZ'", `'Z"Z'`, "/* ' Z */", "-- ' Z\n", "77"}
+		if postgres {
+			parts = append(parts, `'Z\'`, `E'Z\'Z'`, "$$Z'Z$$", "$q$Z$$Z$q$", `"a'b"`, "/* /* Z */ Z */")
+		} else {
+			parts = append(parts, `'Z\'Z'`, `"Z'Z"`, `"Z\"Z"`, "`a'b`", "# ' Z\n", "--\n")
+		}
+		query := strings.Join(rapid.SliceOf(rapid.SampledFrom(parts)).Draw(t, "parts"), " ")
+		query = query[:rapid.IntRange(0, len(query)).Draw(t, "cut")]
+		if got := redact(query, postgres); strings.ContainsAny(got, "Z7") {
+			t.Fatalf("%q became %q", query, got)
+		}
+	})
+}
+
+func TestLockTreeShowsEveryWaiterOnce(t *testing.T) {
+	waits := map[uint64][]uint64{1: nil, 2: {1}, 3: {2, 1}, 4: {3, 5}, 5: nil, 6: {7}, 7: {6}, 8: {6}, 9: {unknownBlocker}}
+	var sessions []*Backend
+	for id, blockers := range waits {
+		sessions = append(sessions, &Backend{ID: id, blockers: blockers})
+	}
+	var shape func(*Lock) string
+	shape = func(l *Lock) string {
+		text := fmt.Sprint(l.ID)
+		for _, w := range l.Waiters {
+			text += "(" + shape(w) + ")"
+		}
+		return text
+	}
+	var got []string
+	for _, root := range lockTree(sessions) {
+		got = append(got, fmt.Sprint(shape(root), " ", root.Blocks, " ", root.Cycle))
+	}
+	if got, want := strings.Join(got, "; "), "1(2)(3(4)) 3 false; 6(7)(8) 2 true; 0(9) 1 false; 5 1 false"; got != want {
+		t.Errorf("got %s\nwant %s", got, want)
+	}
+}
+
+func TestAnIDAloneTiesOnlyWhenItIsUnique(t *testing.T) {
+	instance := func(name string, holders ...adminapi.Holder) *Instance {
+		return &Instance{Status: adminapi.Status{Instance: name, Holders: holders}}
+	}
+	backends := []*Backend{{ID: 1, Client: "web:100"}, {ID: 2, Client: "nat:7"}, {ID: 3, Client: "nat:8"}}
+	tie(&Snapshot{Server: &Server{Backends: backends}, Instances: []*Instance{
+		instance("a", adminapi.Holder{Backend: 1, ClientAddr: "10.0.0.1:100"}, adminapi.Holder{Backend: 2, ClientAddr: "10.0.0.1:101"}, adminapi.Holder{Backend: 3, ClientAddr: "10.0.0.1:102"}),
+		instance("b", adminapi.Holder{Backend: 1, ClientAddr: "10.0.0.2:200"}, adminapi.Holder{Backend: 3, ClientAddr: "10.0.0.2:201"}),
+	}})
+	if h := backends[0].Holder; h == nil || h.Instance != "a" || h.Probable {
+		t.Errorf("the same id and port: got %+v", h)
+	}
+	if h := backends[1].Holder; h == nil || !h.Probable {
+		t.Errorf("the same id alone: got %+v", h)
+	}
+	if h := backends[2].Holder; h != nil {
+		t.Errorf("an id that two leases have: got %+v", h)
+	}
+}

@@ -1,0 +1,352 @@
+package inspect
+
+import (
+	"cmp"
+	"context"
+	"database/sql"
+	"fmt"
+	"regexp"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/go-sql-driver/mysql"
+
+	"github.com/poolgate/poolgate/internal/dialect"
+)
+
+// InnoDB refreshes its tables of transactions and locks only once they have
+// been left unread for 100 ms.
+const innoDBRest = 110 * time.Millisecond
+
+type mySQL struct {
+	db      *sql.DB
+	addr    string
+	timeout time.Duration
+
+	conn    *sql.Conn
+	logins  int
+	version string
+	admin   bool
+	rested  time.Time
+}
+
+func newMySQL(config *mysql.Config, timeout time.Duration) (*mySQL, error) {
+	config.Logger, config.ParseTime = &mysql.NopLogger{}, false
+	connector, err := mysql.NewConnector(config)
+	if err != nil {
+		return nil, err
+	}
+	db := sql.OpenDB(connector)
+	db.SetMaxIdleConns(0)
+	return &mySQL{db: db, addr: config.Addr, timeout: timeout}, nil
+}
+
+func (m *mySQL) address() string { return m.addr }
+func (m *mySQL) isMariaDB() bool { return strings.Contains(m.version, "MariaDB") }
+
+func (m *mySQL) close() {
+	m.drop()
+	_ = m.db.Close() // it has no connection left
+}
+
+func (m *mySQL) drop() {
+	if m.conn != nil {
+		_ = m.conn.Close() // it is closed, error or not
+		m.conn = nil
+	}
+}
+
+var adminGrant = regexp.MustCompile(`^GRANT .*(ALL PRIVILEGES|SUPER|CONNECTION.ADMIN).* ON \*\.\*`)
+
+func (m *mySQL) login(ctx context.Context) (err error) {
+	if m.conn != nil {
+		return nil
+	}
+	ctx, cancel := context.WithTimeout(ctx, m.timeout)
+	defer cancel()
+	if m.conn, err = m.db.Conn(ctx); err != nil {
+		return err
+	}
+	defer func() {
+		if err != nil {
+			m.drop()
+		}
+	}()
+	m.logins++
+	rows, err := m.query(ctx, "select version() as version")
+	if err != nil {
+		return err
+	}
+	m.version = first(rows)["version"]
+	limit := fmt.Sprint("max_execution_time = ", m.timeout.Milliseconds())
+	if m.isMariaDB() {
+		limit = fmt.Sprintf("max_statement_time = %f", m.timeout.Seconds())
+	}
+	// InnoDB gives times in the system's zone.
+	if _, err := m.query(ctx, "set session autocommit = 1, lock_wait_timeout = 1, time_zone = 'SYSTEM', group_concat_max_len = 1048576, "+limit); err != nil {
+		return err
+	}
+	rows, err = m.query(ctx, "show grants")
+	m.admin = false
+	for _, r := range rows {
+		for _, grant := range r {
+			m.admin = m.admin || adminGrant.MatchString(grant)
+		}
+	}
+	return err
+}
+
+// query gives the connection up after any error but the server's own.
+func (m *mySQL) query(ctx context.Context, query string) ([]row, error) {
+	if m.conn == nil {
+		return nil, sql.ErrConnDone
+	}
+	ctx, cancel := context.WithTimeout(ctx, m.timeout+timeoutGrace)
+	defer cancel()
+	rows, err := scanAll(m.conn.QueryContext(ctx, query))
+	if err != nil && dialect.MySQLNumber(err) == 0 {
+		m.drop()
+	}
+	return rows, err
+}
+
+func scanAll(result *sql.Rows, err error) (rows []row, _ error) {
+	if err != nil {
+		return nil, err
+	}
+	defer result.Close()
+	columns, err := result.Columns()
+	if err != nil {
+		return nil, err
+	}
+	values, targets := make([]sql.NullString, len(columns)), make([]any, len(columns))
+	for i := range values {
+		columns[i], targets[i] = strings.ToLower(columns[i]), &values[i]
+	}
+	for result.Next() {
+		if err := result.Scan(targets...); err != nil {
+			return nil, err
+		}
+		r := make(row, len(columns))
+		for i, column := range columns {
+			r[column] = values[i].String
+		}
+		rows = append(rows, r)
+	}
+	return rows, result.Err()
+}
+
+const (
+	myStatus = `show %s status where variable_name in ('Connections', 'Threads_connected', 'Questions', 'Com_commit', 'Com_rollback',
+		'Connection_errors_max_connections', 'Created_tmp_disk_tables', 'Sort_merge_passes', 'Innodb_buffer_pool_reads')`
+	myProcesses = `select id, user, host, db, command, state, left(info, 1024) as info, %s
+		from information_schema.processlist where id <> connection_id()`
+	myTransactions = `select trx_mysql_thread_id as id, trx_id, trx_state, trx_started, trx_requested_lock_id, trx_rows_locked,
+		timestampdiff(second, trx_started, now()) as in_tx from information_schema.innodb_trx`
+	myConflicts = `select sum(count) as conflicts from information_schema.innodb_metrics where name in ('lock_deadlocks', 'lock_timeouts')`
+
+	mariaRowWaits = `select requested_lock_id as waiter, group_concat(blocking_trx_id) as blockers
+		from information_schema.innodb_lock_waits group by 1`
+	myRowWaits = `select w.processlist_id as waiter, group_concat(distinct b.processlist_id) as blockers from performance_schema.data_lock_waits
+		join performance_schema.threads w on w.thread_id = requesting_thread_id
+		join performance_schema.threads b on b.thread_id = blocking_thread_id group by 1`
+	// A waiter that wants to read or write is held up only by stronger locks.
+	myMetadataWaits = `select wt.processlist_id as waiter, group_concat(distinct bt.processlist_id) as blockers
+		from performance_schema.metadata_locks w join performance_schema.metadata_locks b
+			on b.object_type = w.object_type and b.object_schema <=> w.object_schema and b.object_name <=> w.object_name
+			and b.lock_status = 'GRANTED' and b.owner_thread_id <> w.owner_thread_id
+			and (w.lock_type not in ('SHARED_READ', 'SHARED_WRITE') or b.lock_type not in ('SHARED_READ', 'SHARED_WRITE'))
+		join performance_schema.threads wt on wt.thread_id = w.owner_thread_id
+		join performance_schema.threads bt on bt.thread_id = b.owner_thread_id
+		where w.lock_status = 'PENDING' and w.object_type in ('TABLE', 'USER LEVEL LOCK') group by 1`
+)
+
+func (m *mySQL) sample(ctx context.Context) (*Server, error) {
+	if err := m.login(ctx); err != nil {
+		return nil, err
+	}
+	version, _, _ := strings.Cut(m.version, "-")
+	s := &Server{Product: "MySQL", Version: version, Addr: m.addr, login: m.logins, MayCancel: m.admin, MayUseReserved: m.admin}
+	timing := "time as seconds"
+	if m.isMariaDB() {
+		s.Product, timing = "MariaDB", "time_ms / 1000 as seconds, query_id"
+	}
+	time.Sleep(time.Until(m.rested))
+	var sets [4][]row
+	for i, query := range []string{limitsQuery(dialect.MySQLSQL), fmt.Sprintf(myStatus, "global"), fmt.Sprintf(myStatus, "session"), fmt.Sprintf(myProcesses, timing)} {
+		var err error
+		if sets[i], err = m.query(ctx, query); err != nil {
+			return nil, err
+		}
+	}
+	s.setLimits(first(sets[0]))
+	all, own := pivot(sets[1], "variable_name", "value"), pivot(sets[2], "variable_name", "value")
+	others := func(name string) float64 { return all.float(name) - own.float(name) }
+	s.Connections = all.int("threads_connected") - 1
+	s.Totals = Totals{
+		Connects: all.float("connections"), Completed: others("questions"), Commits: all.float("com_commit"), Rollbacks: all.float("com_rollback"),
+		Refused: all.float("connection_errors_max_connections"), DiskReads: all.float("innodb_buffer_pool_reads"),
+		Spills: others("created_tmp_disk_tables") + others("sort_merge_passes"),
+	}
+	sessions, byID := make([]*Backend, len(sets[3])), map[uint64]*Backend{}
+	for i, r := range sets[3] {
+		sessions[i] = myBackend(r)
+		byID[sessions[i].ID] = sessions[i]
+	}
+	if err := m.addTransactions(ctx, s, byID); err != nil {
+		s.unseen = append(s.unseen, "other users' sessions, transactions and locks, which need PROCESS, and on MySQL SELECT on performance_schema: "+err.Error())
+	}
+	m.addMetadataWaits(ctx, s, byID)
+	s.finish(sessions)
+	return s, nil
+}
+
+var (
+	myLockState = regexp.MustCompile(`^(Waiting for .*lock|User lock)$`)
+	myInternal  = regexp.MustCompile(`^(Daemon|Binlog Dump.*|Slave_.*)$`)
+)
+
+func myBackend(r row) *Backend {
+	b := &Backend{
+		ID: r.id("id"), User: r["user"], Database: r["db"], Client: r["host"], Query: r["info"], InState: r.seconds("seconds"),
+		State: Running, Wait: r["state"], session: r["user"] + "@" + r["host"],
+		// MySQL, unlike MariaDB, shows no number for a statement.
+		statement: cmp.Or(r["query_id"], r["info"]),
+	}
+	switch {
+	case myInternal.MatchString(r["command"]) || b.User == "system user":
+		b.Internal = r["command"]
+	case r["command"] == "Sleep":
+		b.State = Idle
+	case myLockState.MatchString(b.Wait):
+		b.State, b.Wait = Locked, strings.TrimPrefix(b.Wait, "Waiting for ")
+	}
+	return b
+}
+
+func (m *mySQL) addTransactions(ctx context.Context, s *Server, byID map[uint64]*Backend) error {
+	defer func() { m.rested = time.Now().Add(innoDBRest) }()
+	transactions, err := m.query(ctx, myTransactions)
+	if err != nil {
+		return err
+	}
+	waiters := map[string][]*Backend{} // by the key that the query for waits gives
+	owners := map[uint64]uint64{}      // a transaction's session
+	for _, r := range transactions {
+		b := byID[r.id("id")]
+		if b == nil {
+			continue
+		}
+		b.tx, b.InTx = r["trx_id"]+"/"+r["trx_started"], r.seconds("in_tx")
+		if b.State == Idle {
+			b.State = IdleInTx
+		} else if r["trx_state"] == "LOCK WAIT" {
+			key := r["id"]
+			if m.isMariaDB() {
+				key = r["trx_requested_lock_id"]
+			}
+			b.State, b.Wait, waiters[key] = Locked, "row", append(waiters[key], b)
+		}
+		// MariaDB numbers every transaction that has not written 0, so one of
+		// several cannot be told.
+		if id := r.id("trx_id"); id != 0 || r.int("trx_rows_locked") > 0 && b.State != Locked {
+			if _, taken := owners[id]; taken {
+				owners[id] = unknownBlocker
+			} else {
+				owners[id] = b.ID
+			}
+		}
+	}
+	if len(waiters) > 0 {
+		if err := m.addRowWaits(ctx, waiters, owners); err != nil {
+			return err
+		}
+	}
+	conflicts, err := m.query(ctx, myConflicts)
+	s.Totals.Conflicts = first(conflicts).float("conflicts")
+	return err
+}
+
+func (m *mySQL) addRowWaits(ctx context.Context, waiters map[string][]*Backend, owners map[uint64]uint64) error {
+	query := myRowWaits
+	if m.isMariaDB() {
+		query = mariaRowWaits
+	}
+	waits, err := m.query(ctx, query)
+	for _, r := range waits {
+		blockers := r.ids("blockers")
+		if m.isMariaDB() {
+			for i, tx := range blockers {
+				blockers[i] = owners[tx]
+			}
+			// A transaction that cannot be told may be only another waiter.
+			blockers = slices.DeleteFunc(blockers, func(id uint64) bool { return id == unknownBlocker })
+		}
+		for _, b := range waiters[r["waiter"]] {
+			b.blockers = slices.DeleteFunc(slices.Clone(blockers), func(id uint64) bool { return id == b.ID })
+		}
+	}
+	return err
+}
+
+// addMetadataWaits also gives every waiter whose blocker is not known a stand-in.
+func (m *mySQL) addMetadataWaits(ctx context.Context, s *Server, byID map[uint64]*Backend) {
+	var waits row
+	unexplained := false
+	for _, b := range byID {
+		if b.State != Locked || len(b.blockers) > 0 {
+			continue
+		}
+		if b.Wait != "row" {
+			if waits == nil {
+				rows, _ := m.query(ctx, myMetadataWaits) // the note below covers a failure
+				waits = pivot(rows, "waiter", "blockers")
+			}
+			b.blockers = waits.ids(fmt.Sprint(b.ID))
+			unexplained = unexplained || len(b.blockers) == 0
+		}
+		if len(b.blockers) == 0 {
+			b.blockers = []uint64{unknownBlocker}
+		}
+	}
+	if unexplained {
+		s.unseen = append(s.unseen, "who holds a table or named lock: that needs SELECT on performance_schema, with the instrument wait/lock/metadata/sql/mdl on")
+	}
+}
+
+// signal follows a fresh sample. MariaDB can also name the statement itself.
+func (m *mySQL) signal(ctx context.Context, b *Backend, how Signal) (bool, error) {
+	const noSuchThread, noSuchQuery = 1094, 1957
+	kill := fmt.Sprint("kill connection ", b.ID)
+	if how == Cancel && m.isMariaDB() {
+		kill = fmt.Sprint("kill query id ", parseID(b.statement))
+	} else if how == Cancel {
+		kill = fmt.Sprint("kill query ", b.ID)
+	}
+	_, err := m.query(ctx, kill)
+	if n := dialect.MySQLNumber(err); n == noSuchThread || n == noSuchQuery {
+		return false, nil
+	}
+	return err == nil, err
+}
+
+func (m *mySQL) memory(ctx context.Context) (Memory, error) {
+	if err := m.login(ctx); err != nil {
+		return Memory{}, err
+	}
+	rows, err := m.query(ctx, `select @@global.sort_buffer_size + @@global.join_buffer_size + @@global.read_buffer_size
+		+ @@global.read_rnd_buffer_size + least(@@global.tmp_table_size, @@global.max_heap_table_size) as bytes`)
+	memory := Memory{PerStatement: uint64(first(rows).float("bytes"))}
+	if err != nil {
+		return memory, err
+	}
+	query := `select sum(current_number_of_bytes_used) / count(distinct thread_id) + @@thread_stack as bytes
+		from performance_schema.memory_summary_by_thread_by_event_name join performance_schema.threads using (thread_id) where type = 'FOREGROUND'`
+	if m.isMariaDB() {
+		query = "select avg(memory_used) + @@thread_stack as bytes from information_schema.processlist"
+	}
+	rows, err = m.query(ctx, query)
+	memory.PerBackend = uint64(max(0, first(rows).float("bytes")))
+	return memory, err
+}

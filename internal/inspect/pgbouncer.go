@@ -1,0 +1,86 @@
+package inspect
+
+import (
+	"context"
+	"fmt"
+	"net"
+	"slices"
+	"time"
+)
+
+const consoleDatabase = "pgbouncer"
+
+// Pooler is one PgBouncer.
+type Pooler struct {
+	Addr       string
+	MaxClients int
+	// TracksPrepared is true if max_prepared_statements is above zero.
+	TracksPrepared bool
+	Pools          []*Pool
+	// Clients holds the address of each client but the console's.
+	Clients []string
+
+	at time.Time
+	// transactions is a total for each database.
+	transactions row
+}
+
+// Pool is PgBouncer's connections for one database and user.
+type Pool struct {
+	Database, User, Mode string
+	Size                 int
+	// Running counts the servers that a client has, and Waiting the clients
+	// that want one.
+	Servers, Running, Waiting int
+	LongestWait               Seconds
+	Paused                    bool
+	// Backends are those of the snapshot's server.
+	Backends []*Backend
+
+	links map[uint64]string // a server's pid, and its client's address if it has one
+}
+
+// Name is the pool's database and user.
+func (p *Pool) Name() string { return p.Database + "/" + p.User }
+
+func samplePooler(ctx context.Context, console *pgSession) (*Pooler, error) {
+	shown := map[string][]row{}
+	for _, what := range []string{"config", "databases", "pools", "stats", "clients", "servers"} {
+		sets, err := console.exec(ctx, "show "+what)
+		if err != nil {
+			return nil, fmt.Errorf("show %s: %w", what, err)
+		}
+		shown[what] = slices.DeleteFunc(slices.Concat(sets...), func(r row) bool { return r["database"] == consoleDatabase })
+	}
+	config := pivot(shown["config"], "key", "value")
+	p := &Pooler{
+		Addr: console.address(), MaxClients: config.int("max_client_conn"), TracksPrepared: config.int("max_prepared_statements") > 0,
+		at: time.Now(), transactions: pivot(shown["stats"], "database", "total_xact_count"),
+	}
+	clients := map[string]string{}
+	for _, r := range shown["clients"] {
+		clients[r["ptr"]] = net.JoinHostPort(r["addr"], r["port"])
+		p.Clients = append(p.Clients, clients[r["ptr"]])
+	}
+	databases := map[string]row{}
+	for _, r := range shown["databases"] {
+		databases[r["name"]] = r
+	}
+	pools := map[[2]string]*Pool{}
+	for _, r := range shown["pools"] {
+		database := databases[r["database"]]
+		pool := &Pool{
+			Database: r["database"], User: r["user"], Mode: r["pool_mode"], Size: database.int("pool_size"), Paused: database.bool("paused"),
+			Running: r.int("sv_active"), Waiting: r.int("cl_waiting"), LongestWait: r.seconds("maxwait") + r.seconds("maxwait_us")/1e6,
+			links: map[uint64]string{},
+		}
+		p.Pools, pools[[2]string{pool.Database, pool.User}] = append(p.Pools, pool), pool
+	}
+	for _, r := range shown["servers"] {
+		if pool := pools[[2]string{r["database"], r["user"]}]; pool != nil {
+			pool.Servers++
+			pool.links[r.id("remote_pid")] = clients[r["link"]]
+		}
+	}
+	return p, nil
+}

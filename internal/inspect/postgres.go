@@ -1,0 +1,265 @@
+package inspect
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"net"
+	"regexp"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/jackc/pgx/v5/pgconn"
+	"github.com/jackc/pgx/v5/pgxpool"
+
+	"github.com/poolgate/poolgate/internal/dialect"
+)
+
+const productPostgres = "PostgreSQL"
+
+// pgSession speaks the simple protocol, which is all that PgBouncer's console
+// knows, and which leaves nothing behind on a pooled backend.
+type pgSession struct {
+	config  *pgconn.Config
+	timeout time.Duration
+	conn    *pgconn.PgConn
+	logins  int
+}
+
+func newPgSession(pool *pgxpool.Config, name string, timeout time.Duration) *pgSession {
+	config := &pool.ConnConfig.Config
+	config.RuntimeParams["application_name"] = "poolgate " + name
+	return &pgSession{config: config, timeout: timeout}
+}
+
+func (s *pgSession) address() string {
+	_, address := pgconn.NetworkAddress(s.config.Host, s.config.Port)
+	return address
+}
+
+// exec returns the rows of each statement that has any to return.
+func (s *pgSession) exec(ctx context.Context, sql string) (sets [][]row, err error) {
+	if s.conn == nil || s.conn.IsClosed() {
+		login, cancel := context.WithTimeout(ctx, s.timeout)
+		defer cancel()
+		if s.conn, err = pgconn.ConnectConfig(login, s.config); err != nil {
+			return nil, err
+		}
+		s.logins++
+	}
+	ctx, cancel := context.WithTimeout(ctx, s.timeout+timeoutGrace)
+	defer cancel()
+	results := s.conn.Exec(ctx, sql)
+	for results.NextResult() {
+		result, rows := results.ResultReader(), []row{}
+		fields := result.FieldDescriptions()
+		for result.NextRow() {
+			r := make(row, len(fields))
+			for i, value := range result.Values() {
+				r[fields[i].Name] = string(value)
+			}
+			rows = append(rows, r)
+		}
+		if _, err := result.Close(); err == nil && len(fields) > 0 {
+			sets = append(sets, rows)
+		}
+	}
+	return sets, results.Close()
+}
+
+func (s *pgSession) close() {
+	if s.conn != nil {
+		ctx, cancel := context.WithTimeout(context.Background(), s.timeout)
+		defer cancel()
+		_ = s.conn.Close(ctx) // it is closed, error or not
+	}
+}
+
+type postgres struct {
+	*pgSession
+	commits float64 // our own
+}
+
+// query runs the statements as one transaction, which the settings do not outlive.
+func (p *postgres) query(ctx context.Context, statements ...string) ([][]row, error) {
+	sets, err := p.exec(ctx, fmt.Sprintf("set local statement_timeout = %d; set local search_path = pg_catalog; %s",
+		p.timeout.Milliseconds(), strings.Join(statements, ";")))
+	if err == nil && len(sets) != len(statements) {
+		err = fmt.Errorf("got %d results for %d queries", len(sets), len(statements))
+	}
+	p.commits++
+	return sets, err
+}
+
+// Columns that came with later versions are read through to_jsonb.
+const (
+	pgSelf = `select pg_backend_pid() as pid, current_setting('server_version') as version,
+		rolsuper or pg_has_role('pg_signal_backend', 'usage') as may_cancel,
+		rolsuper or exists (select from pg_roles r where r.rolname = 'pg_use_reserved_connections' and pg_has_role(r.oid, 'usage')
+			and current_setting('reserved_connections', true) <> '0') as may_use_reserved,
+		(select count(*) from pg_prepared_statements where name not like 'PGBOUNCER%') as prepared
+		from pg_roles where rolname = session_user`
+	pgTotals = `select sum(xact_commit) as commits, sum(xact_rollback) as rollbacks, sum(deadlocks) as deadlocks,
+		sum(temp_files) as spills, sum(blks_read) as reads, sum((to_jsonb(d) ->> 'sessions')::bigint) as sessions
+		from pg_stat_database d`
+	// pg_blocking_pids holds up the lock manager, so it is called for waiters only.
+	pgActivity = `with waits as (select distinct on (pid) pid, (to_jsonb(l) ->> 'waitstart')::timestamptz as since,
+			case when locktype in ('transactionid', 'tuple') then 'row'
+				when locktype = 'relation' and database = (select oid from pg_database where datname = current_database())
+					then mode || ' on ' || relation::regclass
+				else locktype end as lock
+			from pg_locks l where not granted)
+		select a.pid, usename, datname, application_name, host(client_addr) as host, client_port, backend_type, rolsuper,
+			state, query, wait_event_type, wait_event, lock,
+			case when lock is not null then array_to_string(pg_blocking_pids(a.pid), ',') end as blockers,
+			extract(epoch from backend_start) as session, extract(epoch from xact_start) as tx, extract(epoch from query_start) as statement,
+			extract(epoch from clock_timestamp() - xact_start) as in_tx,
+			extract(epoch from clock_timestamp() - coalesce(since, case state when 'active' then query_start else state_change end)) as in_state
+		from pg_stat_activity a left join waits using (pid) left join pg_roles r on r.oid = usesysid
+		where a.pid <> pg_backend_pid()`
+)
+
+var pgStates = map[string]State{
+	"active": Running, "fastpath function call": Running, "starting": Running, "idle": Idle,
+	"idle in transaction": IdleInTx, "idle in transaction (aborted)": Aborted,
+}
+
+func (p *postgres) sample(ctx context.Context) (*Server, error) {
+	sets, err := p.query(ctx, pgSelf, limitsQuery(dialect.PostgresSQL), pgTotals, pgActivity)
+	if err != nil {
+		return nil, err
+	}
+	self, totals := first(sets[0]), first(sets[2])
+	version, _, _ := strings.Cut(self["version"], " ")
+	commits := totals.float("commits") - p.commits
+	s := &Server{
+		Product: productPostgres, Version: version, Addr: p.address(), login: p.logins,
+		MayCancel: self.bool("may_cancel"), MayUseReserved: self.bool("may_use_reserved"),
+		Pooled: self.id("pid") != uint64(p.conn.PID()), Prepared: self.int("prepared"),
+		Totals: Totals{
+			Connects: totals.float("sessions"), Completed: commits, Commits: commits, Rollbacks: totals.float("rollbacks"),
+			Conflicts: totals.float("deadlocks"), Spills: totals.float("spills"), DiskReads: totals.float("reads"),
+		},
+	}
+	s.setLimits(first(sets[1]))
+	sessions := make([]*Backend, len(sets[3]))
+	for i, r := range sets[3] {
+		sessions[i] = pgBackend(r)
+	}
+	s.finish(sessions)
+	s.Connections = len(s.Backends)
+	if s.hides() {
+		s.unseen = append(s.unseen, "what other roles' sessions are doing: grant pg_monitor to this role, and keep track_activities on")
+	}
+	if totals["sessions"] == "" {
+		s.unseen = append(s.unseen, "connections that come and go between samples: PostgreSQL counts them from version 14")
+	}
+	return s, nil
+}
+
+func (s *Server) hides() bool {
+	for _, b := range s.Backends {
+		if b.State == Hidden || b.Query == "" && b.State == Locked {
+			return true
+		}
+	}
+	return false
+}
+
+func pgBackend(r row) *Backend {
+	b := &Backend{
+		ID: r.id("pid"), User: r["usename"], Database: r["datname"], Application: r["application_name"], Superuser: r.bool("rolsuper"),
+		State: cmp.Or(pgStates[r["state"]], Hidden), InState: r.seconds("in_state"), InTx: r.seconds("in_tx"),
+		blockers: r.ids("blockers"), session: r["session"], tx: r["tx"], statement: r["statement"],
+	}
+	if b.State != Hidden {
+		b.Query = r["query"]
+	}
+	if r["host"] != "" {
+		b.Client = net.JoinHostPort(r["host"], r["client_port"])
+	}
+	// The type of a hidden session is null, but only a client has a user and a database.
+	if kind := r["backend_type"]; kind != "client backend" && (kind != "" || b.User == "" || b.Database == "") {
+		b.Internal = cmp.Or(kind, "background worker")
+	}
+	switch {
+	case len(b.blockers) > 0:
+		b.State, b.Wait = Locked, r["lock"]
+	case b.State == Running && r["wait_event"] != "":
+		b.Wait = r["wait_event_type"] + ":" + r["wait_event"]
+	}
+	return b
+}
+
+// signal checks and signals in one statement, which leaves the backend
+// microseconds in which to move on.
+func (p *postgres) signal(ctx context.Context, b *Backend, how Signal) (bool, error) {
+	same := func(column, epoch string) string {
+		return fmt.Sprintf(" and coalesce(extract(epoch from %s)::text, '') = '%s'", column, notNumeric.ReplaceAllString(epoch, ""))
+	}
+	query := fmt.Sprintf("select pg_%s_backend(pid) as sent from pg_stat_activity where pid = %d", how, b.ID) +
+		same("backend_start", b.session) + same("xact_start", b.tx)
+	if how == Cancel || b.tx == "" {
+		query += same("query_start", b.statement)
+	}
+	sets, err := p.query(ctx, query)
+	if err != nil {
+		return false, err
+	}
+	return first(sets[0]).bool("sent"), nil
+}
+
+var notNumeric = regexp.MustCompile(`[^\d.]`)
+
+const (
+	pgWorkMem = `select (select setting::bigint from pg_settings where name = 'work_mem') * 1024
+			* coalesce(current_setting('hash_mem_multiplier', true)::float8, 1) as bytes,
+		has_function_privilege('pg_read_file(text, bigint, bigint, boolean)', 'execute') and pg_has_role('pg_read_server_files', 'usage') as may_read`
+	// In a container the cgroup's limit binds before the machine's memory does.
+	pgHostMemory = `select pg_read_file('/proc/meminfo', 0, 8192, true) as meminfo,
+		coalesce(pg_read_file('/sys/fs/cgroup/memory.max', 0, 64, true), pg_read_file('/sys/fs/cgroup/memory/memory.limit_in_bytes', 0, 64, true)) as cap,
+		coalesce(pg_read_file('/sys/fs/cgroup/memory.stat', 0, 8192, true), pg_read_file('/sys/fs/cgroup/memory/memory.stat', 0, 8192, true)) as stat`
+	pgProcesses = `select pg_read_file('/proc/' || pid || '/status', 0, 8192, true) as status
+		from (select pid from pg_stat_activity where backend_type = 'client backend' order by backend_start limit 32) oldest`
+)
+
+// memory needs the right to read the server's files for all but the settings.
+func (p *postgres) memory(ctx context.Context) (m Memory, err error) {
+	sets, err := p.query(ctx, pgWorkMem)
+	if err != nil {
+		return m, err
+	}
+	m.PerStatement = uint64(first(sets[0]).float("bytes"))
+	if !first(sets[0]).bool("may_read") {
+		return m, nil
+	}
+	if sets, err = p.query(ctx, pgHostMemory, pgProcesses); err != nil {
+		return m, err
+	}
+	const kB = 1024
+	host := first(sets[0])
+	m.Free = kB * sumFields(host["meminfo"], "MemAvailable:")
+	if limit := parseID(strings.TrimSpace(host["cap"])); limit > 0 {
+		m.Free = min(m.Free, max(1, limit-min(limit, sumFields(host["stat"], "anon", "rss", "shmem"))))
+	}
+	var sum, n uint64
+	for _, r := range sets[1] {
+		if private := kB * sumFields(r["status"], "RssAnon:", "VmPTE:"); private > 0 {
+			sum, n = sum+private, n+1
+		}
+	}
+	m.PerBackend = sum / max(n, 1)
+	return m, nil
+}
+
+// sumFields adds up the numbers that follow the names in a file of the kernel's.
+func sumFields(text string, names ...string) (sum uint64) {
+	words := strings.Fields(text)
+	for _, name := range names {
+		if i := slices.Index(words, name); i >= 0 && i+1 < len(words) {
+			sum += parseID(words[i+1])
+		}
+	}
+	return sum
+}

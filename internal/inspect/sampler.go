@@ -1,0 +1,262 @@
+package inspect
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/spf13/pflag"
+
+	"github.com/poolgate/poolgate/internal/adminapi"
+	"github.com/poolgate/poolgate/internal/anydb"
+	"github.com/poolgate/poolgate/internal/dialect"
+)
+
+const (
+	defaultTimeout = 2 * time.Second
+	// The server's own timeout comes this much before ours, which would cost the
+	// connection, and with it perhaps the last slot.
+	timeoutGrace = 500 * time.Millisecond
+	samplePeriod = 200 * time.Millisecond
+)
+
+// Sources says where to look. There is no default but $POOLGATE_ADMIN.
+type Sources struct {
+	DSN      string
+	Consoles []string
+	Targets  adminapi.Targets
+	Timeout  time.Duration
+}
+
+// AddFlags defines the flags that top, doctor and incident share.
+func (s *Sources) AddFlags(flags *pflag.FlagSet) {
+	flags.SortFlags = false
+	flags.StringVar(&s.DSN, "dsn", "", "connection `string` of the PostgreSQL or MySQL server, best not through a pooler")
+	flags.StringArrayVar(&s.Consoles, "pgbouncer", nil, "connection `string` of a PgBouncer, as one of its stats_users; repeat it for several")
+	flags.DurationVar(&s.Timeout, "timeout", defaultTimeout, "time for each login and query")
+	s.Targets.Timeout = defaultTimeout
+	s.Targets.AddFlags(flags)
+}
+
+// database is what differs between servers.
+type database interface {
+	sample(ctx context.Context) (*Server, error)
+	memory(ctx context.Context) (Memory, error)
+	// signal returns false if b is no longer as it was sampled.
+	signal(ctx context.Context, b *Backend, how Signal) (bool, error)
+	address() string
+	close()
+}
+
+// Sampler keeps one connection to the server and one to each PgBouncer, and logs
+// in again after losing one. It is not safe for concurrent use.
+type Sampler struct {
+	db       database
+	consoles []*pgSession
+	clients  []*adminapi.Client
+}
+
+// Open checks the sources, and connects to none yet. name is the command's, as
+// the server is to show it.
+func (s Sources) Open(ctx context.Context, name string) (*Sampler, error) {
+	timeout := cmp.Or(s.Timeout, defaultTimeout)
+	if timeout < time.Millisecond || timeout > time.Hour {
+		return nil, fmt.Errorf("--timeout is %v; want from 1ms to 1h", timeout)
+	}
+	clients, err := s.Targets.Clients(ctx)
+	if err != nil {
+		return nil, err
+	}
+	sampler := &Sampler{clients: clients}
+	for _, text := range s.Consoles {
+		if strings.TrimSpace(text) == "" {
+			return nil, errors.New("--pgbouncer is empty")
+		}
+		config, err := anydb.Parse(text)
+		if err != nil {
+			return nil, fmt.Errorf("--pgbouncer: %w", err)
+		}
+		if config.Postgres == nil {
+			return nil, errors.New("--pgbouncer wants a PostgreSQL connection string")
+		}
+		config.Postgres.ConnConfig.Database = consoleDatabase
+		sampler.consoles = append(sampler.consoles, newPgSession(config.Postgres, name, timeout))
+	}
+	if strings.TrimSpace(s.DSN) != "" {
+		switch config, err := anydb.Parse(s.DSN); {
+		case err != nil:
+			return nil, err
+		case config.MySQL != nil:
+			if sampler.db, err = newMySQL(config.MySQL, timeout); err != nil {
+				return nil, err
+			}
+		case config.Postgres.ConnConfig.Database == consoleDatabase:
+			sampler.consoles = append(sampler.consoles, newPgSession(config.Postgres, name, timeout))
+		default:
+			sampler.db = &postgres{pgSession: newPgSession(config.Postgres, name, timeout)}
+		}
+	}
+	if sampler.db == nil && len(sampler.consoles)+len(clients) == 0 {
+		return nil, errors.New("say where to look, with --dsn, --pgbouncer or --admin")
+	}
+	return sampler, nil
+}
+
+// Close closes the connections.
+func (s *Sampler) Close() {
+	if s.db != nil {
+		s.db.close()
+	}
+	for _, console := range s.consoles {
+		console.close()
+	}
+}
+
+// Sample asks every source, side by side.
+func (s *Sampler) Sample(ctx context.Context) *Snapshot { return s.sample(ctx, s.clients) }
+
+func (s *Sampler) sample(ctx context.Context, clients []*adminapi.Client) *Snapshot {
+	var (
+		asking     sync.WaitGroup
+		snap       Snapshot
+		serverErr  error
+		poolers    = make([]*Pooler, len(s.consoles))
+		poolerErrs = make([]error, len(s.consoles))
+	)
+	if s.db != nil {
+		asking.Go(func() { snap.Server, serverErr = s.db.sample(ctx) })
+	}
+	for i, console := range s.consoles {
+		asking.Go(func() { poolers[i], poolerErrs[i] = samplePooler(ctx, console) })
+	}
+	statuses := adminapi.Each(ctx, clients, (*adminapi.Client).Status)
+	asking.Wait()
+
+	silent := func(source string, err error) {
+		snap.Silent++
+		snap.Unseen = append(snap.Unseen, source+": "+strings.Join(strings.Fields(err.Error()), " "))
+	}
+	switch {
+	case s.db == nil:
+		snap.Unseen = append(snap.Unseen, "the database: no --dsn")
+	case serverErr != nil:
+		const tooManyConnections, erConCount = "53300", 1040
+		snap.TurnedAway = dialect.SQLState(serverErr) == tooManyConnections || dialect.MySQLNumber(serverErr) == erConCount
+		silent("the database at "+s.db.address(), serverErr)
+	default:
+		snap.Unseen = append(snap.Unseen, snap.Server.unseen...)
+	}
+	for i, err := range poolerErrs {
+		if err != nil {
+			silent("PgBouncer at "+s.consoles[i].address(), err)
+		} else {
+			snap.Poolers = append(snap.Poolers, poolers[i])
+		}
+	}
+	names := map[string]int{}
+	for _, r := range statuses {
+		names[r.Value.Instance]++
+	}
+	for _, r := range statuses {
+		if r.Err != nil {
+			silent("the instance at "+r.Client.Name, r.Err)
+		} else {
+			snap.Instances = append(snap.Instances, &Instance{r.Client, r.Value, names[r.Value.Instance] > 1})
+		}
+	}
+	if len(s.consoles) == 0 && snap.Server != nil && snap.Server.IsPostgres() {
+		snap.Unseen = append(snap.Unseen, "a queue in PgBouncer, if there is one: no --pgbouncer")
+	}
+	if len(s.clients) == 0 {
+		snap.Unseen = append(snap.Unseen, "the applications' own queues and call sites: no --admin")
+	}
+	tie(&snap)
+	return &snap
+}
+
+// Collect samples for about d. It asks the instances, whose totals cover the
+// time between, only at the start and the end.
+func (s *Sampler) Collect(ctx context.Context, d time.Duration) (Window, error) {
+	w := Window{s.Sample(ctx)}
+	for end := time.Now().Add(d); !w[0].Empty(); {
+		select {
+		case <-ctx.Done():
+			return nil, ctx.Err()
+		case <-time.After(samplePeriod):
+		}
+		if !time.Now().Before(end) {
+			w = append(w, s.Sample(ctx))
+			break
+		}
+		w = append(w, s.sample(ctx, nil))
+	}
+	return w, cmp.Or(ctx.Err(), w.Last().Err())
+}
+
+// Err is not nil for an empty snapshot, and says what each source answered.
+func (s *Snapshot) Err() error {
+	if !s.Empty() {
+		return nil
+	}
+	return errors.New("could not see:\n" + strings.Join(Bullets(s.Unseen), "\n"))
+}
+
+// Memory returns what the server lets our role know of its memory.
+func (s *Sampler) Memory(ctx context.Context) Memory {
+	if s.db == nil {
+		return Memory{}
+	}
+	m, _ := s.db.memory(ctx) // what could not be read is zero
+	return m
+}
+
+// ErrMovedOn means that a backend was left alone because it had changed.
+var ErrMovedOn = errors.New("it has ended or moved on to other work, and was left alone")
+
+// Signal stops the statement or the session that ref names, after checking that
+// the backend is still at it.
+func (s *Sampler) Signal(ctx context.Context, ref string, how Signal) error {
+	server, err := s.db.sample(ctx)
+	if err != nil {
+		return err
+	}
+	for _, b := range server.Backends {
+		if b.Still(ref, how) && (how == Terminate || b.Is(Running, Locked)) {
+			if sent, err := s.db.signal(ctx, b, how); sent || err != nil {
+				return err
+			}
+		}
+	}
+	return ErrMovedOn
+}
+
+// finish sorts sessions into clients and the lock tree.
+func (s *Server) finish(sessions []*Backend) {
+	s.at, s.Locks = time.Now(), lockTree(sessions)
+	redacted := map[string]string{}
+	for _, b := range sessions {
+		if _, ok := redacted[b.Query]; !ok {
+			redacted[b.Query] = redact(b.Query, s.IsPostgres())
+		}
+		b.Query, b.Digest = redacted[b.Query], digest(b.Query, s.IsPostgres())
+		if b.Internal == "" {
+			s.Backends = append(s.Backends, b)
+			if b.session != "" {
+				b.setRef()
+			}
+		}
+	}
+}
+
+// limitsQuery names the columns of the query that poolgate plan uses.
+func limitsQuery(f *dialect.Flavor) string {
+	return "with limits (max_connections, reserved, user_limit) as (" + f.ConnectionLimits() + ") select * from limits"
+}
+
+func (s *Server) setLimits(r row) {
+	s.MaxConnections, s.Reserved, s.UserLimit = r.int("max_connections"), r.int("reserved"), r.int("user_limit")
+}

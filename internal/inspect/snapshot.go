@@ -1,0 +1,224 @@
+// Package inspect samples the three places where a request can queue: poolgate
+// instances, PgBouncer and the database. It is for the command only.
+//
+// Statements are redacted as they are read. Other text comes from the servers'
+// users: print it through [Table] or adminapi.Printable.
+package inspect
+
+import (
+	"fmt"
+	"hash/crc32"
+	"time"
+
+	"github.com/poolgate/poolgate/internal/adminapi"
+)
+
+// FormatVersion is that of the commands' JSON. Later releases only add keys.
+const FormatVersion = 1
+
+// Seconds is a duration in JSON.
+type Seconds = adminapi.Seconds
+
+// Snapshot is one look at every source. A source that gave no answer is left
+// out, and named in Unseen.
+type Snapshot struct {
+	Instances []*Instance
+	Poolers   []*Pooler
+	Server    *Server
+	// TurnedAway is true if the server had no slot for our own connection.
+	TurnedAway bool
+	// Silent counts the sources that gave no answer.
+	Silent int
+	// Unseen says what could not be seen, and how to change that.
+	Unseen []string
+}
+
+// Empty reports whether nothing at all was learned.
+func (s *Snapshot) Empty() bool {
+	return s.Server == nil && len(s.Instances)+len(s.Poolers) == 0 && !s.TurnedAway
+}
+
+// Backends returns the server's client sessions, if it answered.
+func (s *Snapshot) Backends() []*Backend {
+	if s.Server == nil {
+		return nil
+	}
+	return s.Server.Backends
+}
+
+// Locks returns the server's root blockers, if it answered.
+func (s *Snapshot) Locks() []*Lock {
+	if s.Server == nil {
+		return nil
+	}
+	return s.Server.Locks
+}
+
+// Instance is a process that uses poolgate.
+type Instance struct {
+	Client *adminapi.Client
+	adminapi.Status
+
+	namesake bool
+}
+
+// Name is the instance's own name, and its address if another has that name too.
+func (i *Instance) Name() string {
+	if i.namesake {
+		return i.Instance + "@" + i.Client.Name
+	}
+	return i.Instance
+}
+
+// Server is PostgreSQL, MySQL or MariaDB.
+type Server struct {
+	Product, Version, Addr              string
+	MaxConnections, Reserved, UserLimit int
+	// Connections and Backends leave out our own.
+	Connections int
+	Backends    []*Backend
+	// Locks is the root blockers, worst first.
+	Locks  []*Lock
+	Totals Totals
+	// MayCancel and MayUseReserved are our role's rights over other roles'
+	// sessions and over the slots kept for administrators.
+	MayCancel, MayUseReserved bool
+	// Pooled is true if our connection passes through a pooler, and Prepared
+	// then counts the statements that others have left on the backend we got.
+	Pooled   bool
+	Prepared int
+
+	at     time.Time
+	login  int // totals compare only within one login
+	unseen []string
+}
+
+// IsPostgres tells PostgreSQL from MySQL and MariaDB.
+func (s *Server) IsPostgres() bool { return s.Product == productPostgres }
+
+// Slots is how many connections ordinary roles may have.
+func (s *Server) Slots() int { return s.MaxConnections - s.Reserved }
+
+// Count returns how many backends are in one of the states.
+func (s *Server) Count(states ...State) (n int) {
+	for _, b := range s.Backends {
+		if b.Is(states...) {
+			n++
+		}
+	}
+	return n
+}
+
+// Totals are a server's counters, without our own work.
+type Totals struct {
+	Connects float64
+	// Completed is commits on PostgreSQL, and statements on MySQL.
+	Completed          float64
+	Commits, Rollbacks float64
+	// Conflicts is deadlocks, and on MySQL also lock timeouts.
+	Conflicts float64
+	// Refused is connections over the limit. PostgreSQL does not count them.
+	Refused float64
+	// Spills is sorts and temporary tables that went to disk, and DiskReads
+	// pages that were not in the server's cache.
+	Spills, DiskReads float64
+}
+
+// State is what a backend is doing.
+type State string
+
+// The states of a backend.
+const (
+	Running  State = "running"
+	Locked   State = "lock wait"
+	IdleInTx State = "idle in tx"
+	Aborted  State = "aborted tx"
+	Idle     State = "idle"
+	Hidden   State = "hidden" // our role may not see it
+)
+
+// Backend is one session on the server.
+type Backend struct {
+	ID uint64 `json:"id"`
+	// Ref names the session together with its transaction and statement.
+	Ref         string `json:"ref,omitempty"`
+	User        string `json:"user"`
+	Database    string `json:"database"`
+	Application string `json:"application,omitempty"`
+	Client      string `json:"client"`
+	// Pooled is true for PgBouncer's backends. Client is then PgBouncer's own
+	// client, while it has one.
+	Pooled    bool `json:"pooled,omitempty"`
+	Superuser bool `json:"-"`
+	// Internal names the server's own kind of worker, and is empty for a client.
+	Internal string `json:"internal,omitempty"`
+
+	State State `json:"state"`
+	// Wait is the lock or event that it waits for.
+	Wait    string  `json:"wait,omitempty"`
+	InState Seconds `json:"state_seconds"`
+	InTx    Seconds `json:"transaction_seconds"`
+	// Query is the present or last statement, without its values.
+	Query  string  `json:"query"`
+	Holder *Holder `json:"holder,omitempty"`
+	// Digest is equal for statements whose text is, values included. It is zero
+	// where values are bound apart from the text.
+	Digest uint64 `json:"-"`
+
+	blockers               []uint64
+	session, tx, statement string
+}
+
+// Is reports whether the backend is in one of the states.
+func (b *Backend) Is(states ...State) bool {
+	for _, s := range states {
+		if b.State == s {
+			return true
+		}
+	}
+	return false
+}
+
+// The end of a Ref stands for the statement, and the rest for the transaction.
+const statementDigits = 6
+
+func (b *Backend) setRef() {
+	digest := func(text string) uint32 { return crc32.ChecksumIEEE([]byte(text)) & (1<<(4*statementDigits) - 1) }
+	b.Ref = fmt.Sprintf("%d@%06x%06x", b.ID, digest(b.session+"/"+b.tx), digest(b.statement))
+}
+
+// Still reports whether the backend is in the statement that ref named or, for
+// Terminate, at least in its transaction.
+func (b *Backend) Still(ref string, how Signal) bool {
+	if how == Cancel || b.tx == "" || len(ref) != len(b.Ref) {
+		return ref != "" && ref == b.Ref
+	}
+	end := len(ref) - statementDigits
+	return ref[:end] == b.Ref[:end]
+}
+
+// Holder is the lease that has a backend.
+type Holder struct {
+	Instance string `json:"instance"`
+	adminapi.Holder
+	// Probable is true if only the session's id matches, as behind NAT. Another
+	// server's session could have the same id.
+	Probable bool `json:"probable,omitempty"`
+}
+
+// Signal is a way to stop a backend.
+type Signal string
+
+// The signals.
+const (
+	Cancel    Signal = "cancel"    // stops the statement
+	Terminate Signal = "terminate" // ends the session, and rolls its transaction back
+)
+
+// Memory is in bytes. Zero means unknown.
+type Memory struct {
+	Free uint64
+	// PerBackend is what a session now takes on average, and PerStatement what
+	// its settings let one sort or join add.
+	PerBackend, PerStatement uint64
+}

@@ -1,0 +1,172 @@
+package load
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/poolgate/poolgate"
+	"github.com/poolgate/poolgate/internal/scenario"
+	"github.com/poolgate/poolgate/internal/stack"
+)
+
+const ms = time.Millisecond
+
+// fakePool answers each statement with a function.
+type fakePool struct {
+	Pool
+	answer func(context.Context, Statement) error
+}
+
+func (p fakePool) Query(ctx context.Context, st Statement) (float64, error) {
+	return 0, p.answer(ctx, st)
+}
+
+func takes(d time.Duration) func(context.Context, Statement) error {
+	return func(ctx context.Context, _ Statement) error {
+		sleep(ctx, d)
+		return ctx.Err()
+	}
+}
+
+func oneSecondOf(st scenario.Stream) scenario.Scenario {
+	st.Name = "web"
+	return scenario.Scenario{Pool: 1, Streams: []scenario.Stream{st}, Window: scenario.Span{Until: time.Second}, Tail: time.Second}
+}
+
+// replay sends s in fake time, and returns how long that took.
+func replay(t *testing.T, s scenario.Scenario, answer func(context.Context, Statement) error) (result Result, took time.Duration) {
+	t.Helper()
+	synctest.Test(t, func(t *testing.T) {
+		start := time.Now()
+		var err error
+		if result, err = Send(t.Context(), new(Database), fakePool{answer: answer}, s, Options{Seed: 1}); err != nil {
+			t.Fatal(err)
+		}
+		took = time.Since(start)
+	})
+	return result, took
+}
+
+func arrivals(s scenario.Scenario) int {
+	return slices.IndexFunc(slices.Collect(s.Arrivals(0, 1)), func(r scenario.Request) bool { return r.At >= s.Window.Until })
+}
+
+func TestArrivalsDoNotWaitForAnswers(t *testing.T) {
+	s := oneSecondOf(scenario.Stream{Rate: scenario.Steady(500.0), Deadline: time.Second})
+	r, took := replay(t, s, takes(300*ms))
+	if f := r.Figures.Total; f.Served != arrivals(s) || f.Failures()+f.Unfinished != 0 || f.P99 != 300*ms {
+		t.Errorf("got %+v; want all %d served in 300ms", f, arrivals(s))
+	}
+	if took > 1310*ms {
+		t.Errorf("the run took %v; want it to end with the window's last request", took)
+	}
+}
+
+func TestRunDoesNotWaitOutLongDeadlines(t *testing.T) {
+	r, took := replay(t, oneSecondOf(scenario.Stream{Workers: 3, Deadline: 30 * time.Second}), takes(time.Hour))
+	if f := r.Figures.Total; f.Unfinished != 3 || f.Failures() != 0 || took != time.Second {
+		t.Errorf("got %+v after %v; want 3 unfinished after 1s", f, took)
+	}
+}
+
+func TestAnswerAfterTheDeadlineIsNotServed(t *testing.T) {
+	s := oneSecondOf(scenario.Stream{Rate: scenario.Steady(50.0), Deadline: 100 * ms})
+	r, _ := replay(t, s, func(context.Context, Statement) error { time.Sleep(101 * ms); return nil })
+	if f := r.Figures.Total; f.TimedOut != arrivals(s) || f.Goodput != 0 {
+		t.Errorf("got %+v; want every request timed out", f)
+	}
+}
+
+func TestEachRetryHasItsOwnDeadline(t *testing.T) {
+	s := oneSecondOf(scenario.Stream{Rate: scenario.Steady(50.0), Deadline: 100 * ms, Retries: 2})
+	r, _ := replay(t, s, takes(time.Hour))
+	if f := r.Figures.Total; f.TimedOut != arrivals(s) || f.RefusalP50 != 300*ms {
+		t.Errorf("got %+v; want every request timed out after 300ms", f)
+	}
+}
+
+func TestCallerWhoCancelsShowsNoDeadline(t *testing.T) {
+	s := oneSecondOf(scenario.Stream{Rate: scenario.Steady(50.0), CancelAfter: 100 * ms})
+	r, _ := replay(t, s, func(ctx context.Context, st Statement) error {
+		if _, ok := ctx.Deadline(); ok {
+			t.Error("the context has a deadline")
+		}
+		return takes(time.Hour)(ctx, st)
+	})
+	if f := r.Figures.Total; f.TimedOut != arrivals(s) || f.RefusalP99 != 100*ms {
+		t.Errorf("got %+v; want every caller gone after 100ms", f)
+	}
+}
+
+func TestRequestRefusedAtItsSecondStatementIsHalfDone(t *testing.T) {
+	s := oneSecondOf(scenario.Stream{Rate: scenario.Steady(50.0), Deadline: time.Second, Statements: 6})
+	var started sync.Map
+	r, _ := replay(t, s, func(ctx context.Context, _ Statement) error {
+		if _, again := started.LoadOrStore(ctx.Done(), true); again {
+			return &poolgate.Refusal{}
+		}
+		return nil
+	})
+	if f := r.Figures.Total; f.Refused != arrivals(s) || f.HalfDone != f.Refused {
+		t.Errorf("got %+v; want every request refused half done", f)
+	}
+}
+
+func TestWorkerPausesAfterAnErrorThatIsReported(t *testing.T) {
+	broken := errors.New("broken")
+	var calls atomic.Int64
+	r, _ := replay(t, oneSecondOf(scenario.Stream{Workers: 1, Pause: 100 * ms}), func(context.Context, Statement) error {
+		calls.Add(1)
+		return broken
+	})
+	if r.Figures.Total.Errored != 10 || calls.Load() > 11 || !errors.Is(r.Err, broken) {
+		t.Errorf("got %+v and %v from %d calls; want 10 errors", r.Figures.Total, r.Err, calls.Load())
+	}
+}
+
+func TestEveryScenarioHasItsCallSites(t *testing.T) {
+	for _, s := range scenario.All() {
+		if err := checkSites(s); err != nil {
+			t.Errorf("%s: %v", s.Name, err)
+		}
+	}
+	if checkSites(oneSecondOf(scenario.Stream{Sites: 1000})) == nil {
+		t.Error("1,000 call sites were accepted")
+	}
+}
+
+// pathPool notes how the gate would tell its callers apart.
+type pathPool struct {
+	Pool
+	paths *sync.Map
+}
+
+func (p pathPool) Query(context.Context, Statement) (float64, error) {
+	p.paths.Store(stack.Resolve().Path, true)
+	return 0, poolgate.ErrOverloaded
+}
+
+func TestGateSeesOneCallerForEachCallSite(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		rate := scenario.Steady(50.0)
+		s := oneSecondOf(scenario.Stream{Workers: 2, Pause: 100 * ms})
+		s.Streams = append(s.Streams, scenario.Stream{Rate: rate, Retries: 1}, scenario.Stream{Rate: rate, Site: 1, Sites: 3})
+		pool := pathPool{paths: new(sync.Map)}
+		if _, err := Send(t.Context(), new(Database), pool, s, Options{}); err != nil {
+			t.Fatal(err)
+		}
+		paths := 0
+		for range pool.paths.Range {
+			paths++
+		}
+		if paths != 4 {
+			t.Errorf("got %d callers; want 4, with workers, arrivals and retries alike at site 0", paths)
+		}
+	})
+}

@@ -1,0 +1,298 @@
+package plan
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+	"sort"
+)
+
+// Report is the verdict on a plan. Its JSON is a stable format.
+type Report struct {
+	Version    int             `json:"version"`
+	Fits       bool            `json:"fits"`
+	Limits     []Limit         `json:"limits"`
+	Services   []ServiceReport `json:"services"`
+	Allowances int             `json:"allowances"`
+	// Proposal is nil for a plan that fits, and for one that no sizes can save.
+	Proposal *Proposal `json:"proposal,omitempty"`
+	Warnings []string  `json:"warnings,omitempty"`
+}
+
+// Limit is one bound on connections, and what the plan needs of it.
+type Limit struct {
+	// Name is "fleet", "pooler" or "database".
+	Name      string `json:"name"`
+	Needed    int    `json:"needed"`
+	Available int    `json:"available"`
+	// Why says where Available comes from.
+	Why string `json:"why"`
+}
+
+// ServiceReport is one service's part in a plan.
+type ServiceReport struct {
+	Name          string `json:"name"`
+	PeakInstances int    `json:"peak_instances"`
+	Pool          int    `json:"pool"`
+	Control       int    `json:"control"`
+	Listeners     int    `json:"listeners"`
+	// Connections is what the service can open if no fleet holds it back.
+	Connections int `json:"connections"`
+	Sizing
+}
+
+// Proposal holds changes that together make a plan fit.
+type Proposal struct {
+	// Pools has the services whose pool must shrink.
+	Pools []ProposedPool `json:"pools,omitempty"`
+	// PoolerServerConns is for each pooler instance, and zero for no change.
+	PoolerServerConns int `json:"pooler_server_conns,omitempty"`
+	// Fleet is a new budget for a plan that has one. For a plan that has none
+	// it is an alternative to shrinking the pools that it would cover.
+	Fleet *ProposedFleet `json:"fleet,omitempty"`
+}
+
+// ProposedPool is a pool size that fits.
+type ProposedPool struct {
+	Service string `json:"service"`
+	Pool    int    `json:"pool"`
+	// WithoutControl fits if no service has a control connection. It is zero
+	// where that makes no difference.
+	WithoutControl int `json:"without_control,omitempty"`
+}
+
+// ProposedFleet holds the values for a fleet.Config.
+type ProposedFleet struct {
+	Budget       int `json:"budget"`
+	MaxInstances int `json:"max_instances"`
+}
+
+// Check judges a valid plan.
+func Check(p Plan) Report {
+	r := Report{Version: Version, Fits: p.fits(), Limits: p.limits(), Allowances: p.allowances()}
+	if !r.Fits {
+		r.Proposal = p.propose()
+	}
+	for _, s := range p.Services {
+		sizing := size(s)
+		r.Services = append(r.Services, ServiceReport{s.name(), s.peak(), s.Pool, s.control(), s.Listeners, s.conns(), sizing})
+		r.Warnings = append(r.Warnings, sizing.warnings(s, r.Proposal.pool(s))...)
+	}
+	r.Warnings = append(r.Warnings, p.sharedWarnings()...)
+	return r
+}
+
+func (s Service) name() string { return cmp.Or(s.Name, "service") }
+
+// pool returns the size that s would have under the proposal, which may be nil.
+func (p *Proposal) pool(s Service) int {
+	if p != nil {
+		if i := slices.IndexFunc(p.Pools, func(pp ProposedPool) bool { return pp.Service == s.name() }); i >= 0 {
+			return p.Pools[i].Pool
+		}
+	}
+	return s.Pool
+}
+
+func (p Plan) allowances() int {
+	return p.Allowances.Migrations + p.Allowances.Monitoring + p.Allowances.Failover
+}
+
+// total adds up a count over the services that are direct, or that are not.
+func (p Plan) total(direct bool, count func(Service) int) int {
+	n := 0
+	for _, s := range p.Services {
+		if s.Direct == direct {
+			n += count(s)
+		}
+	}
+	return n
+}
+
+// floors is what a fleet reserves whatever the demand.
+func (p Plan) floors() int {
+	floor := 1
+	if p.Fleet != nil {
+		floor = max(1, p.Fleet.Floor)
+	}
+	return p.total(false, func(s Service) int { return s.peak() * (floor + 1 + s.Listeners) })
+}
+
+func (p Plan) limits() []Limit {
+	var limits []Limit
+	shared := p.total(false, Service.conns)
+	if p.Fleet != nil {
+		limits = append(limits, Limit{"fleet", p.floors(), p.Fleet.Budget, "its budget, against floors, control connections and listeners"})
+		shared = min(shared, p.Fleet.Budget)
+	}
+	shared += p.allowances()
+	if pooler := p.Pooler; pooler != nil {
+		instances := max(1, pooler.Instances)
+		each, what := pooler.MaxClients, "clients"
+		if pooler.mode() == "session" && pooler.ServerConns < each {
+			each, what = pooler.ServerConns, "server connections, in session mode"
+		}
+		limits = append(limits, Limit{"pooler", shared, instances * each, fmt.Sprintf("%d x %d %s", instances, each, what)})
+		shared = instances * pooler.ServerConns
+	}
+	db := p.Database
+	server := Limit{
+		"database", shared + p.total(true, Service.conns) + db.Direct, db.MaxConnections - db.Reserved,
+		fmt.Sprintf("max_connections %d less %d reserved", db.MaxConnections, db.Reserved),
+	}
+	// Other clients are taken to be other users.
+	if db.UserLimit > 0 && db.UserLimit+db.Direct < server.Available {
+		server.Needed, server.Available, server.Why = server.Needed-db.Direct, db.UserLimit, "the user's or the database's own limit"
+	}
+	return append(limits, server)
+}
+
+func (p Plan) fits() bool {
+	return !slices.ContainsFunc(p.limits(), func(l Limit) bool { return l.Needed > l.Available })
+}
+
+// slack returns what is left of a limit, which is negative if it is exceeded.
+func (p Plan) slack(name string) int {
+	limits := p.limits()
+	l := limits[slices.IndexFunc(limits, func(l Limit) bool { return l.Name == name })]
+	return l.Available - l.Needed
+}
+
+// sharedLimit names the limit that the services which are not direct count against.
+func (p Plan) sharedLimit() string {
+	if p.Pooler != nil {
+		return "pooler"
+	}
+	return "database"
+}
+
+func (p Plan) propose() *Proposal {
+	fitted, ok := p.fitted()
+	if !ok {
+		return nil
+	}
+	bare := p.clone()
+	for i := range bare.Services {
+		bare.Services[i].Control = new(false)
+	}
+	bare, _ = bare.fitted()
+
+	proposal := &Proposal{}
+	for i, s := range fitted.Services {
+		if s.Pool == p.Services[i].Pool {
+			continue
+		}
+		pool := ProposedPool{Service: s.name(), Pool: s.Pool}
+		if p.Fleet == nil && bare.Services[i].Pool > s.Pool {
+			pool.WithoutControl = bare.Services[i].Pool
+		}
+		proposal.Pools = append(proposal.Pools, pool)
+	}
+	if p.Pooler != nil && fitted.Pooler.ServerConns != p.Pooler.ServerConns {
+		proposal.PoolerServerConns = fitted.Pooler.ServerConns
+	}
+	fleet := &ProposedFleet{MaxInstances: p.total(false, Service.peak)}
+	switch shared := fitted.total(false, Service.conns); {
+	case p.Fleet != nil && fitted.Fleet.Budget != p.Fleet.Budget:
+		fleet.Budget, proposal.Fleet = fitted.Fleet.Budget, fleet
+	case p.Fleet == nil && shared < p.total(false, Service.conns):
+		if fleet.Budget = shared + fitted.slack(p.sharedLimit()); fleet.Budget >= p.floors() {
+			proposal.Fleet = fleet
+		}
+	}
+	return proposal
+}
+
+func (p Plan) clone() Plan {
+	p.Services = slices.Clone(p.Services)
+	if p.Pooler != nil {
+		p.Pooler = new(*p.Pooler)
+	}
+	if p.Fleet != nil {
+		p.Fleet = new(*p.Fleet)
+	}
+	return p
+}
+
+// fitted shrinks what counts against the database, and then what counts against the pooler.
+func (p Plan) fitted() (Plan, bool) {
+	p = p.clone()
+	var atServer, atPooler []setting
+	shared := &atServer
+	if p.Pooler != nil {
+		atServer = append(atServer, setting{&p.Pooler.ServerConns, 1, max(1, p.Pooler.Instances)})
+		shared = &atPooler
+	}
+	if p.Fleet != nil {
+		p.Fleet.Budget = max(p.Fleet.Budget, p.floors())
+		if !p.fits() {
+			p.Fleet.Budget = max(p.floors(), min(p.Fleet.Budget, p.total(false, Service.conns)))
+		}
+		*shared = append(*shared, setting{&p.Fleet.Budget, p.floors(), 1})
+	}
+	for i := range p.Services {
+		s := &p.Services[i]
+		if pool := (setting{&s.Pool, 1, s.peak()}); s.Direct {
+			atServer = append(atServer, pool)
+		} else if p.Fleet == nil {
+			*shared = append(*shared, pool)
+		}
+	}
+	shrink(atServer, -p.slack("database"))
+	if p.Pooler != nil {
+		shrink(atPooler, -p.slack("pooler"))
+	}
+	return p, p.fits()
+}
+
+// setting is a setting that a proposal may lower, and how many connections each
+// unit of it costs.
+type setting struct {
+	value       *int
+	least, cost int
+}
+
+// shrink saves excess connections if it can, lowering the settings in proportion.
+func shrink(settings []setting, excess int) {
+	if excess <= 0 {
+		return
+	}
+	const whole = maxCount
+	at := func(s setting, part int) int { return max(s.least, *s.value*part/whole) }
+	saved := func(part int) int {
+		n := 0
+		for _, s := range settings {
+			n += (*s.value - at(s, part)) * s.cost
+		}
+		return n
+	}
+	part := max(0, sort.Search(whole, func(part int) bool { return saved(part) < excess })-1)
+	spare := max(0, saved(part)-excess)
+	for _, s := range settings {
+		// What rounding down has left over goes back to those who can use it.
+		back := min(*s.value-at(s, part), spare/s.cost)
+		*s.value, spare = at(s, part)+back, spare-back*s.cost
+	}
+}
+
+// sharedWarnings compares the work of all services with what they share.
+func (p Plan) sharedWarnings() []string {
+	var busy float64
+	for _, s := range p.Services {
+		if !s.Direct {
+			busy += s.Rate * s.Hold.Seconds()
+		}
+	}
+	var warnings []string
+	if p.Pooler != nil {
+		if conns := max(1, p.Pooler.Instances) * p.Pooler.ServerConns; busy >= float64(conns) {
+			warnings = append(warnings, fmt.Sprintf("the rates keep %.0f connections busy, and the pooler has %d to the server", busy, conns))
+		}
+	}
+	if p.Fleet != nil && busy > 0 {
+		if conns := p.Fleet.Budget - p.total(false, func(s Service) int { return s.peak() * s.outside() }); busy >= float64(conns) {
+			warnings = append(warnings, fmt.Sprintf("the rates keep %.0f connections busy, and the fleet's budget leaves %d for work", busy, max(0, conns)))
+		}
+	}
+	return warnings
+}

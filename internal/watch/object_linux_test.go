@@ -1,0 +1,33 @@
+package watch
+
+import (
+	"crypto/sha256"
+	"encoding/binary"
+	"os"
+	"testing"
+)
+
+// CgroupMount is for the tests that make a cgroup.
+var CgroupMount = cgroupMount
+
+func TestCommittedObjectIsBuiltFromTheSources(t *testing.T) {
+	hash := sha256.New()
+	for _, name := range []string{"bpf/kernel.h", "bpf/watch.c"} {
+		source, err := os.ReadFile(name)
+		if err != nil {
+			t.Fatal(err)
+		}
+		hash.Write(source)
+	}
+	spec, err := configure(Config{}, 0)
+	if err != nil {
+		t.Fatal(err)
+	}
+	var sum uint64
+	if err := spec.Variables["source_sum"].Get(&sum); err != nil {
+		t.Fatal(err)
+	}
+	if sum != binary.BigEndian.Uint64(hash.Sum(nil)) {
+		t.Error("bpf/watch.o is stale: run go generate ./internal/watch")
+	}
+}

@@ -1,0 +1,3 @@
+module github.com/poolgate/poolgate
+
+go 1.26.0
