@@ -1,0 +1,108 @@
+package main
+
+import (
+	"errors"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/poolgate/poolgate/internal/load"
+	"github.com/poolgate/poolgate/internal/scenario"
+	"github.com/poolgate/poolgate/internal/server"
+	"github.com/poolgate/poolgate/internal/testdb"
+)
+
+// The shared run starts this binary as its processes.
+func TestMain(m *testing.M) {
+	if len(os.Args) == 2 && os.Args[1] == "process" {
+		main()
+		return
+	}
+	m.Run()
+}
+
+func bench(t *testing.T, args ...string) (string, error) {
+	t.Helper()
+	var out strings.Builder
+	cmd := command()
+	cmd.SetArgs(args)
+	cmd.SetOut(&out)
+	err := cmd.ExecuteContext(t.Context())
+	if errors.As(err, new(*server.NotInstalledError)) {
+		testdb.Missing(t, err)
+	}
+	return out.String(), err
+}
+
+func recorded(t *testing.T, args ...string) results {
+	t.Helper()
+	file := filepath.Join(t.TempDir(), "results.jsonl")
+	if out, err := bench(t, append(args, "--out", file)...); err != nil {
+		t.Fatalf("%v after\n%s", err, out)
+	}
+	all, err := readResults(file)
+	if err != nil {
+		t.Fatal(err)
+	}
+	return all
+}
+
+func TestLimitersServeSomeAndRefuseSome(t *testing.T) {
+	t.Parallel()
+	db, err := openPostgres(t.Context(), testdb.Postgres(t).DSN())
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer db.Close()
+	// More workers than the longest backlog, with labels of both kinds.
+	stream := scenario.Stream{Workers: 60, Pause: 50 * time.Millisecond, Hold: scenario.Steady(100 * time.Millisecond), Deadline: time.Minute}
+	s := scenario.Scenario{Pool: 2, Window: scenario.Span{Until: 600 * time.Millisecond}, Streams: []scenario.Stream{stream, stream}}
+	s.Streams[0].Class, s.Streams[1].Class, s.Streams[0].Tenant, s.Streams[1].Tenant = "critical", "batch", "a", "b"
+	s.Streams[0].Name, s.Streams[1].Name, s.Tail = "a", "b", time.Minute
+	limiters, err := pickContenders([]string{"semaphores", "adaptive"}, postgres)
+	if err != nil {
+		t.Fatal(err)
+	}
+	for _, c := range limiters {
+		r, err := load.Run(t.Context(), db, c.Contender, s, load.Options{})
+		if f := r.Figures.Total; err != nil || f.Served == 0 || f.Refused == 0 || f.Errored > 0 {
+			t.Errorf("%s: got %+v, %v, %v", c.Name, f, r.Err, err)
+		}
+	}
+}
+
+func TestMeasurementResumesWhereItStopped(t *testing.T) {
+	t.Parallel()
+	file := filepath.Join(t.TempDir(), "results.jsonl")
+	args := []string{"run", "-s", "workers", "-c", "poolgate", "--time", "0.05", "--pool", "0.2", "--budget", "1ms", "--out", file}
+	if out, err := bench(t, args...); !errors.Is(err, errMore) {
+		t.Fatalf("got %v after\n%s", err, out)
+	}
+	for range 2 {
+		if out, err := bench(t, args...); err != nil {
+			t.Fatalf("got %v after\n%s", err, out)
+		}
+	}
+	if all, err := readResults(file); err != nil || len(all) != 2 || all[0].Run.Contender == all[1].Run.Contender {
+		t.Errorf("got %+v, %v; want one run of each handle", all, err)
+	}
+}
+
+func TestCostPairsItsSlices(t *testing.T) {
+	t.Parallel()
+	all := recorded(t, "cost", "-c", "poolgate-db", "--callers", "2", "--pairs", "3")
+	if c := all[0].Cost; len(c.Plain) != 3 || len(c.Gated) != 3 || c.Failures != 0 {
+		t.Errorf("got %+v", c)
+	}
+}
+
+func TestTenProcessesShareThePgBouncersBackends(t *testing.T) {
+	t.Parallel()
+	r := recorded(t, "shared", "--load", "workers", "--length", "3s")[0].Shared
+	// Twenty backends cannot finish many more than 1,000 holds of 20 ms a second.
+	if f := r.figures(); len(r.Gated) != 5 || len(r.Plain) != 5 || f.gated == 0 || f.plain == 0 || f.gated+f.plain > 1500 {
+		t.Errorf("got %+v", r)
+	}
+}

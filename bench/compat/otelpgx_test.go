@@ -1,0 +1,84 @@
+package compat
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"testing"
+	"time"
+
+	"github.com/exaring/otelpgx"
+	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgxpool"
+	"go.opentelemetry.io/otel/codes"
+	"go.opentelemetry.io/otel/sdk/trace"
+	"go.opentelemetry.io/otel/sdk/trace/tracetest"
+
+	"github.com/poolgate/poolgate"
+	"github.com/poolgate/poolgate/internal/testdb"
+	"github.com/poolgate/poolgate/pgxgate"
+)
+
+// spansOf runs one request on the pool that open makes, and returns its spans
+// with their parents and whether they failed.
+func spansOf(t *testing.T, open func(*pgxpool.Config) *pgxpool.Pool) []string {
+	db := testdb.Postgres(t)
+	db.Exec(t, "create table t (n int)")
+	recorder := tracetest.NewSpanRecorder()
+	provider := trace.NewTracerProvider(trace.WithSpanProcessor(recorder))
+	config, err := pgxpool.ParseConfig(db.DSN() + "&pool_max_conns=1")
+	must(t, err)
+	config.ConnConfig.Tracer = otelpgx.NewTracer(otelpgx.WithTracerProvider(provider))
+	pool := open(config)
+	defer pool.Close()
+
+	ctx, request := provider.Tracer("test").Start(t.Context(), "request")
+	must(t, pool.QueryRow(ctx, "select $1::int", 1).Scan(new(int)))
+	must(t, pgx.BeginFunc(ctx, pool, func(tx pgx.Tx) error {
+		var batch pgx.Batch
+		batch.Queue("insert into t values (1)")
+		_, copyErr := tx.CopyFrom(ctx, pgx.Identifier{"t"}, []string{"n"}, pgx.CopyFromRows([][]any{{2}}))
+		return errors.Join(copyErr, tx.SendBatch(ctx, &batch).Close())
+	}))
+	_, err = pool.Exec(ctx, "select 1 / 0")
+	describe(t, err)
+	held, err := pool.Acquire(ctx)
+	must(t, err)
+	hasty, cancel := context.WithTimeout(ctx, 50*time.Millisecond)
+	defer cancel()
+	describe(t, pool.Ping(hasty))
+	held.Release()
+	request.End()
+
+	ended := recorder.Ended()
+	if len(ended) != len(recorder.Started()) {
+		t.Errorf("%d spans started and %d ended", len(recorder.Started()), len(ended))
+	}
+	var spans []string
+	for _, span := range ended {
+		parent := "none"
+		if i := slices.IndexFunc(ended, func(p trace.ReadOnlySpan) bool { return p.SpanContext().Equal(span.Parent()) }); i >= 0 {
+			parent = ended[i].Name()
+		}
+		spans = append(spans, fmt.Sprintf("%s in %s, failed %v\n", span.Name(), parent, span.Status().Code == codes.Error))
+	}
+	return spans
+}
+
+func TestChainedTracerSeesWhatItSeesOnAPlainPool(t *testing.T) {
+	t.Parallel()
+	want := spansOf(t, func(config *pgxpool.Config) *pgxpool.Pool {
+		pool, err := pgxpool.NewWithConfig(t.Context(), config)
+		must(t, err)
+		return pool
+	})
+	got := spansOf(t, func(config *pgxpool.Config) *pgxpool.Pool {
+		pool, err := pgxgate.New(t.Context(), config, poolgate.Config{})
+		must(t, err)
+		return pool.Pgx()
+	})
+	if len(want) < 10 || !slices.Equal(got, want) {
+		t.Errorf("gated:\n%s\nplain:\n%s", got, want)
+	}
+}

@@ -1,0 +1,118 @@
+package compat
+
+import (
+	"context"
+	"database/sql"
+	"errors"
+	"fmt"
+	"strings"
+	"testing"
+
+	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgconn"
+
+	"github.com/poolgate/poolgate"
+	"github.com/poolgate/poolgate/internal/handletest"
+)
+
+// The types in this file have the shape of sqlc's output: queries on a narrow
+// interface that both a pool and a transaction satisfy.
+
+type pgxQueries struct {
+	db interface {
+		Exec(context.Context, string, ...any) (pgconn.CommandTag, error)
+		QueryRow(context.Context, string, ...any) pgx.Row
+		CopyFrom(context.Context, pgx.Identifier, []string, pgx.CopyFromSource) (int64, error)
+		SendBatch(context.Context, *pgx.Batch) pgx.BatchResults
+	}
+}
+
+func (q pgxQueries) loadStock(ctx context.Context, n int) (int64, error) {
+	return q.db.CopyFrom(ctx, pgx.Identifier{"stock"}, []string{"id", "units"}, pgx.CopyFromSlice(n, func(i int) ([]any, error) { return []any{i, 100}, nil }))
+}
+
+func (q pgxQueries) takeOneOfEach(ctx context.Context, ids ...int) error {
+	var batch pgx.Batch
+	for _, id := range ids {
+		batch.Queue("-- name: TakeOne :batchexec\nupdate stock set units = units - 1 where id = $1", id)
+	}
+	return q.db.SendBatch(ctx, &batch).Close()
+}
+
+func (q pgxQueries) units(ctx context.Context, ids ...int) (n int, err error) {
+	err = q.db.QueryRow(ctx, "-- name: Units :one\nselect sum(units) from stock where id = any($1)", ids).Scan(&n)
+	return n, err
+}
+
+func TestSqlcOnPgx(t *testing.T) {
+	t.Parallel()
+	db, dsn := handletest.Pgx.NewDB(t)
+	db.Exec(t, "create table stock (id int primary key, units int check (units >= 0))")
+	h, ctx := handletest.Pgx.Open(t, dsn, poolgate.Config{MaxConns: 3}), t.Context()
+	q := pgxQueries{h.Pgx}
+	if n, err := q.loadStock(ctx, 1000); n != 1000 {
+		t.Fatalf("copied %d rows: %v", n, err)
+	}
+	concurrently(t, func() error {
+		return pgx.BeginFunc(ctx, h.Pgx, func(tx pgx.Tx) error { return pgxQueries{tx}.takeOneOfEach(ctx, 1, 2) })
+	})
+	if pgErr, ok := errors.AsType[*pgconn.PgError](q.takeOneOfEach(ctx, make([]int, 101)...)); !ok || pgErr.Code != "23514" {
+		t.Errorf("got %v; want the server's own error", pgErr)
+	}
+	if n, err := q.units(ctx, 0, 1, 2); n != 220 {
+		t.Errorf("%d units, %v; want 220", n, err)
+	}
+	awaitQuiet(t, h.Gate)
+	var names []string
+	for _, op := range h.Gate.Stats().Operations {
+		names = append(names, op.Name)
+	}
+	for _, method := range []string{"loadStock", "takeOneOfEach", "units"} {
+		if !strings.Contains(fmt.Sprint(names), "pgxQueries."+method) {
+			t.Errorf("operations %q; want one named for %s", names, method)
+		}
+	}
+}
+
+// preparedQueries is the form with emit_prepared_queries.
+type preparedQueries struct {
+	tx      *sql.Tx
+	takeOne *sql.Stmt
+}
+
+func (q preparedQueries) take(ctx context.Context, id int) error {
+	stmt := q.takeOne
+	if q.tx != nil {
+		stmt = q.tx.StmtContext(ctx, stmt)
+	}
+	_, err := stmt.ExecContext(ctx, id)
+	return err
+}
+
+func TestSqlcWithPreparedQueries(t *testing.T) {
+	handletest.Each(t, sqlServers, func(t *testing.T, k handletest.Kind) {
+		sameAsPlain(t, k, func(db *sql.DB) []string {
+			ctx := t.Context()
+			for _, statement := range []string{"create table stock (id int primary key, units int)", "insert into stock values (1, 100)"} {
+				_, err := db.Exec(statement)
+				must(t, err)
+			}
+			_, misspelt := db.PrepareContext(ctx, "update stok set units = 0")
+			takeOne, err := db.PrepareContext(ctx, k.Bind("-- name: TakeOne :exec\nupdate stock set units = units - 1 where id = ?"))
+			must(t, err)
+			concurrently(t, func() error {
+				tx, err := db.BeginTx(ctx, nil)
+				if err != nil {
+					return err
+				}
+				return errors.Join(preparedQueries{tx, takeOne}.take(ctx, 1), tx.Rollback(), preparedQueries{nil, takeOne}.take(ctx, 1))
+			})
+			must(t, takeOne.Close())
+			var units int
+			if must(t, db.QueryRow("select units from stock").Scan(&units)); units != 60 {
+				t.Errorf("%d units; want 60", units)
+			}
+			return []string{fmt.Sprintf("%T", misspelt), describe(t, preparedQueries{nil, takeOne}.take(ctx, 1))}
+		})
+	})
+}

@@ -1,0 +1,64 @@
+package etcd_test
+
+import (
+	"errors"
+	"testing"
+
+	clientv3 "go.etcd.io/etcd/client/v3"
+
+	"github.com/poolgate/poolgate/contrib/etcd"
+	"github.com/poolgate/poolgate/fleet"
+	"github.com/poolgate/poolgate/fleet/storetest"
+	"github.com/poolgate/poolgate/internal/fleettest"
+	"github.com/poolgate/poolgate/internal/server"
+	"github.com/poolgate/poolgate/internal/testdb"
+)
+
+func connect(addr string) (*clientv3.Client, error) {
+	return clientv3.New(clientv3.Config{Endpoints: []string{addr}, DialOptions: etcd.DialOptions()})
+}
+
+func TestMain(m *testing.M) {
+	fleettest.Main(m, func(addr string) (fleet.Store, error) {
+		client, err := connect(addr)
+		return etcd.New(client, "/poolgate/"), err
+	})
+}
+
+func must(t *testing.T, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+func start(t *testing.T) fleettest.Server {
+	srv, err := server.StartEtcd(t.Context())
+	if _, missing := errors.AsType[*server.NotInstalledError](err); missing {
+		testdb.Missing(t, err)
+	}
+	must(t, err)
+	t.Cleanup(func() { must(t, srv.Close()) })
+	client, err := connect(srv.Addr)
+	must(t, err)
+	t.Cleanup(func() { must(t, client.Close()) })
+	store := etcd.New(client, "/poolgate/")
+	return fleettest.Server{Addr: srv.Addr, Control: srv, Store: store, Fork: func() fleettest.Server {
+		// Like a cluster that is restored from a snapshot.
+		restored := start(t)
+		records, err := store.List(t.Context(), "")
+		must(t, err)
+		must(t, restored.Store.Put(t.Context(), records...))
+		return restored
+	}}
+}
+
+func TestStoreConforms(t *testing.T) {
+	t.Parallel()
+	storetest.Run(t, start(t).Store)
+}
+
+func TestProcessesStayWithinTheBudget(t *testing.T) {
+	t.Parallel()
+	fleettest.Run(t, new(start(t)))
+}

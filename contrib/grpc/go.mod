@@ -1,0 +1,18 @@
+module github.com/poolgate/poolgate/contrib/grpc
+
+go 1.26.0
+
+require (
+	github.com/poolgate/poolgate v0.0.0-20270102073200-db13d1ab5e55
+	google.golang.org/genproto/googleapis/rpc v0.0.0-20260817212433-ac3dfec99bb1
+	google.golang.org/grpc v1.85.0
+	google.golang.org/protobuf v1.36.12
+)
+
+require (
+	golang.org/x/net v0.60.0 // indirect
+	golang.org/x/sys v0.51.0 // indirect
+	golang.org/x/text v0.45.0 // indirect
+)
+
+replace github.com/poolgate/poolgate => ../..

@@ -1,0 +1,94 @@
+// Package promgate exports a gate's metrics to Prometheus. They are read from
+// a snapshot at each scrape, which uses no connection.
+//
+// Alert rules are in alerts.yml beside this package, and a Grafana dashboard in
+// dashboard.json.
+package promgate
+
+import (
+	"cmp"
+	"net/http"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/promhttp"
+
+	"github.com/poolgate/poolgate"
+	"github.com/poolgate/poolgate/config"
+	"github.com/poolgate/poolgate/internal/metrics"
+)
+
+// Options adjusts a [Collector]. The zero value is ready to use.
+type Options struct {
+	// Pool is the label "pool", which tells the gates of one process apart.
+	// Empty means "default".
+	Pool string
+	// Manager adds the phase, the overrides and the config's version.
+	Manager *config.Manager
+	// MaxOperations is how many operations get series of their own; the rest are
+	// "other". Zero means 50, and a negative number none.
+	MaxOperations int
+}
+
+// Collector is a prometheus.Collector of the poolgate_* metrics.
+type Collector struct {
+	reader   *metrics.Reader
+	descs    map[*metrics.Family]*prometheus.Desc
+	requests *prometheus.HistogramVec
+}
+
+// NewCollector returns a collector for gate.
+func NewCollector(gate *poolgate.Gate, options Options) *Collector {
+	labels := prometheus.Labels{"pool": cmp.Or(options.Pool, "default")}
+	c := &Collector{
+		reader: metrics.NewReader(gate, options.Manager, options.MaxOperations),
+		descs:  map[*metrics.Family]*prometheus.Desc{},
+		requests: prometheus.NewHistogramVec(prometheus.HistogramOpts{
+			Name: "poolgate_request_seconds", Help: "Time to answer an HTTP request.", ConstLabels: labels, Buckets: metrics.Bounds,
+		}, []string{"code"}),
+	}
+	for _, f := range metrics.Families {
+		name := "poolgate_" + f.Name
+		if f.Seconds {
+			name += "_seconds"
+		}
+		if f.Kind == metrics.Counter {
+			name += "_total"
+		}
+		c.descs[f] = prometheus.NewDesc(name, f.Help, f.Labels, labels)
+	}
+	return c
+}
+
+// Instrument records the time of each request to next, which the gate cannot
+// see. Put it outside httpgate's middleware, so that refusals count too.
+func (c *Collector) Instrument(next http.Handler) http.Handler {
+	return promhttp.InstrumentHandlerDuration(c.requests, next)
+}
+
+// Describe implements prometheus.Collector.
+func (c *Collector) Describe(out chan<- *prometheus.Desc) {
+	for _, desc := range c.descs {
+		out <- desc
+	}
+	c.requests.Describe(out)
+}
+
+// Collect implements prometheus.Collector.
+func (c *Collector) Collect(out chan<- prometheus.Metric) {
+	for _, s := range c.reader.Read().Samples {
+		desc := c.descs[s.Family]
+		switch s.Kind {
+		case metrics.Gauge:
+			out <- prometheus.MustNewConstMetric(desc, prometheus.GaugeValue, s.Value, s.Labels...)
+		case metrics.Counter:
+			out <- prometheus.MustNewConstMetric(desc, prometheus.CounterValue, s.Value, s.Labels...)
+		case metrics.Histogram:
+			buckets := make(map[float64]uint64, len(metrics.Bounds))
+			for i, n := range metrics.Cumulative(s.Times) {
+				buckets[metrics.Bounds[i]] = n
+			}
+			out <- prometheus.MustNewConstHistogram(desc, s.Times.Count, s.Times.Sum.Seconds(), buckets, s.Labels...)
+		}
+	}
+	c.requests.Collect(out)
+}

@@ -1,0 +1,60 @@
+package main
+
+import (
+	"crypto/rand"
+	"fmt"
+	"net"
+	"net/http"
+	"os"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/promhttp"
+
+	"github.com/poolgate/poolgate/admin"
+	"github.com/poolgate/poolgate/config"
+	promgate "github.com/poolgate/poolgate/contrib/prometheus"
+	"github.com/poolgate/poolgate/example/wallet"
+)
+
+// operations is what an engineer on call needs of the service.
+type operations struct {
+	// api is the service's handler, timed.
+	api   http.Handler
+	link  string
+	close func()
+}
+
+// operate loads the config file, and serves the admin page and the metrics on
+// a listener of their own, which the service's overload does not reach.
+func operate(service *wallet.Service, file string, listener net.Listener) (*operations, error) {
+	link := fmt.Sprintf("http://%s/poolgate/", listener.Addr())
+	token := os.Getenv("POOLGATE_TOKEN")
+	if token == "" { // one for this run, printed for whoever started it
+		token = rand.Text()
+		link += "#token=" + token
+	}
+	manager, err := config.Manage(service.Gate, config.Options{File: file})
+	if err != nil {
+		return nil, err
+	}
+	page, err := admin.New(manager, admin.Options{Token: token})
+	if err != nil {
+		manager.Close()
+		return nil, err
+	}
+	collector := promgate.NewCollector(service.Gate, promgate.Options{Manager: manager})
+	registry := prometheus.NewRegistry()
+	registry.MustRegister(collector, promgate.NewPgxPoolCollector(service.Gate, nil))
+
+	mux := http.NewServeMux()
+	mux.Handle("/poolgate/", page)
+	mux.Handle("GET /metrics", promhttp.HandlerFor(registry, promhttp.HandlerOpts{}))
+	server := &http.Server{Handler: mux, ReadTimeout: 10 * time.Second}
+	go func() { _ = server.Serve(listener) }() // it ends with Close
+	return &operations{api: collector.Instrument(service.HTTP), link: link, close: func() {
+		server.Close()
+		page.Close()
+		manager.Close()
+	}}, nil
+}
