@@ -9,7 +9,6 @@ import (
 	"fmt"
 	"io"
 	"regexp"
-	"runtime/debug"
 	"strconv"
 	"strings"
 
@@ -31,15 +30,7 @@ type exitCoder interface {
 // Run runs the command with the arguments after its name, and returns the exit
 // code. An error with an empty message sets the code and prints nothing.
 func Run(ctx context.Context, args []string, stdin io.Reader, stdout, stderr io.Writer) int {
-	root := &cobra.Command{
-		Use:           "poolgate",
-		Short:         "Keep a service useful when its database pool is full",
-		Example:       "  poolgate drill    see a plain pool and a gated one under overload",
-		Version:       version(),
-		SilenceErrors: true,
-		SilenceUsage:  true,
-	}
-	root.AddCommand(commands()...)
+	root := Command()
 	// Cobra reads os.Args if it is given nil.
 	root.SetArgs(append([]string{}, args...))
 	root.SetIn(stdin)
@@ -83,11 +74,4 @@ func withoutSecrets(message string, args []string) string {
 		}
 	}
 	return message
-}
-
-func version() string {
-	if info, ok := debug.ReadBuildInfo(); ok && info.Main.Version != "" {
-		return info.Main.Version
-	}
-	return "(devel)"
 }

@@ -1,6 +1,7 @@
 package cli
 
 import (
+	"runtime"
 	"strings"
 	"testing"
 )
@@ -9,6 +10,16 @@ func TestNoArgumentsPrintsTheHelp(t *testing.T) {
 	var out strings.Builder
 	if code := Run(t.Context(), nil, nil, &out, &out); code != 0 || !strings.Contains(out.String(), "poolgate drill") {
 		t.Errorf("exit %d:\n%s", code, &out)
+	}
+}
+
+func TestVersionNamesTheBuild(t *testing.T) {
+	for _, arg := range []string{"version", "--version"} {
+		var out, errOut strings.Builder
+		code := Run(t.Context(), []string{arg}, nil, &out, &errOut)
+		if want := "poolgate (devel) " + runtime.Version(); code != 0 || !strings.HasPrefix(out.String(), want) {
+			t.Errorf("%s: exit %d with %q and %q; want %q", arg, code, &out, &errOut, want)
+		}
 	}
 }
 

@@ -13,7 +13,7 @@ import (
 
 func (f *flags) addServe(cmd *cobra.Command) {
 	cmd.Flags().BoolVar(&f.serve, "serve", false, "show the admin page of a gated pool under load, until Ctrl-C")
-	cmd.Flags().StringVar(&f.listen, "listen", "127.0.0.1:0", "with --serve, the `address` of the page (port 0 picks a free one)")
+	cmd.Flags().StringVar(&f.listen, "listen", "127.0.0.1:0", "with --serve, the `address` of the page; port 0 picks a free one")
 	// Load with no end goes only to a throwaway database.
 	for _, other := range []string{"dsn", "json", "html"} {
 		cmd.MarkFlagsMutuallyExclusive("serve", other)
