@@ -30,8 +30,8 @@ const (
 	Full            // may also change the policy
 )
 
-// Options says who may use a [Handler]. It needs a token or an authorizer.
-type Options struct {
+// Config says who may use a [Handler]. It needs a token or an authorizer.
+type Config struct {
 	// Token gives [Full] access and ReadToken [ReadOnly] access, to a caller that
 	// sends "Authorization: Bearer" and the token. Each has at least 16
 	// characters, or is empty to be unused.
@@ -48,28 +48,28 @@ const shortestToken = 16
 // Handler is an http.Handler for one gate.
 type Handler struct {
 	manager     *config.Manager
-	options     Options
+	cfg         Config
 	crossOrigin http.CrossOriginProtection
 	sampler     *sampler
 }
 
 // New returns a handler for the gate that m manages. From now until Close it
 // samples the gate once a second, so that the page opens on five minutes of history.
-func New(m *config.Manager, options Options) (*Handler, error) {
+func New(m *config.Manager, cfg Config) (*Handler, error) {
 	// A token read from a file often ends in a newline.
-	options.Token, options.ReadToken = strings.TrimSpace(options.Token), strings.TrimSpace(options.ReadToken)
+	cfg.Token, cfg.ReadToken = strings.TrimSpace(cfg.Token), strings.TrimSpace(cfg.ReadToken)
 	short := func(token string) bool { return token != "" && len(token) < shortestToken }
 	switch {
-	case options.Token == "" && options.ReadToken == "" && options.Authorize == nil:
-		return nil, errors.New("admin: Options has no Token, ReadToken or Authorize, so nobody could use the handler")
-	case short(options.Token) || short(options.ReadToken):
+	case cfg.Token == "" && cfg.ReadToken == "" && cfg.Authorize == nil:
+		return nil, errors.New("admin: Config has no Token, ReadToken or Authorize, so nobody could use the handler")
+	case short(cfg.Token) || short(cfg.ReadToken):
 		return nil, fmt.Errorf("admin: a token is too short; want at least %d characters, such as from `openssl rand -hex 16`", shortestToken)
-	case options.Token != "" && options.Token == options.ReadToken:
-		return nil, errors.New("admin: Options.ReadToken is the same as Options.Token, so it would not be read-only")
+	case cfg.Token != "" && cfg.Token == cfg.ReadToken:
+		return nil, errors.New("admin: Config.ReadToken is the same as Config.Token, so it would not be read-only")
 	}
 	host, _ := os.Hostname() // a name is a convenience
-	options.Instance = cmp.Or(options.Instance, host)
-	return &Handler{manager: m, options: options, sampler: startSampler(m.Gate())}, nil
+	cfg.Instance = cmp.Or(cfg.Instance, host)
+	return &Handler{manager: m, cfg: cfg, sampler: startSampler(m.Gate())}, nil
 }
 
 // Close stops the sampling. It does not close the manager.
@@ -103,7 +103,7 @@ func (h *Handler) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	header := w.Header()
 	header.Set(adminapi.Header, "1")
 	header.Set("Cache-Control", "no-store")
-	header.Set("X-Content-Type-Options", "nosniff")
+	header.Set("X-Content-Type-Config", "nosniff")
 	header.Set("Referrer-Policy", "no-referrer")
 	header.Set("Content-Security-Policy", page().policy)
 
@@ -154,12 +154,12 @@ func (h *Handler) authorize(r *http.Request) (Access, string) {
 		return subtle.ConstantTimeCompare(sent[:], sum[:]) == 1 && want != "" && strings.EqualFold(scheme, "Bearer")
 	}
 	switch {
-	case matches(h.options.Token):
+	case matches(h.cfg.Token):
 		return Full, ""
-	case matches(h.options.ReadToken):
+	case matches(h.cfg.ReadToken):
 		return ReadOnly, ""
-	case h.options.Authorize != nil:
-		return h.options.Authorize(r)
+	case h.cfg.Authorize != nil:
+		return h.cfg.Authorize(r)
 	}
 	return Denied, ""
 }

@@ -42,7 +42,7 @@ func newRig(t testing.TB, cfg poolgate.Config) *rig {
 		t.Fatal(err)
 	}
 	t.Cleanup(manager.Close)
-	handler, err := admin.New(manager, admin.Options{
+	handler, err := admin.New(manager, admin.Config{
 		Token: token + "\n", ReadToken: readToken, Instance: "wallet-1",
 		Authorize: func(r *http.Request) (admin.Access, string) {
 			if cookie, err := r.Cookie("user"); err == nil {
@@ -100,7 +100,7 @@ func TestNobodyIsAnsweredWithoutAToken(t *testing.T) {
 	if w := r.send("GET status", "", "Authorization:bearer "+readToken); !strings.Contains(w.Body.String(), `"can_change":false`) {
 		t.Error(w.Body)
 	}
-	for _, options := range []admin.Options{{}, {Token: " "}, {Token: "short"}, {Token: token, ReadToken: token}} {
+	for _, options := range []admin.Config{{}, {Token: " "}, {Token: "short"}, {Token: token, ReadToken: token}} {
 		if _, err := admin.New(r.manager, options); err == nil {
 			t.Errorf("%+v was accepted", options)
 		}
@@ -138,7 +138,7 @@ func TestChangesThatMustFailChangeNothing(t *testing.T) {
 		t.Error(events)
 	}
 	r.send("POST overrides", pauseBatch, append(cookie, "Sec-Fetch-Site:same-origin")...)
-	if got := r.manager.Status().Overrides; len(got) != 1 || got[0].Override.Owner != "lee" {
+	if got := r.manager.Status().Overrides; len(got) != 1 || got[0].Owner != "lee" {
 		t.Errorf("got %+v, want one override owned by the authorizer's user", got)
 	}
 }
@@ -277,7 +277,7 @@ func ExampleNew() {
 		panic(err)
 	}
 	defer manager.Close()
-	handler, err := admin.New(manager, admin.Options{Token: token}) // from a secret of yours
+	handler, err := admin.New(manager, admin.Config{Token: token}) // from a secret of yours
 	if err != nil {
 		panic(err)
 	}

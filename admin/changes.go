@@ -41,7 +41,7 @@ func change[Request any](do func(*Handler, call, Request) (adminapi.Change, erro
 		_, tooLarge := errors.AsType[*http.MaxBytesError](err)
 		switch {
 		case err == nil:
-			result.Instance = h.options.Instance
+			result.Instance = h.cfg.Instance
 			reply(c, http.StatusOK, result)
 		case tooLarge:
 			c.fail(http.StatusRequestEntityTooLarge, fmt.Sprintf("the body is larger than the limit of %d MiB", adminapi.MaxRequestSize>>20))
@@ -76,10 +76,9 @@ func (h *Handler) override(c call, r adminapi.OverrideRequest) (adminapi.Change,
 	if r.For <= 0 {
 		return adminapi.Change{}, errors.New("an override needs for_seconds, after which it reverts")
 	}
-	by := c.author(r.Author)
 	o := config.Override{
 		ID: r.ID, Kind: r.Kind, Target: r.Target, Conns: r.Conns,
-		Owner: by.Owner, Reason: by.Reason, Expires: time.Now().Add(r.For.Duration()),
+		Author: c.author(r.Author), Expires: time.Now().Add(r.For.Duration()),
 	}
 	var err error
 	if r.Publish {

@@ -16,6 +16,7 @@ import (
 
 	"github.com/poolgate/poolgate"
 	"github.com/poolgate/poolgate/config"
+	"github.com/poolgate/poolgate/internal/fleetlink"
 	"github.com/poolgate/poolgate/internal/testdb"
 )
 
@@ -76,7 +77,9 @@ func (b browser) change(button, reason string) {
 		chromedp.SetValue(chromedp.CSS("#change [name=reason]"), reason), chromedp.Click(chromedp.CSS("#confirm")))
 }
 
-type oneMemberFleet struct{ config.Fleet }
+type oneMemberFleet struct {
+	fleetlink.Fleet[config.Override, config.FleetStatus]
+}
 
 func (oneMemberFleet) Status() config.FleetStatus {
 	return config.FleetStatus{Name: "shop", Budget: 300, Members: []config.FleetMember{{Instance: "wallet-1", Share: 37, Self: true}}}
@@ -87,7 +90,7 @@ func TestPageDuringAnIncident(t *testing.T) {
 	const markup = `<img src=x onerror="document.title='run'"></script><b id=injected>`
 	b := newBrowser(t)
 	r := newRig(t, poolgate.Config{MaxConns: 4, LeakAfter: ms})
-	r.manager.JoinFleet(oneMemberFleet{})
+	fleetlink.Of(r.manager).Join(oneMemberFleet{})
 	leaky := poolgate.WithLabels(poolgate.WithTenant(poolgate.WithOperation(t.Context(), markup), markup), slog.String("order", markup))
 	for range 4 {
 		if _, err := r.gate.Acquire(leaky); err != nil {

@@ -20,7 +20,7 @@ func (h *Handler) serveStatus(c call) {
 	stats, cfg, now := gate.Stats(), gate.Config(), time.Now()
 	window, conns := now.Sub(then.at), stats.Conns
 	s := adminapi.Status{
-		Instance: h.options.Instance, Now: now, Started: h.sampler.started, CanChange: c.access == Full, User: c.user,
+		Instance: h.cfg.Instance, Now: now, Started: h.sampler.started, CanChange: c.access == Full, User: c.user,
 		Mode: stats.Mode, MaxConns: stats.MaxConns, Limit: stats.Limit, Demand: stats.Demand,
 		RecommendedConns: stats.RecommendedConns, Draining: stats.Draining, RetriesFrozen: cfg.RetriesFrozen,
 		Conns: adminapi.Conns{

@@ -26,8 +26,8 @@ func Example() {
 	fmt.Println("at the peak:", gate.Stats().MaxConns)
 
 	_, err = manager.Override(config.Override{
-		Kind: config.Resize, Conns: 45,
-		Owner: "on-call", Reason: "the database is short of memory", Expires: time.Now().Add(10 * time.Minute),
+		Kind: config.Resize, Conns: 45, Expires: time.Now().Add(10 * time.Minute),
+		Author: config.Author{Owner: "on-call", Reason: "the database is short of memory"},
 	})
 	fmt.Println("overridden:", gate.Stats().MaxConns, err)
 	// Output:

@@ -15,9 +15,6 @@ import (
 	"github.com/poolgate/poolgate/internal/strictyaml"
 )
 
-// MaxFileSize is the largest config file, in bytes.
-const MaxFileSize = strictyaml.MaxSize
-
 type file struct {
 	poolgate.Config
 	Phases map[string]phaseEntry
@@ -50,7 +47,7 @@ func Check(name string, text []byte) ([]Setting, error) {
 	base := poolgate.Config{MaxConns: largestPool, Classes: map[poolgate.Class]poolgate.ClassConfig{}}
 	all := maps.Clone(c.settings)
 	for name, p := range c.phases {
-		all.put([]string{"phases", name, "lasts"}, p.Lasts.String())
+		all.put([]string{"phases", name, "lasts"}, p.lasts.String())
 		for _, s := range p.settings {
 			all.put(append([]string{"phases", name, "settings"}, s.path...), s.text)
 		}

@@ -32,15 +32,15 @@ func TestBadFileChangesNothingAndNamesLineAndField(t *testing.T) {
 			"classes:\n  reports:":                   ":3: classes.reports: sets nothing",
 			"callers:\n  a.b/c: nope":                `:3: callers."a.b/c": is "nope"`,
 
-			"phases:\n  p:\n    settings: {}":                                             ":3: phases.p.lasts: want the time",
-			"phases:\n  p:\n    lasts: 1h\n    settings:\n      max_queue: -1":            ":6: phases.p.settings.max_queue: is -1",
-			"phases:\n  p:\n    lasts: 1h\n    schedule: 0 9 * * *":                       "phases.p.time_zone: a schedule needs one",
-			"phases:\n  p: {lasts: 1h, schedule: 0 9 * * *, time_zone: Mars}":             `time_zone: is "Mars"`,
-			"phases:\n  p: {lasts: 1h, schedule: 0 9 30 2 *, time_zone: UTC}":             "schedule: never comes",
-			"phases:\n  p: {lasts: 1h, schedule: TZ=UTC, time_zone: UTC}":                 "give the zone as time_zone",
-			"phases:\n  p: {lasts: 1h, schedule: '@every 1h', time_zone: UTC}":            "differ between instances",
-			"phases:\n  normal: {lasts: 1h}":                                              "means no phase",
-			string(slices.Repeat([]byte("#"), config.MaxFileSize)) + "\nmax_queue: 1\n\n": "larger than the limit",
+			"phases:\n  p:\n    settings: {}":                                  ":3: phases.p.lasts: want the time",
+			"phases:\n  p:\n    lasts: 1h\n    settings:\n      max_queue: -1": ":6: phases.p.settings.max_queue: is -1",
+			"phases:\n  p:\n    lasts: 1h\n    schedule: 0 9 * * *":            "phases.p.time_zone: a schedule needs one",
+			"phases:\n  p: {lasts: 1h, schedule: 0 9 * * *, time_zone: Mars}":  `time_zone: is "Mars"`,
+			"phases:\n  p: {lasts: 1h, schedule: 0 9 30 2 *, time_zone: UTC}":  "schedule: never comes",
+			"phases:\n  p: {lasts: 1h, schedule: TZ=UTC, time_zone: UTC}":      "give the zone as time_zone",
+			"phases:\n  p: {lasts: 1h, schedule: '@every 1h', time_zone: UTC}": "differ between instances",
+			"phases:\n  normal: {lasts: 1h}":                                   "means no phase",
+			string(slices.Repeat([]byte("#"), 256<<10)) + "\nmax_queue: 1\n\n": "larger than the limit",
 		} {
 			r.save("max_conns: 30\n" + text)
 			r.wantSize(20)

@@ -5,20 +5,14 @@ import (
 	"errors"
 	"log/slog"
 	"slices"
+
+	"github.com/poolgate/poolgate/internal/fleetlink"
 )
 
-// Fleet is a store that carries overrides to every instance. Its methods are
-// called with no lock held.
-type Fleet interface {
-	// Publish stores a valid override until it expires, replacing any with its
-	// ID. It has called [Manager.SetPublished] when it returns nil.
-	Publish(ctx context.Context, o Override) error
-	// Withdraw removes an override, and succeeds if there is none. It has called
-	// [Manager.SetPublished] when it returns nil.
-	Withdraw(ctx context.Context, id string) error
-	// Status returns within a moment, and uses no connection of the pool.
-	Status() FleetStatus
-}
+type (
+	fleet       = fleetlink.Fleet[Override, FleetStatus]
+	fleetHandle = fleetlink.Handle[Override, FleetStatus]
+)
 
 // FleetStatus is what an instance last saw of its fleet.
 type FleetStatus struct {
@@ -38,14 +32,14 @@ type FleetMember struct {
 	Share  int     `json:"share"`
 	Demand float64 `json:"demand"`
 	Open   int     `json:"open"`
-	// State is a word on a member that is not simply alive, such as "silent".
+	// State is empty, "leader", "leaving", "silent" if it holds no lease, or
+	// "unreadable" if its record is damaged or of a later format.
 	State string `json:"state,omitempty"`
 	// Self marks the instance that reports.
 	Self bool `json:"self,omitempty"`
 }
 
-// JoinFleet makes f the store that [Manager.Publish] uses. Nil leaves the fleet.
-func (m *Manager) JoinFleet(f Fleet) {
+func (m *Manager) joinFleet(f fleet) {
 	m.mu.Lock()
 	defer m.unlock()
 	m.fleet = f
@@ -62,11 +56,7 @@ func (m *Manager) FleetStatus() *FleetStatus {
 	return new(fleet.Status())
 }
 
-// SetPublished replaces the overrides that come from a fleet's store. They are
-// in force when it returns, so call it before the first admission. Each ends at
-// its Expires even if the store is never heard from again. One that is not
-// valid is logged and left out.
-func (m *Manager) SetPublished(overrides []Override) {
+func (m *Manager) setPublished(overrides []Override) {
 	m.mu.Lock()
 	defer m.unlock()
 	if m.closed {
@@ -78,20 +68,21 @@ func (m *Manager) SetPublished(overrides []Override) {
 	for _, o := range overrides {
 		if err := o.Validate(); err != nil {
 			if m.badPublished[o.ID] = true; !oldBad[o.ID] {
-				m.recordLocked(slog.LevelWarn, "ignored a published override", err.Error(), o.author())
+				m.recordLocked(slog.LevelWarn, "ignored a published override", err.Error(), o.Author)
 			}
 		} else if !o.expired() {
 			m.overrides = append(m.overrides, ActiveOverride{o, true})
 		}
 	}
+	slices.SortFunc(m.overrides, byAge)
 	for _, a := range old {
 		if a.Published && !slices.ContainsFunc(m.overrides, a.same) {
-			m.recordLocked(slog.LevelInfo, "published override ended", a.Override.String(), a.Override.author())
+			m.recordLocked(slog.LevelInfo, "published override ended", a.String(), a.Author)
 		}
 	}
 	for _, a := range m.overrides {
 		if !slices.ContainsFunc(old, a.same) {
-			m.recordLocked(slog.LevelWarn, "published override set", describe(a.Override), a.Override.author())
+			m.recordLocked(slog.LevelWarn, "published override set", describe(a.Override), a.Author)
 		}
 	}
 	m.settleLocked()

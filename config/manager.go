@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/poolgate/poolgate"
+	"github.com/poolgate/poolgate/internal/fleetlink"
 	"github.com/poolgate/poolgate/internal/hook"
 	"github.com/poolgate/poolgate/internal/strictyaml"
 )
@@ -28,6 +29,7 @@ type Options struct {
 // Manager keeps a gate's policy in step with its file, phases and overrides.
 // It is safe for concurrent use.
 type Manager struct {
+	fleetHandle
 	gate    *poolgate.Gate
 	options Options
 	// layers is read by the gate, at every change of policy.
@@ -47,7 +49,7 @@ type Manager struct {
 	phases       phases
 	overrides    []ActiveOverride // oldest first
 	badPublished map[string]bool
-	fleet        Fleet
+	fleet        fleet
 	events       []Event
 	unlogged     []Event
 }
@@ -67,6 +69,7 @@ func Manage(gate *poolgate.Gate, options Options) (*Manager, error) {
 		}
 	}
 	m := &Manager{gate: gate, options: options}
+	m.fleetHandle = fleetlink.NewHandle(fleetlink.Manager[Override, FleetStatus]{Join: m.joinFleet, SetPublished: m.setPublished})
 	m.layers.Store(new(layers))
 	if !hook.SetOverlay(gate, func(c *poolgate.Config) { m.layers.Load().writeTo(c, nil) }) {
 		return nil, errors.New("config: the gate already has a manager")
@@ -129,7 +132,7 @@ func (l *layers) writeTo(c *poolgate.Config, done func(layer string)) {
 		lay("phase", l.phase.writeTo)
 	}
 	for _, a := range l.overrides {
-		if rule, err := a.Override.rule(); err == nil {
+		if rule, err := a.rule(); err == nil {
 			lay("override", func(c *poolgate.Config) { rule.apply(c, a.Override) })
 		}
 	}
@@ -155,11 +158,11 @@ func (m *Manager) restackLocked() bool {
 	now := time.Now()
 	wake := now.Add(longestSleep)
 	m.overrides = slices.DeleteFunc(m.overrides, func(a ActiveOverride) bool {
-		if a.Override.expired() {
-			m.recordLocked(slog.LevelInfo, "override expired", a.Override.String(), a.Override.author())
+		if a.expired() {
+			m.recordLocked(slog.LevelInfo, "override expired", a.String(), a.Author)
 			return true
 		}
-		wake = earlier(wake, a.Override.Expires)
+		wake = earlier(wake, a.Expires)
 		return false
 	})
 	slices.SortStableFunc(m.overrides, byAge)

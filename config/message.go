@@ -11,13 +11,12 @@ import (
 	"time"
 )
 
-// MaxMessageSize is the largest phase message, in bytes.
-const MaxMessageSize = 4 << 10
+const maxMessageSize = 4 << 10
 
 // Message announces a phase.
 type Message struct {
-	// Body is JSON such as {"phase":"peak","epoch":"202405210930"}. The epoch is a
-	// whole number, quoted or not, that never falls. Other keys are ignored.
+	// Body is up to 4 KiB of JSON such as {"phase":"peak","epoch":"202405210930"}. The
+	// epoch is a whole number, quoted or not, that never falls. Other keys are ignored.
 	Body []byte
 	// Sent is when it was published, from which the phase's time counts. Zero,
 	// or a time to come, means now.
@@ -107,8 +106,8 @@ func (m *Manager) announceLocked(message Message) error {
 }
 
 func parseMessage(body []byte) (phase string, epoch uint64, err error) {
-	if len(body) > MaxMessageSize {
-		return "", 0, fmt.Errorf("it has %d bytes; the limit is %d", len(body), MaxMessageSize)
+	if len(body) > maxMessageSize {
+		return "", 0, fmt.Errorf("it has %d bytes; the limit is %d", len(body), maxMessageSize)
 	}
 	var fields struct {
 		Phase string      `json:"phase"`

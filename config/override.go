@@ -2,7 +2,6 @@ package config
 
 import (
 	"crypto/rand"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"slices"
@@ -14,9 +13,6 @@ import (
 )
 
 // Override is a temporary change of policy. It reverts by itself.
-//
-// Its JSON is a stored format with a version in the key "v". A reader ignores
-// keys that it does not know and refuses a later version.
 type Override struct {
 	// ID names it when it is cleared. Adding the same ID again replaces it.
 	// Empty means a random one.
@@ -25,13 +21,10 @@ type Override struct {
 	// Target and Conns have the meaning that Kind gives them.
 	Target string `json:"target,omitempty"`
 	Conns  int    `json:"conns,omitempty"`
-	// Owner and Reason say who is to be asked about it, and why it is there.
-	Owner  string `json:"owner"`
-	Reason string `json:"reason"`
-	// Created orders overrides of the same setting. Zero means now.
+	Author
+	// Created orders overrides of the same setting. The manager sets it.
 	Created time.Time `json:"created"`
-	// Expires is read on this process's clock, and is at most [MaxDuration]
-	// away. A store that keeps its own time sets it from the time remaining.
+	// Expires is read on this process's clock, and is at most [MaxDuration] away.
 	Expires time.Time `json:"expires"`
 }
 
@@ -55,10 +48,9 @@ const (
 const MaxDuration = 7 * 24 * time.Hour
 
 const (
-	overrideFormat = 1
-	maxOverrides   = 256
-	maxText        = 500
-	maxIDLength    = 64
+	maxOverrides = 256
+	maxText      = 500
+	maxIDLength  = 64
 )
 
 type kindRule struct {
@@ -154,10 +146,8 @@ func (o Override) Validate() error {
 	case o.Expires.IsZero():
 		return errors.New("an override needs an expiry")
 	}
-	return o.author().check()
+	return o.check()
 }
-
-func (o Override) author() Author { return Author{Owner: o.Owner, Reason: o.Reason} }
 
 // String says what it does, such as "cap class batch at 2".
 func (o Override) String() string {
@@ -174,31 +164,6 @@ func (o Override) String() string {
 // NewID returns a random ID. Give one override the same ID on every instance,
 // and it can be cleared everywhere by that name.
 func NewID() string { return strings.ToLower(rand.Text()[:8]) }
-
-type storedOverride struct {
-	Format int `json:"v"`
-	overrideFields
-}
-
-type overrideFields Override
-
-// MarshalJSON writes the stored format.
-func (o Override) MarshalJSON() ([]byte, error) {
-	return json.Marshal(storedOverride{overrideFormat, overrideFields(o)})
-}
-
-// UnmarshalJSON reads the stored format.
-func (o *Override) UnmarshalJSON(data []byte) error {
-	var stored storedOverride
-	if err := json.Unmarshal(data, &stored); err != nil {
-		return err
-	}
-	if stored.Format != overrideFormat {
-		return fmt.Errorf("config: override has format %d; this version of poolgate reads format %d", stored.Format, overrideFormat)
-	}
-	*o = Override(stored.overrideFields)
-	return nil
-}
 
 // Author says who makes a change and why. Both are required, and logged.
 type Author struct {

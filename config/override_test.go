@@ -2,7 +2,6 @@ package config_test
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
 	"reflect"
 	"slices"
@@ -12,6 +11,7 @@ import (
 
 	"github.com/poolgate/poolgate"
 	"github.com/poolgate/poolgate/config"
+	"github.com/poolgate/poolgate/internal/fleetlink"
 	"github.com/poolgate/poolgate/internal/hook"
 )
 
@@ -138,7 +138,7 @@ func (s *store) change(overrides []config.Override) error {
 		s.overrides = overrides
 	}
 	for _, m := range s.members {
-		m.SetPublished(s.overrides)
+		fleetlink.Of(m).SetPublished(s.overrides)
 	}
 	return s.err
 }
@@ -149,8 +149,8 @@ func TestPublishedOverridesReachEveryMemberAndEndWithoutTheStore(t *testing.T) {
 		_, err := a.Publish(ctx, override(config.Resize, "", 5, time.Hour))
 		wantError(a.t, err, "in no fleet")
 		s := &store{members: []*rig{a, b}, overrides: []config.Override{{ID: "new", Kind: "from_the_future"}}}
-		a.JoinFleet(s)
-		b.JoinFleet(s)
+		fleetlink.Of(a).Join(s)
+		fleetlink.Of(b).Join(s)
 		first, err := a.Publish(ctx, override(config.Resize, "", 5, time.Hour))
 		a.must(err)
 		second, err := a.Publish(ctx, override(config.Resize, "", 6, time.Hour))
@@ -168,17 +168,4 @@ func TestPublishedOverridesReachEveryMemberAndEndWithoutTheStore(t *testing.T) {
 			a.t.Error(log)
 		}
 	})
-}
-
-func TestStoredFormatOfAnOverride(t *testing.T) {
-	const stored = `{"v":1,"id":"a","kind":"cap_class","target":"batch","conns":2,"owner":"o","reason":"r",` +
-		`"created":"2000-01-01T00:00:00Z","expires":"2000-01-01T00:10:00Z"}`
-	var o config.Override
-	if err := json.Unmarshal([]byte(strings.Replace(stored, `"id"`, `"later":1,"id"`, 1)), &o); err != nil {
-		t.Fatal(err)
-	}
-	if text, _ := json.Marshal(o); string(text) != stored || o.String() != "cap class batch at 2" {
-		t.Errorf("%v: %s", o, text)
-	}
-	wantError(t, json.Unmarshal([]byte(`{"v":2}`), &o), "format 2")
 }

@@ -29,19 +29,18 @@ func storeError(err error) error {
 
 // ActiveOverride is an override in force.
 type ActiveOverride struct {
-	Override Override `json:"override"`
+	Override
 	// Published is true if it came through a fleet's store.
 	Published bool `json:"published"`
 }
 
 // same leaves out the times, which a store works out anew at each reading.
 func (a ActiveOverride) same(b ActiveOverride) bool {
-	x, y := a.Override, b.Override
-	return a.Published == b.Published && x.ID == y.ID && x.Kind == y.Kind && x.Target == y.Target && x.Conns == y.Conns
+	return a.Published == b.Published && a.ID == b.ID && a.Kind == b.Kind && a.Target == b.Target && a.Conns == b.Conns
 }
 
 func byAge(a, b ActiveOverride) int {
-	return cmp.Or(a.Override.Created.Compare(b.Override.Created), cmp.Compare(a.Override.ID, b.Override.ID))
+	return cmp.Or(a.Created.Compare(b.Created), cmp.Compare(a.ID, b.ID))
 }
 
 func describe(o Override) string {
@@ -62,7 +61,7 @@ func (m *Manager) Override(o Override) (Override, error) {
 	}
 	m.removeLocked(o.ID)
 	m.overrides = append(m.overrides, ActiveOverride{Override: o})
-	m.recordLocked(slog.LevelWarn, "override set", describe(o), o.author())
+	m.recordLocked(slog.LevelWarn, "override set", describe(o), o.Author)
 	m.settleLocked()
 	return o, nil
 }
@@ -78,16 +77,15 @@ func (m *Manager) prepareLocked(o Override) (Override, error) {
 		return o, err
 	}
 	o.ID = cmp.Or(o.ID, NewID())
-	if o.Created.IsZero() {
-		o.Created = time.Now()
-		// Keep the order of overrides made within one tick, or on a clock that is behind.
-		if n := len(m.overrides); n > 0 && !o.Created.After(m.overrides[n-1].Override.Created) {
-			o.Created = m.overrides[n-1].Override.Created.Add(time.Microsecond)
-		}
+	o.Created = time.Now()
+	// Keep the order of overrides made within one tick, or on a clock that is behind.
+	if n := len(m.overrides); n > 0 && !o.Created.After(m.overrides[n-1].Created) {
+		o.Created = m.overrides[n-1].Created.Add(time.Microsecond)
 	}
 	cfg := m.gate.Config()
+	replaces := slices.ContainsFunc(m.overrides, func(a ActiveOverride) bool { return a.ID == o.ID })
 	switch classes := classNames(cfg); {
-	case len(m.overrides) >= maxOverrides:
+	case len(m.overrides) >= maxOverrides && !replaces:
 		return o, fmt.Errorf("%d overrides are in force, which is the limit; clear some", maxOverrides)
 	case (o.Kind == CapClass || o.Kind == PauseClass) && !slices.Contains(classes, o.Target):
 		return o, fmt.Errorf("no class %.40q; %s", o.Target, strictyaml.Suggest(o.Target, classes))
@@ -105,7 +103,7 @@ func checkDuration(what string, d time.Duration) error {
 }
 
 func (m *Manager) removeLocked(id string) {
-	m.overrides = slices.DeleteFunc(m.overrides, func(a ActiveOverride) bool { return !a.Published && a.Override.ID == id })
+	m.overrides = slices.DeleteFunc(m.overrides, func(a ActiveOverride) bool { return !a.Published && a.ID == id })
 }
 
 // Clear ends an override early. One that was published ends on every instance.
@@ -127,17 +125,17 @@ func (m *Manager) Clear(ctx context.Context, id string, by Author) error {
 }
 
 // clearLocal returns the fleet if the override has yet to be withdrawn from it.
-func (m *Manager) clearLocal(id string, by Author) (Fleet, error) {
+func (m *Manager) clearLocal(id string, by Author) (fleet, error) {
 	m.mu.Lock()
 	defer m.unlock()
 	var found, published bool
 	for _, a := range m.overrides {
-		if a.Override.ID != id {
+		if a.ID != id {
 			continue
 		}
 		found, published = true, published || a.Published
 		if !a.Published {
-			m.recordLocked(slog.LevelInfo, "override cleared", a.Override.String(), by)
+			m.recordLocked(slog.LevelInfo, "override cleared", a.String(), by)
 		}
 	}
 	m.removeLocked(id)

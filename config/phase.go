@@ -22,7 +22,7 @@ const maxPhases = 64
 
 // phase is a named profile from the file.
 type phase struct {
-	Phase
+	lasts    time.Duration
 	settings settings
 	schedule *cron.SpecSchedule // nil if it is only ever announced
 }
@@ -30,8 +30,8 @@ type phase struct {
 // Phase describes a profile that the file defines.
 type Phase struct {
 	Name string `json:"name"`
-	// Lasts is how long it goes on if nothing ends it.
-	Lasts time.Duration `json:"lasts_ns"`
+	// LastsSeconds is how long it goes on if nothing ends it.
+	LastsSeconds float64 `json:"lasts_seconds"`
 	// Next is its next start by schedule, and zero if it has none.
 	Next time.Time `json:"next,omitzero"`
 }
@@ -49,7 +49,7 @@ type ActivePhase struct {
 
 func newPhase(doc *strictyaml.Document, name string, e phaseEntry) (*phase, error) {
 	at := func(keys ...string) []string { return append([]string{"phases", name}, keys...) }
-	p := &phase{Phase: Phase{Name: name, Lasts: e.Lasts}}
+	p := &phase{lasts: e.Lasts}
 	var err error
 	p.settings, err = mentioned(doc, at("settings"), e.Settings)
 	errs := []error{err}
@@ -159,7 +159,7 @@ func (m *Manager) followPhasesLocked(now time.Time) time.Time {
 func latestScheduled(defined map[string]*phase, now time.Time) (latest ActivePhase, next time.Time) {
 	var longest time.Duration
 	for _, p := range defined {
-		longest = max(longest, p.Lasts)
+		longest = max(longest, p.lasts)
 	}
 	for _, name := range slices.Sorted(maps.Keys(defined)) {
 		p := defined[name]
@@ -169,7 +169,7 @@ func latestScheduled(defined map[string]*phase, now time.Time) (latest ActivePha
 		start := p.schedule.Next(now.Add(-longest))
 		for ; !start.IsZero() && !start.After(now); start = p.schedule.Next(start) {
 			if start.After(latest.Since) {
-				latest = ActivePhase{Name: name, Source: "schedule", Since: start, Until: start.Add(p.Lasts)}
+				latest = ActivePhase{Name: name, Source: "schedule", Since: start, Until: start.Add(p.lasts)}
 			}
 		}
 		if next.IsZero() {
@@ -210,7 +210,7 @@ func (m *Manager) lastsLocked(name string) (time.Duration, error) {
 	case m.closed:
 		return 0, errClosed
 	case p != nil:
-		return p.Lasts, nil
+		return p.lasts, nil
 	case name == Normal:
 		return 0, nil
 	}

@@ -88,7 +88,7 @@ func TestBadMessagesAreIgnoredAndCounted(t *testing.T) {
 		r.Announce(message("peak", epoch, 0), message("warm-up", epoch, 0), message("cool-down", epoch-1, 0))
 		for _, body := range []string{
 			``, `peak`, `{"phase":"peak"}`, `{"phase":"sale","epoch":202405210931}`, `{"phase":"peak","epoch":"soon"}`, `{"phase":"peak","epoch":-1}`,
-			`{"phase":"cool-down","epoch":2024052109300}`, `{"phase":"cool-down","epoch":202405210931}` + strings.Repeat(" ", config.MaxMessageSize),
+			`{"phase":"cool-down","epoch":2024052109300}`, `{"phase":"cool-down","epoch":202405210931}` + strings.Repeat(" ", 4<<10),
 		} {
 			r.Announce(config.Message{Body: []byte(body)})
 		}

@@ -68,7 +68,7 @@ func (r *rig) override(kind config.Kind, target string, conns int, d time.Durati
 }
 
 func override(kind config.Kind, target string, conns int, d time.Duration) config.Override {
-	return config.Override{Kind: kind, Target: target, Conns: conns, Owner: by.Owner, Reason: by.Reason, Expires: time.Now().Add(d)}
+	return config.Override{Kind: kind, Target: target, Conns: conns, Author: by, Expires: time.Now().Add(d)}
 }
 
 func (r *rig) wantSize(want int) {

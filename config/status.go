@@ -54,7 +54,7 @@ func (m *Manager) Status() Status {
 
 	slices.Reverse(s.Events)
 	for _, name := range slices.Sorted(maps.Keys(defined)) {
-		p := defined[name].Phase
+		p := Phase{Name: name, LastsSeconds: defined[name].lasts.Seconds()}
 		if schedule := defined[name].schedule; schedule != nil {
 			p.Next = schedule.Next(time.Now())
 		}

@@ -38,12 +38,12 @@ func operate(service *wallet.Service, file string, listener net.Listener) (*oper
 	if err != nil {
 		return nil, err
 	}
-	page, err := admin.New(manager, admin.Options{Token: token})
+	page, err := admin.New(manager, admin.Config{Token: token})
 	if err != nil {
 		manager.Close()
 		return nil, err
 	}
-	collector := promgate.NewCollector(service.Gate, promgate.Options{Manager: manager})
+	collector := promgate.NewCollector(service.Gate, promgate.Config{Manager: manager})
 	registry := prometheus.NewRegistry()
 	registry.MustRegister(collector, promgate.NewPgxPoolCollector(service.Gate, nil))
 

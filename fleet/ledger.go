@@ -118,7 +118,7 @@ func totalsOf(cfg Config, reports []report) totals {
 	t, floor, reserved := totals{budget: cfg.Budget, seats: cfg.MaxInstances}, cfg.Floor, 0
 	for _, r := range reports {
 		if r.Beat > 0 && !r.Leaving {
-			t.budget, t.seats, floor = min(t.budget, r.Budget), max(t.seats, r.Seats), max(floor, r.Floor)
+			t.budget, t.seats, floor = min(t.budget, r.Budget), max(t.seats, r.MaxInstances), max(floor, r.Floor)
 		}
 		reserved += r.Floor + controlConns + r.Outside
 	}

@@ -16,6 +16,7 @@ import (
 	"github.com/poolgate/poolgate"
 	"github.com/poolgate/poolgate/internal/conns"
 	"github.com/poolgate/poolgate/internal/dialect"
+	"github.com/poolgate/poolgate/internal/fleetlink"
 	"github.com/poolgate/poolgate/internal/hook"
 )
 
@@ -96,7 +97,7 @@ func Join(ctx context.Context, gate *poolgate.Gate, cfg Config) (*Member, error)
 	}
 	m.note(err)
 	if cfg.Manager != nil {
-		cfg.Manager.JoinFleet((*managed)(m))
+		fleetlink.Of(cfg.Manager).Join((*managed)(m))
 	}
 	m.tasks.Go(m.run)
 	return m, nil
@@ -190,7 +191,7 @@ func (m *Member) Close() error {
 	var err error
 	m.closing.Do(func() {
 		if manager := m.node.cfg.Manager; manager != nil {
-			manager.JoinFleet(nil)
+			fleetlink.Of(manager).Join(nil)
 		}
 		m.stop()
 		ctx, cancel := context.WithTimeout(context.WithoutCancel(m.life), patience)

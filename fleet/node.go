@@ -127,7 +127,7 @@ func (n *node) report(ctx context.Context, leaving bool) error {
 	n.said = report{
 		Format: format, Beat: beat, Term: n.seen.head.Term, Page: n.page,
 		Instance: n.cfg.Instance, Service: n.cfg.Service, Weight: n.cfg.Weight, Floor: n.cfg.Floor,
-		Budget: n.cfg.Budget, Seats: n.cfg.MaxInstances, Lease: millisOf(n.cfg.Lease), Uptime: millisOf(n.saidAt),
+		Budget: n.cfg.Budget, MaxInstances: n.cfg.MaxInstances, Lease: millisOf(n.cfg.Lease), Uptime: millisOf(n.saidAt),
 		Share: share, Held: max(share, u.Open), usage: u, Leaving: leaving,
 	}
 	err := n.store.Put(ctx, Record{Key: n.keys.members() + n.id, Value: encode(n.said)})

@@ -1,9 +1,7 @@
 package fleet
 
 import (
-	"cmp"
 	"context"
-	"encoding/json"
 	"log/slog"
 	"maps"
 	"slices"
@@ -11,6 +9,7 @@ import (
 	"time"
 
 	"github.com/poolgate/poolgate/config"
+	"github.com/poolgate/poolgate/internal/fleetlink"
 )
 
 // overrides is what a member has read of the published overrides.
@@ -49,31 +48,27 @@ func (m *Member) readOverridesLocked(ctx context.Context) error {
 	for _, r := range records {
 		override, seen := o.known[r.Value]
 		if !seen {
-			if err := json.Unmarshal([]byte(r.Value), &override); err != nil {
-				m.log(slog.LevelWarn, "poolgate: ignored a published override", slog.String("key", r.Key), slog.Any("error", err))
+			p, ok := decode[published](r.Value)
+			if !ok {
+				m.log(slog.LevelWarn, "poolgate: ignored a published override that is damaged or of a later format", slog.String("key", r.Key))
 				continue
 			}
+			override = p.Override
 			// The publisher's clock may be far from ours.
 			override.Expires = time.Now().Add(r.TTL)
 		}
 		known[r.Value] = override
 	}
 	o.read, o.digest, o.known = true, sum, known
-	m.node.cfg.Manager.SetPublished(slices.SortedFunc(maps.Values(known), func(a, b config.Override) int {
-		return cmp.Or(a.Created.Compare(b.Created), cmp.Compare(a.ID, b.ID))
-	}))
+	fleetlink.Of(m.node.cfg.Manager).SetPublished(slices.Collect(maps.Values(known)))
 	return nil
 }
 
-// managed is a Member with the methods of config.Fleet.
+// managed is a Member with the methods of fleetlink.Fleet.
 type managed Member
 
 func (f *managed) Publish(ctx context.Context, o config.Override) error {
-	value, err := json.Marshal(o)
-	if err != nil {
-		return err
-	}
-	record := Record{Key: f.node.keys.overrides() + o.ID, Value: string(value), TTL: max(time.Until(o.Expires), time.Millisecond)}
+	record := Record{Key: f.node.keys.overrides() + o.ID, Value: encode(published{format, o}), TTL: max(time.Until(o.Expires), time.Millisecond)}
 	return f.change(ctx, func(ctx context.Context) error { return f.node.store.Put(ctx, record) })
 }
 

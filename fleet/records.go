@@ -8,6 +8,8 @@ import (
 	"strconv"
 	"strings"
 	"time"
+
+	"github.com/poolgate/poolgate/config"
 )
 
 // format is the version in every record. A later release may add fields and
@@ -61,14 +63,14 @@ type report struct {
 	// Page is where it looks for its grant.
 	Page int `json:"page"`
 
-	Instance string `json:"instance"`
-	Service  string `json:"service"`
-	Weight   int    `json:"weight"`
-	Floor    int    `json:"floor"`
-	Budget   int    `json:"budget"`
-	Seats    int    `json:"max_instances"`
-	Lease    millis `json:"lease_ms"`
-	Uptime   millis `json:"uptime_ms"`
+	Instance     string `json:"instance"`
+	Service      string `json:"service"`
+	Weight       int    `json:"weight"`
+	Floor        int    `json:"floor"`
+	Budget       int    `json:"budget"`
+	MaxInstances int    `json:"max_instances"`
+	Lease        millis `json:"lease_ms"`
+	Uptime       millis `json:"uptime_ms"`
 
 	Share int `json:"share"`
 	// Held is the greater of Share and the connections still open.
@@ -92,7 +94,7 @@ type usage struct {
 func (r report) valid() bool {
 	counts := []int{r.Page, r.Floor, r.Budget, r.Share, r.Held, r.Open, r.Outside, r.Want, r.Max}
 	return r.Format == format && r.Beat > 0 && r.Lease.isLease() &&
-		r.Weight >= 1 && r.Weight <= maxWeight && r.Seats >= 1 && r.Seats <= maxInstances &&
+		r.Weight >= 1 && r.Weight <= maxWeight && r.MaxInstances >= 1 && r.MaxInstances <= maxInstances &&
 		slices.Min(counts) >= 0 && slices.Max(counts) <= maxCount
 }
 
@@ -113,6 +115,16 @@ type grant struct {
 	// Share is zero to renew whatever the instance has.
 	Share int `json:"share,omitempty"`
 }
+
+// published is an override. Its record's TTL says when it ends, and not Expires,
+// which is by the publisher's clock. A release that does not know its Kind logs
+// and ignores it.
+type published struct {
+	Format int `json:"v"`
+	config.Override
+}
+
+func (p published) valid() bool { return p.Format == format }
 
 type record interface{ valid() bool }
 

@@ -15,7 +15,7 @@ func sweptLedger() *ledger { return &ledger{term: "now", accounts: map[string]*a
 var twoSeats = Config{Budget: 12, MaxInstances: 2}.withDefaults()
 
 func says(beat uint64, term string, held, want int) report {
-	return report{Beat: beat, Term: term, Weight: 1, Floor: 1, Budget: 12, Seats: 2, Lease: 3000, Held: held, usage: usage{Want: want, Max: want}}
+	return report{Beat: beat, Term: term, Weight: 1, Floor: 1, Budget: 12, MaxInstances: 2, Lease: 3000, Held: held, usage: usage{Want: want, Max: want}}
 }
 
 func TestNothingIsLentWhileAReportPredatesTheTerm(t *testing.T) {

@@ -11,8 +11,7 @@ import (
 	"github.com/poolgate/poolgate/config"
 )
 
-// Status reads the members from the store, with their shares and demand. A
-// member's State is empty, "leader", "leaving", or "silent" if it holds no lease.
+// Status reads the members from the store, with their shares and demand.
 func (m *Member) Status(ctx context.Context) (config.FleetStatus, error) {
 	n := m.node
 	status := config.FleetStatus{Name: n.cfg.Name, Budget: n.cfg.Budget}

@@ -69,8 +69,8 @@ function drawOverrides(s) {
   };
   const { overrides, phase, trial } = s.config, by = (x) => `${x.owner}: ${x.reason}`;
   const active = [
-    ...overrides.map(({ override: o, published }) =>
-      timed(changes[o.kind].name(o), by(o) + (published ? " · whole fleet" : ""), o.created, o.expires, { kind: "clear", id: o.id, published })),
+    ...overrides.map((o) =>
+      timed(changes[o.kind].name(o), by(o) + (o.published ? " · whole fleet" : ""), o.created, o.expires, { kind: "clear", id: o.id, published: o.published })),
     ...(phase ? [timed(`Phase ${phase.name}`, phase.owner ? by(phase) : `by ${phase.source}`, phase.since, phase.until, { kind: "end_phase" })] : []),
     ...(trial ? [timed(`Trial of version ${trial.id}`, by(trial), trial.applied, trial.until, { kind: "end_trial" })] : []),
   ];
@@ -170,9 +170,9 @@ function usageCells(s, u, color, times, buttons) {
 
 // stopOrUndo is the button that stops some work, or that ends the override that stopped it.
 function stopOrUndo(s, kind, target, stop, undo) {
-  const found = s.config.overrides.findLast((a) => a.override.kind === kind && a.override.target === target);
+  const found = s.config.overrides.findLast((a) => a.kind === kind && a.target === target);
   if (!found) return action(s, stop, { kind, target });
-  return action(s, undo, { kind: "clear", target, id: found.override.id, published: found.published, name: changes[kind].name(found.override) });
+  return action(s, undo, { kind: "clear", target, id: found.id, published: found.published, name: changes[kind].name(found) });
 }
 
 function drawClasses(s, view) {
@@ -254,7 +254,7 @@ function drawConfig(s, view) {
     h("div.list",
       versions.map((v) => row([h("b", "Version "), h("code", v.id)], `${clock(v.applied)} · ${v.owner ? `${v.owner}: ${v.reason}` : v.previous ? "from the file" : "at start"}`,
         v.id === c.version.id ? chip("in force", "ok") : action(s, "Roll back", { kind: "rollback", target: v.id }))),
-      c.phases.map((p) => row(h("b", `Phase ${p.name}`), `lasts ${duration(p.lasts_ns / 1e9)}${p.next ? ` · next in ${duration(secondsUntil(s, p.next))}` : ""}`,
+      c.phases.map((p) => row(h("b", `Phase ${p.name}`), `lasts ${duration(p.lasts_seconds)}${p.next ? ` · next in ${duration(secondsUntil(s, p.next))}` : ""}`,
         p.name === c.phase?.name ? chip("in force", "ok") : action(s, "Enter", { kind: "phase", target: p.name })))));
 }
 

@@ -60,7 +60,7 @@ func TestWaitsAndRefusalsBecomeSpans(t *testing.T) {
 
 func TestMetricsFollowTheConventions(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		reader := metric.NewManualReader(metric.WithProducer(otelgate.NewProducer(threeCalls(t.Context(), t), otelgate.Options{Pool: "main"})))
+		reader := metric.NewManualReader(metric.WithProducer(otelgate.NewProducer(threeCalls(t.Context(), t), otelgate.Config{Pool: "main"})))
 		metric.NewMeterProvider(metric.WithReader(reader))
 		var collected metricdata.ResourceMetrics
 		if err := reader.Collect(t.Context(), &collected); err != nil {
@@ -100,7 +100,7 @@ func Example() {
 		panic(err)
 	}
 	// With an exporter: metric.NewPeriodicReader(exporter, metric.WithProducer(...)).
-	reader := metric.NewManualReader(metric.WithProducer(otelgate.NewProducer(gate, otelgate.Options{})))
+	reader := metric.NewManualReader(metric.WithProducer(otelgate.NewProducer(gate, otelgate.Config{})))
 	metric.NewMeterProvider(metric.WithReader(reader))
 
 	var collected metricdata.ResourceMetrics

@@ -18,8 +18,8 @@ import (
 
 const scopeName = "github.com/poolgate/poolgate/contrib/otel"
 
-// Options adjusts a [Producer]. The zero value is ready to use.
-type Options struct {
+// Config adjusts a [Producer]. The zero value is ready to use.
+type Config struct {
 	// Pool is the attribute db.client.connection.pool.name. Empty means "default".
 	Pool string
 	// Manager adds the phase, the overrides and the config's version.
@@ -44,10 +44,10 @@ type Producer struct {
 }
 
 // NewProducer returns a producer for gate.
-func NewProducer(gate *poolgate.Gate, options Options) *Producer {
+func NewProducer(gate *poolgate.Gate, cfg Config) *Producer {
 	return &Producer{
-		gate: gate, reader: metrics.NewReader(gate, options.Manager, options.MaxOperations), started: time.Now(),
-		pool: attribute.String("db.client.connection.pool.name", cmp.Or(options.Pool, "default")),
+		gate: gate, reader: metrics.NewReader(gate, cfg.Manager, cfg.MaxOperations), started: time.Now(),
+		pool: attribute.String("db.client.connection.pool.name", cmp.Or(cfg.Pool, "default")),
 	}
 }
 

@@ -17,8 +17,8 @@ import (
 	"github.com/poolgate/poolgate/internal/metrics"
 )
 
-// Options adjusts a [Collector]. The zero value is ready to use.
-type Options struct {
+// Config adjusts a [Collector]. The zero value is ready to use.
+type Config struct {
 	// Pool is the label "pool", which tells the gates of one process apart.
 	// Empty means "default".
 	Pool string
@@ -37,10 +37,10 @@ type Collector struct {
 }
 
 // NewCollector returns a collector for gate.
-func NewCollector(gate *poolgate.Gate, options Options) *Collector {
-	labels := prometheus.Labels{"pool": cmp.Or(options.Pool, "default")}
+func NewCollector(gate *poolgate.Gate, cfg Config) *Collector {
+	labels := prometheus.Labels{"pool": cmp.Or(cfg.Pool, "default")}
 	c := &Collector{
-		reader: metrics.NewReader(gate, options.Manager, options.MaxOperations),
+		reader: metrics.NewReader(gate, cfg.Manager, cfg.MaxOperations),
 		descs:  map[*metrics.Family]*prometheus.Desc{},
 		requests: prometheus.NewHistogramVec(prometheus.HistogramOpts{
 			Name: "poolgate_request_seconds", Help: "Time to answer an HTTP request.", ConstLabels: labels, Buckets: metrics.Bounds,

@@ -72,10 +72,10 @@ func eventful(t *testing.T) *promgate.Collector {
 	go hold(ctx, gate, 2*time.Second)
 	synctest.Wait()
 	hold(poolgate.WithOperation(t.Context(), "read"), gate, 20*time.Millisecond)
-	if _, err := manager.Override(config.Override{Kind: config.Resize, Conns: 3, Owner: "o", Reason: "r", Expires: time.Now().Add(time.Hour)}); err != nil {
+	if _, err := manager.Override(config.Override{Kind: config.Resize, Conns: 3, Author: config.Author{Owner: "o", Reason: "r"}, Expires: time.Now().Add(time.Hour)}); err != nil {
 		t.Fatal(err)
 	}
-	c := promgate.NewCollector(gate, promgate.Options{Pool: "main", Manager: manager})
+	c := promgate.NewCollector(gate, promgate.Config{Pool: "main", Manager: manager})
 	c.Instrument(http.NotFoundHandler()).ServeHTTP(httptest.NewRecorder(), httptest.NewRequest(http.MethodGet, "/", nil))
 	return c
 }
@@ -83,8 +83,8 @@ func eventful(t *testing.T) *promgate.Collector {
 func TestMetricsSayWhatHappened(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		c := eventful(t)
-		wantLines(t, scrape(t, c, promgate.NewCollector(newGate(t, poolgate.Config{}), promgate.Options{})),
-			`poolgate_max_connections{pool="main"} 3`,
+		wantLines(t, scrape(t, c, promgate.NewCollector(newGate(t, poolgate.Config{}), promgate.Config{})),
+			`poolgate_max_conns{pool="main"} 3`,
 			`poolgate_admitted_total{class="default",pool="main"} 2`,
 			`poolgate_admitted_total{class="default",pool="default"} 0`,
 			`poolgate_refused_total{class="default",pool="main",reason="shedding"} 0`,
@@ -152,7 +152,7 @@ func ExampleNewCollector() {
 	}
 	registry := prometheus.NewRegistry()
 	registry.MustRegister(
-		promgate.NewCollector(gate, promgate.Options{}),
+		promgate.NewCollector(gate, promgate.Config{}),
 		promgate.NewDBStatsCollector(gate, "shop"),
 	)
 	fmt.Println(testutil.GatherAndCount(registry, "poolgate_limit", "go_sql_wait_count_total"))

@@ -41,7 +41,7 @@ func BenchmarkScrapeCost(b *testing.B) {
 	}
 	defer manager.Close()
 	registry := prometheus.NewRegistry()
-	registry.MustRegister(promgate.NewCollector(pool.Gate(), promgate.Options{Manager: manager}), promgate.NewPgxPoolCollector(pool.Gate(), nil))
+	registry.MustRegister(promgate.NewCollector(pool.Gate(), promgate.Config{Manager: manager}), promgate.NewPgxPoolCollector(pool.Gate(), nil))
 	server := httptest.NewServer(promhttp.HandlerFor(registry, promhttp.HandlerOpts{}))
 	defer server.Close()
 

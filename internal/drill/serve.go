@@ -65,7 +65,7 @@ func (d Drill) Serve(ctx context.Context, listener net.Listener, out io.Writer) 
 	}
 	defer manager.Close()
 	token := rand.Text()
-	handler, err := admin.New(manager, admin.Options{Token: token, Instance: "drill"})
+	handler, err := admin.New(manager, admin.Config{Token: token, Instance: "drill"})
 	if err != nil {
 		return err
 	}

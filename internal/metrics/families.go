@@ -38,17 +38,17 @@ func seconds(name string, kind Kind, help string, labels ...string) *Family {
 }
 
 var (
-	maxConns     = family("max_connections", Gauge, "The cap on connections, after any fleet share.")
+	maxConns     = family("max_conns", Gauge, "The cap on connections, after any fleet share.")
 	limit        = family("limit", Gauge, "Leases that the gate now allows.")
 	demand       = family("demand", Gauge, "Connections that the work now arriving would keep busy.")
-	recommended  = family("recommended_connections", Gauge, "Pool size at which that work would rarely wait.")
+	recommended  = family("recommended_conns", Gauge, "Pool size at which that work would rarely wait.")
 	mode         = family("mode", Gauge, "1 for the mode in force.", "mode")
 	draining     = family("draining", Gauge, "1 while new work is refused for a drain.")
 	breakerState = family("breaker_state", Gauge, "1 for the circuit breaker's state.", "state")
-	connections  = family("connections", Gauge, "Real connections.", "state")
+	connections  = family("conns", Gauge, "Real connections.", "state")
 	dials        = family("dials", Counter, "Attempts to open a connection.")
 	dialErrors   = family("dial_errors", Counter, "Attempts to open a connection that failed.")
-	closed       = family("connections_closed", Counter, "Connections closed.", "reason")
+	closed       = family("conns_closed", Counter, "Connections closed.", "reason")
 	leaks        = family("leaks", Gauge, "Leases that look leaked.")
 	oldestLease  = seconds("oldest_lease", Gauge, "Age of the oldest lease.")
 
@@ -61,6 +61,7 @@ var (
 	wouldRefuse = family("would_refuse", Counter, "Calls that observe mode let through and enforce mode would have refused.", "class", "reason")
 	abandoned   = family("abandoned", Counter, "Leases whose work was cut short.", "class")
 	rolledBack  = family("rolled_back", Counter, "Leases with a transaction that did not commit.", "class")
+	repeats     = family("repeats", Counter, "Finished and refused calls of requests that were a retry or a hedge.", "class")
 	vainWait    = seconds("refused_wait", Counter, "Time waited by calls that got no connection.", "class")
 	waitTime    = seconds("wait", Histogram, "Wait for a connection, of finished leases.", "class")
 	holdTime    = seconds("hold", Histogram, "Time that a connection was held.", "class")

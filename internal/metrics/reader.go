@@ -130,6 +130,7 @@ func (r *Reading) readClass(name string, c *poolgate.ClassStats) {
 	r.add(admitted, float64(c.Admitted), name)
 	r.add(abandoned, float64(c.Abandoned), name)
 	r.add(rolledBack, float64(c.RolledBack), name)
+	r.add(repeats, float64(c.Repeats), name)
 	r.add(vainWait, c.WaitedInVain.Seconds(), name)
 	byReason := map[poolgate.Reason]uint64{poolgate.ReasonExpired: c.Expired}
 	for _, reason := range loadReasons {
@@ -170,7 +171,7 @@ func (r *Reading) readManager(s config.Status) {
 	r.add(phaseMessages, float64(s.Messages.Malformed), "malformed")
 	kinds := map[config.Kind]float64{}
 	for _, a := range s.Overrides {
-		kinds[a.Override.Kind]++
+		kinds[a.Kind]++
 	}
 	for kind, n := range kinds {
 		r.add(overrides, n, string(kind))

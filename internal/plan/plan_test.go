@@ -126,7 +126,7 @@ func TestPoolForMeetsTheWaitWithLittleToSpare(t *testing.T) {
 		}
 		return float64(late) / calls
 	}
-	if pool := PoolFor(load, hold, wait); late(pool) > 0.011 || late(pool-2) < 0.01 {
+	if pool := poolFor(load, hold, wait); late(pool) > 0.011 || late(pool-2) < 0.01 {
 		t.Errorf("a pool of %d has %.4f late, and two fewer have %.4f; want them either side of 0.01", pool, late(pool), late(pool-2))
 	}
 }

@@ -56,7 +56,7 @@ func (m Millis) String() string {
 	return time.Duration(math.Round(float64(m) * float64(time.Millisecond))).String()
 }
 
-// maxLoad bounds the steps of [PoolFor].
+// maxLoad bounds the steps of poolFor.
 const maxLoad = 100_000
 
 // load is how many connections the rate keeps busy in each instance.
@@ -79,7 +79,7 @@ func size(s Service) Sizing {
 		each := float64(s.Pool) * float64(time.Second) / float64(s.Hold)
 		z.Capacity = &Capacity{millisOf(s.Hold), each, s.scaled(), each * float64(s.scaled())}
 		if s.Rate > 0 {
-			z.Needed = &Needed{s.Rate, s.scaled(), millisOf(wait), PoolFor(s.load(), s.Hold, wait)}
+			z.Needed = &Needed{s.Rate, s.scaled(), millisOf(wait), poolFor(s.load(), s.Hold, wait)}
 		}
 	}
 	if len(s.Attempts) > 0 {
@@ -95,11 +95,11 @@ func size(s Service) Sizing {
 	return z
 }
 
-// PoolFor returns the smallest pool in which 99 of 100 calls wait no longer than
+// poolFor returns the smallest pool in which 99 of 100 calls wait no longer than
 // wait, when they keep load connections busy on average. It takes arrivals to be
 // Poisson and holds exponential (Erlang's C formula), which errs on the large
 // side for holds that vary less.
-func PoolFor(load float64, hold, wait time.Duration) int {
+func poolFor(load float64, hold, wait time.Duration) int {
 	blocked := 1.0 // Erlang's B formula, which has a stable recurrence
 	for n := 1.0; ; n++ {
 		blocked = load * blocked / (n + load*blocked)

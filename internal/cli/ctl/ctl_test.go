@@ -50,7 +50,7 @@ func newFleet(t *testing.T, n int) *fleet {
 			t.Fatal(err)
 		}
 		t.Cleanup(m.Close)
-		handler, err := admin.New(m, admin.Options{Token: token, Instance: fmt.Sprint("wallet-", i)})
+		handler, err := admin.New(m, admin.Config{Token: token, Instance: fmt.Sprint("wallet-", i)})
 		if err != nil {
 			t.Fatal(err)
 		}

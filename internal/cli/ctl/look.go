@@ -157,9 +157,8 @@ func listing[T any](c *ctl, use, short string, headings []string, items func(*ad
 
 var overrideHeadings = []string{"ID", "OVERRIDE", "LEFT", "BY"}
 
-func overrideRow(s *adminapi.Status, a config.ActiveOverride) []string {
-	o := a.Override
-	return []string{o.ID, o.String() + when(a.Published, " (whole fleet)"), left(s, o.Expires), author(config.Author{Owner: o.Owner, Reason: o.Reason})}
+func overrideRow(s *adminapi.Status, o config.ActiveOverride) []string {
+	return []string{o.ID, o.String() + when(o.Published, " (whole fleet)"), left(s, o.Expires), author(o.Author)}
 }
 
 func (c *ctl) overrides() *cobra.Command {

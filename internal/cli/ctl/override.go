@@ -64,7 +64,7 @@ func (c *ctl) override(kind config.Kind, use, short string, complete cobra.Compl
 	cmd.Flags().Var(&lasts, "for", "time after which it reverts")
 	cmd.Flags().BoolVar(&publish, "publish", false, "send it through the fleet's store to every member, even ones that start later")
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
-		o := config.Override{ID: config.NewID(), Kind: kind, Owner: c.by.Owner, Reason: c.by.Reason, Expires: time.Now()}
+		o := config.Override{ID: config.NewID(), Kind: kind, Author: c.by, Expires: time.Now()}
 		for i, arg := range args {
 			var err error
 			if names[i] != "CONNS" {
@@ -170,7 +170,7 @@ func operationNames(s *adminapi.Status) []string {
 }
 
 func overrideIDs(s *adminapi.Status) []string {
-	return namesOf(s.Config.Overrides, func(a config.ActiveOverride) string { return a.Override.ID })
+	return namesOf(s.Config.Overrides, func(a config.ActiveOverride) string { return a.ID })
 }
 
 func phaseNames(s *adminapi.Status) []string {

@@ -91,7 +91,7 @@ func (o *options) validate() error {
 	case o.by.Owner == "":
 		return errors.New("give your name with --owner")
 	}
-	return config.Override{Kind: config.FreezeRetries, Owner: o.by.Owner, Reason: o.by.Reason, Expires: time.Now()}.Validate()
+	return config.Override{Kind: config.FreezeRetries, Author: o.by, Expires: time.Now()}.Validate()
 }
 
 // report is the plan and what came of it. Its JSON is a stable format.

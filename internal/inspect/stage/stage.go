@@ -167,7 +167,7 @@ func Admin(t testing.TB, gate *poolgate.Gate) []string {
 		t.Fatal(err)
 	}
 	t.Cleanup(manager.Close)
-	handler, err := admin.New(manager, admin.Options{Token: token, Instance: "shop"})
+	handler, err := admin.New(manager, admin.Config{Token: token, Instance: "shop"})
 	if err != nil {
 		t.Fatal(err)
 	}
