@@ -24,13 +24,13 @@ func (c *checker) checkInside(tx resource) {
 			if via != "" {
 				wait += " in " + via
 			}
-			c.report(Wait, instr.Pos(), fmt.Sprintf("%s %s keeps a connection and its locks waiting", wait, inside), since, note)
+			c.report(waitCheck, instr.Pos(), fmt.Sprintf("%s %s keeps a connection and its locks waiting", wait, inside), since, note)
 		}
 		if tx.source.root == nil || instr == tx.call {
 			return
 		}
 		if slices.Contains(c.poolsUsedBy(instr, func(v ssa.Value) bool { return s.get(v) == held }), source) {
-			c.report(Nested, instr.Pos(), fmt.Sprintf("%s takes a second connection from the same pool %s; that deadlocks when the pool is full",
+			c.report(nestedCheck, instr.Pos(), fmt.Sprintf("%s takes a second connection from the same pool %s; that deadlocks when the pool is full",
 				describe(instr.(*ssa.Call)), inside), since, note)
 		}
 	}

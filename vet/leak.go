@@ -66,7 +66,7 @@ func (c *checker) checkLeak(res resource) {
 	}
 	problem := fmt.Sprintf(res.kind.problem, describe(res.call))
 	if w.leak == res.call {
-		c.report(Leak, res.call.Pos(), problem+" before the loop comes round again", token.NoPos, "")
+		c.report(leakCheck, res.call.Pos(), problem+" before the loop comes round again", token.NoPos, "")
 		return
 	}
 	endsProcess := c.pass.Pkg.Name() == "main" && res.fn == res.fn.Pkg.Func("main")
@@ -75,13 +75,13 @@ func (c *checker) checkLeak(res resource) {
 	}
 	exit := w.leak.Pos()
 	if res.fn.Syntax() == nil { // the initializer of a package-level variable
-		c.report(Leak, res.call.Pos(), problem, token.NoPos, "")
+		c.report(leakCheck, res.call.Pos(), problem, token.NoPos, "")
 		return
 	}
 	if !exit.IsValid() {
 		exit = res.fn.Syntax().End() - 1 // the closing brace
 	}
-	c.report(Leak, res.call.Pos(), fmt.Sprintf("%s when the function returns %s; %s", problem, c.atLine(exit), res.kind.advice), exit, "returns here")
+	c.report(leakCheck, res.call.Pos(), fmt.Sprintf("%s when the function returns %s; %s", problem, c.atLine(exit), res.kind.advice), exit, "returns here")
 }
 
 // cancelEnds reports whether database/sql will end the resource because the

@@ -5,6 +5,7 @@ import (
 	"go/ast"
 	"go/token"
 	"strings"
+	"sync"
 
 	"golang.org/x/tools/go/analysis"
 )
@@ -26,13 +27,14 @@ type line struct {
 func newReporter(pass *analysis.Pass) reporter {
 	r := reporter{pass: pass, silenced: map[line]bool{}, reported: map[token.Pos]bool{}}
 	for _, file := range pass.Files {
+		hasCode := sync.OnceValue(func() map[line]bool { return r.codeLines(file) })
 		for _, group := range file.Comments {
 			for _, comment := range group.List {
 				if strings.Fields(comment.Text)[0] != ignoreDirective {
 					continue
 				}
 				at := r.lineOf(comment.Pos())
-				if !r.hasCode(file, at) {
+				if !hasCode()[at] {
 					at = r.lineOf(group.End())
 					at.number++
 				}
@@ -48,17 +50,17 @@ func (r reporter) lineOf(pos token.Pos) line {
 	return line{file, file.PositionFor(pos, false).Line}
 }
 
-func (r reporter) hasCode(file *ast.File, at line) bool {
+// codeLines returns the lines on which a piece of code starts or ends.
+func (r reporter) codeLines(file *ast.File) map[line]bool {
+	lines := map[line]bool{}
 	for n := range ast.Preorder(file) {
 		switch n.(type) {
 		case *ast.Comment, *ast.CommentGroup:
 		default:
-			if r.lineOf(n.Pos()) == at || r.lineOf(n.End()) == at {
-				return true
-			}
+			lines[r.lineOf(n.Pos())], lines[r.lineOf(n.End())] = true, true
 		}
 	}
-	return false
+	return lines
 }
 
 // report records a finding at pos. related, if valid, is the other place that

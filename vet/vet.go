@@ -20,19 +20,19 @@ import (
 	"golang.org/x/tools/go/ssa"
 )
 
-// The categories of the analyzer's diagnostics.
+// The checks, which are the categories of the diagnostics.
 const (
-	// Leak is rows, a row, a prepared statement, a transaction, a connection
-	// or batch results that some path does not end.
-	Leak = "leak"
-	// Nested is a use of a pool while a transaction from it is open.
-	Nested = "nested"
-	// Wait is a network call or a sleep while a transaction is open.
-	Wait = "wait"
+	leakCheck   = "leak"
+	nestedCheck = "nested"
+	waitCheck   = "wait"
 )
 
 // Analyzer reports leaked database resources and waits inside transactions.
 // Where it cannot tell who owns a resource, it stays silent.
+//
+// A diagnostic's Category is "leak" for a resource that some path does not end,
+// "nested" for a use of a pool while a transaction from it is open, or "wait"
+// for a network call or a sleep while a transaction is open.
 var Analyzer = &analysis.Analyzer{
 	Name: "poolgate",
 	Doc: `find code that holds a database connection for too long

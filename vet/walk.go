@@ -71,14 +71,26 @@ func (w *walk) run() *walk {
 		w.leadsIn = search(w.call.Block(), func(b *ssa.BasicBlock) []*ssa.BasicBlock { return b.Preds })
 	}
 	w.todo = []step{{w.fn.Blocks[0], s}}
-	for ; len(w.todo) > 0; w.todo = w.todo[1:] {
+	for len(w.todo) > 0 {
 		if len(w.seen) > maxSteps {
 			w.ended = true
 			break
 		}
-		w.runBlock(w.todo[0].block, w.todo[0].state)
+		next := w.pop()
+		w.runBlock(next.block, next.state)
 	}
 	return w
+}
+
+// pop goes breadth first, to name the nearest return. Where there are too many
+// paths for that it goes depth first, so that some are followed to their end.
+func (w *walk) pop() (next step) {
+	if last := len(w.todo) - 1; len(w.seen) > maxSteps/2 {
+		next, w.todo = w.todo[last], w.todo[:last]
+	} else {
+		next, w.todo = w.todo[0], w.todo[1:]
+	}
+	return next
 }
 
 func (w *walk) runBlock(b *ssa.BasicBlock, s *state) {

@@ -20,7 +20,6 @@ import (
 	"golang.org/x/tools/go/packages"
 
 	"github.com/poolgate/poolgate/internal/vetrun"
-	"github.com/poolgate/poolgate/vet"
 )
 
 func main() {
@@ -132,7 +131,7 @@ func try(seeds []seed) (map[fileLine]bool, error) {
 func leaks(findings []vetrun.Finding) map[fileLine]bool {
 	lines := map[fileLine]bool{}
 	for _, f := range findings {
-		if f.Check == vet.Leak {
+		if f.Check == "leak" {
 			lines[fileLine{f.File, f.Line}] = true
 		}
 	}

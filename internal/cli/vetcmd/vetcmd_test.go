@@ -2,6 +2,7 @@ package vetcmd_test
 
 import (
 	"encoding/json"
+	"fmt"
 	"os"
 	"strings"
 	"testing"
@@ -72,6 +73,18 @@ func TestExitCodeTellsFindingsFromFailures(t *testing.T) {
 				t.Errorf("exit %d with %q; want %d with %q", code, all, c.code, c.output)
 			}
 		})
+	}
+}
+
+func TestLeakIsFoundBehindMorePathsThanCanBeFollowed(t *testing.T) {
+	var params, tests string
+	for i := range 30 {
+		params += fmt.Sprintf("f%d bool, ", i)
+		tests += fmt.Sprintf("if f%d { println() }; ", i)
+	}
+	source := strings.NewReplacer("Pay(", "Pay("+params, "tx, err :=", tests+tests+"tx, err :=").Replace(leaky)
+	if code, stdout, stderr := vet(t, files{"a.go": source}); code != 3 {
+		t.Errorf("exit %d with %q; want a finding", code, stdout+stderr)
 	}
 }
 
