@@ -191,7 +191,8 @@ func (f *flags) drill(cmd *cobra.Command, d drill.Drill) (drill.Report, error) {
 		}
 		fmt.Fprintln(log)
 	}
-	fmt.Fprintf(intro, "The same requests go through a plain pool, then through poolgate with no tuning.\nThis takes about %v.\n", d.Length())
+	fmt.Fprintf(intro, "The same requests go through a plain pool, then through poolgate with no tuning.\n"+
+		"A hold is the time that a request keeps its connection. This takes about %v.\n", d.Length())
 	return d.Run(cmd.Context(), tables, log)
 }
 
