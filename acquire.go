@@ -38,8 +38,13 @@ func (g *Gate) acquire(ctx context.Context, via *group) (*lease, error) {
 		g.queueLocked(l)
 	}
 	g.watchLocked()
+	misnamed := l.tags.Class != "" && g.misnamedLocked(now, l)
 	g.unlock()
 
+	if misnamed {
+		go g.logger().Warn("poolgate: no such class, so the work runs as default; define it in Config.Classes",
+			"class", clip(l.tags.Class), "site", l.site.Long)
+	}
 	if l.ready != nil {
 		g.wait(ctx, l)
 	}
@@ -97,7 +102,17 @@ func (g *Gate) enter(l *lease) sched.Time {
 	return now
 }
 
-func (l *lease) name() string { return cmp.Or(l.tags.Operation, l.site.Short) }
+func (l *lease) name() string { return clip(cmp.Or(l.tags.Operation, l.site.Short)) }
+
+// misnamedLocked reports, once for each call site, that l asks for a class
+// that does not exist.
+func (g *Gate) misnamedLocked(now sched.Time, l *lease) bool {
+	if l.class.name == Class(l.tags.Class) || l.site.warned || l.policy.Mode == Off {
+		return false
+	}
+	l.site.warned = g.watch.mayReport(now)
+	return l.site.warned
+}
 
 // started reports whether refusing l would waste what its request has done.
 func (l *lease) started() bool {
@@ -144,18 +159,10 @@ func (g *Gate) queueLocked(l *lease) {
 
 // wait returns once l is decided.
 func (g *Gate) wait(ctx context.Context, l *lease) {
-	// The context's own deadline needs no timer.
-	var timeout <-chan time.Time
-	limit, code := l.waitLimit()
-	if limit != sched.Never && (limit != l.deadline || !l.tags.Budget.IsZero()) {
-		timer := time.NewTimer(limit - g.now())
-		defer timer.Stop()
-		timeout = timer.C
-	}
-	if timeout == nil && l.done == nil {
-		<-l.ready
-	} else {
-		g.waitOrLeave(l, timeout, code)
+	// A limit of the gate's ends no wait unless the gate enforces. The caller's
+	// own deadline ends it in every mode.
+	if limit, code := l.waitLimit(); !g.waitUntil(l, limit, code) {
+		g.waitUntil(l, l.deadline, sched.Expired)
 	}
 	g.readyChannels.Put(l.ready)
 	// A grant can land just as the caller gives up. Pass it on.
@@ -164,28 +171,38 @@ func (g *Gate) wait(ctx context.Context, l *lease) {
 	}
 }
 
-func (g *Gate) waitOrLeave(l *lease, timeout <-chan time.Time, onTimeout sched.Reason) {
-	for {
-		code := sched.Expired
-		select {
-		case <-l.ready:
-			return
-		case <-l.done:
-		case <-timeout:
-			code = onTimeout
-		}
-		g.mu.Lock()
-		// The mode may have changed during the wait.
-		if l.ticket.State == sched.Waiting && (code == sched.Expired || g.policy.Load().enforcing()) {
-			g.sched.Leave(g.now(), &l.ticket, code)
-		}
-		decided := l.ticket.State != sched.Waiting
-		g.unlock()
-		if decided {
-			<-l.ready
-			return
-		}
+// waitUntil reports whether l was decided. Past the limit it is refused with
+// onTimeout, if the mode allows that.
+func (g *Gate) waitUntil(l *lease, limit sched.Time, onTimeout sched.Reason) bool {
+	// The context's own deadline needs no timer.
+	var timeout <-chan time.Time
+	if limit != sched.Never && (limit != l.deadline || !l.tags.Budget.IsZero()) {
+		timer := time.NewTimer(limit - g.now())
+		defer timer.Stop()
+		timeout = timer.C
 	}
+	if timeout == nil && l.done == nil {
+		<-l.ready
+		return true
+	}
+	code := sched.Expired
+	select {
+	case <-l.ready:
+		return true
+	case <-l.done:
+	case <-timeout:
+		code = onTimeout
+	}
+	g.mu.Lock()
+	if l.ticket.State == sched.Waiting && (code == sched.Expired || g.policy.Load().enforcing()) {
+		g.sched.Leave(g.now(), &l.ticket, code)
+	}
+	decided := l.ticket.State != sched.Waiting
+	g.unlock()
+	if decided {
+		<-l.ready
+	}
+	return decided
 }
 
 // waitLimit returns when the wait of l must end, and the reason to give then.

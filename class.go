@@ -4,7 +4,7 @@ import "time"
 
 // Class says what a piece of work is for. Classes share one pool. Define
 // your own by giving it an entry in [Config.Classes]; a class with no entry
-// is treated as [Default].
+// is treated as [Default], with a warning in the log.
 type Class string
 
 // The built-in classes, with their default priorities.
@@ -21,7 +21,8 @@ const (
 type ClassConfig struct {
 	// Priority orders waiting classes, highest first. Zero means the built-in
 	// priority, which for a class of your own is that of Default. However low
-	// it is, a waiting class gets one connection in twenty, or a turn on one.
+	// it is, a class that is not paused gets one connection in twenty, or a
+	// turn on one.
 	Priority int
 	// Reserve is how many connections stay free for this class alone.
 	Reserve int
@@ -32,8 +33,9 @@ type ClassConfig struct {
 	MaxWait time.Duration
 	// MaxStatement limits each statement. Zero means no limit.
 	MaxStatement time.Duration
-	// MaxHold limits a lease. Past it the connection is taken from its holder,
-	// and an open transaction rolls back. Zero means no limit.
+	// MaxHold limits a lease. Past it, or past the deadline of the context that
+	// took the lease if that is sooner, the connection is taken from its holder
+	// and an open transaction rolls back. Zero means that it never is.
 	MaxHold time.Duration
 	// Margin is the end of the caller's deadline that waits and statements may
 	// not use, kept for the commit and the reply.

@@ -150,3 +150,19 @@ func TestCallersGiveAClassByFunctionPrefix(t *testing.T) {
 		}
 	})
 }
+
+func TestABudgetHoldsInEveryMode(t *testing.T) {
+	for _, mode := range []poolgate.Mode{poolgate.Observe, poolgate.Off} {
+		cfg := poolgate.Config{MaxConns: 1, Mode: mode, Classes: classes{poolgate.Default: {MaxWait: 10 * ms, MaxStatement: 10 * ms, Margin: 10 * ms}}}
+		withGate(t, cfg, func(t *testing.T, r *rig) {
+			ctx := poolgate.Detach(r.within(background, 50*ms))
+			held := r.hold(ctx, 1)[0]
+			if left := time.Until(held.StatementBy(ctx, false)); left != 50*ms || time.Until(held.WaitBy()) != 50*ms {
+				t.Errorf("%s: a statement has %v and a dial %v; want 50ms", mode, left, time.Until(held.WaitBy()))
+			}
+			if err := r.refused(r.start(ctx), poolgate.ReasonExpired, 50*ms); !errors.Is(&err, context.DeadlineExceeded) {
+				t.Errorf("%s: %v is no deadline error", mode, &err)
+			}
+		})
+	}
+}

@@ -14,11 +14,11 @@ import (
 )
 
 // Config is a gate's whole policy. Its zero values are good defaults, and
-// [Gate.Update] changes any of it live.
+// [Gate.Update] changes it live.
 type Config struct {
-	// MaxConns is the most connections that the pool opens. Zero means the
-	// pgx config's MaxConns in pgxgate, and elsewhere the number of CPUs or
-	// 10, whichever is greater.
+	// MaxConns is the most connections that the pool opens, apart from one
+	// for control. Zero means the pgx config's MaxConns in pgxgate, and
+	// elsewhere the number of CPUs or 10, whichever is greater.
 	MaxConns int
 	// MaxQueue is the most callers that may wait. Zero means 10,000.
 	MaxQueue int
@@ -43,8 +43,8 @@ type Config struct {
 	// Draining refuses new work, except that of the Admin class. Requests
 	// that have started go on.
 	Draining bool
-	// RetriesFrozen refuses requests that are marked as repeats, and stops the
-	// retry package from making a second attempt.
+	// RetriesFrozen refuses requests that the HTTP or gRPC middleware knows for
+	// a retry or a hedge, and stops the retry package from making a second attempt.
 	RetriesFrozen bool
 
 	// LeakAfter is how long a lease may stay unused before it is logged as a
@@ -79,7 +79,8 @@ const (
 	// Enforce orders and refuses work.
 	Enforce Mode = "enforce"
 	// Observe queues in arrival order like a plain pool, and counts what it
-	// would have refused. It never refuses, reorders, shrinks or kills.
+	// would have refused. It applies no limit but MaxConns: a wait ends only
+	// with its caller's context or budget, or with the gate.
 	Observe Mode = "observe"
 	// Off is Observe without the counts of refusals and the leak reports.
 	Off Mode = "off"

@@ -2,6 +2,7 @@ package poolgate
 
 import (
 	"errors"
+	"fmt"
 	"time"
 )
 
@@ -24,6 +25,7 @@ type ConnConfig struct {
 	MaxLifetime time.Duration
 	// MaxIdleTime closes a connection above Min that has been unused for this
 	// long. Zero means the pgx config's or SetConnMaxIdleTime's value, if any.
+	// Whatever it is, connections above recent need close after 30 seconds.
 	MaxIdleTime time.Duration
 	// Grace is how long a statement may go on after its context has ended. One
 	// that finishes in that time returns its real result and keeps its
@@ -37,9 +39,18 @@ type ConnConfig struct {
 	// change is only logged.
 	DiscardChanged bool
 	// ControlDSN is the data source of the control connection, which stops
-	// abandoned MySQL statements and is outside MaxConns. It is read when a
-	// pool is made. Empty means the pool's own.
+	// abandoned MySQL statements, reaches a fleet's table and is outside
+	// MaxConns. It is read only when a pool is made. Empty means the pool's own.
 	ControlDSN string `json:"-"`
+}
+
+// String hides ControlDSN, so that a config can be logged.
+func (c ConnConfig) String() string {
+	if c.ControlDSN != "" {
+		c.ControlDSN = "(hidden)"
+	}
+	type fields ConnConfig
+	return fmt.Sprintf("%+v", fields(c))
 }
 
 func (c ConnConfig) validate() error {

@@ -47,8 +47,9 @@ func WithRequest(ctx context.Context) context.Context {
 }
 
 // WithBudget gives database work d from now to finish. It bounds waits and
-// statements as a deadline does, but survives [context.WithoutCancel]. It
-// never extends an earlier budget.
+// statements as a deadline does, in every mode, but survives
+// [context.WithoutCancel]. It never extends an earlier budget. Only a gated
+// pool sees it.
 func WithBudget(ctx context.Context, d time.Duration) context.Context {
 	return tags.With(ctx, func(t *tags.Tags) {
 		if by := time.Now().Add(d); t.Budget.IsZero() || by.Before(t.Budget) {

@@ -53,14 +53,6 @@ func saturatingAdd(a, b time.Duration) time.Duration {
 	return a + min(b, math.MaxInt64-a)
 }
 
-// Mean returns the average, or zero if there are no durations.
-func (d Distribution) Mean() time.Duration {
-	if d.Count == 0 {
-		return 0
-	}
-	return d.Sum / time.Duration(d.Count)
-}
-
 // Quantile returns the duration that the share q, from 0 to 1, did not exceed.
 func (d Distribution) Quantile(q float64) time.Duration {
 	if d.Sum == 0 {

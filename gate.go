@@ -84,7 +84,8 @@ func New(cfg Config) (*Gate, error) {
 
 func (g *Gate) now() sched.Time { return time.Since(g.epoch) }
 
-// Config returns a copy of the policy in force, with its defaults filled in.
+// Config returns a copy of the policy in force. MaxConns, MaxQueue, Mode and
+// LeakAfter have their defaults filled in.
 func (g *Gate) Config() Config { return g.policy.Load().clone() }
 
 // Update changes the policy in one step. It hands change a copy of the present

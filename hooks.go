@@ -111,6 +111,21 @@ func (h *gateHooks) Sizes() hook.Sizes {
 	return hook.Sizes{Cap: p.maxConns, Need: min(g.holders.need(g.now()), p.maxConns)}
 }
 
+func (h *gateHooks) Load() hook.Load {
+	g := (*Gate)(h)
+	g.mu.Lock()
+	g.sched.Tick(g.now())
+	p, pools := g.policy.Load(), slices.Clone(g.pools)
+	load := hook.Load{
+		Configured: p.MaxConns, MaxConns: p.maxConns, Limit: g.sched.Limit(), RecommendedConns: g.sched.Recommended(),
+		Demand: g.sched.Demand(), Running: g.sched.Running(), Waiting: g.sched.Waiting(),
+	}
+	g.unlock()
+	conns := ConnStats{Breaker: BreakerClosed}.with(pools)
+	load.Open, load.Hijacked, load.Control = conns.Open, conns.Hijacked, conns.Control
+	return load
+}
+
 // group implements hook.Group.
 type group struct {
 	gate  *Gate

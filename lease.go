@@ -75,7 +75,7 @@ func (l *lease) Site() string { return l.site.Long }
 
 func (l *lease) WaitBy() time.Time {
 	if !l.policy.enforcing() {
-		return l.gate.epoch.Add(sched.Never)
+		return l.gate.epoch.Add(l.deadline)
 	}
 	limit, _ := l.waitLimit()
 	return l.gate.epoch.Add(min(limit, l.ticket.Granted+sched.StallLimit))
@@ -90,6 +90,8 @@ func (l *lease) Connected() {
 	}
 }
 
+var unlimited classPolicy
+
 func (l *lease) StatementBy(ctx context.Context, commit bool) time.Time {
 	c, g := l.class, l.gate
 	// A statement's context need not be the one that took the lease.
@@ -102,7 +104,10 @@ func (l *lease) StatementBy(ctx context.Context, commit bool) time.Time {
 			l.bound.Store(true)
 		}
 	}
-	if c.MaxStatement == 0 && c.MaxHold == 0 && c.Margin == 0 && budget.Budget.IsZero() || !l.policy.enforcing() {
+	if !l.policy.enforcing() {
+		c = &unlimited // a budget is the caller's own limit, and still holds
+	}
+	if c.MaxStatement == 0 && c.MaxHold == 0 && c.Margin == 0 && budget.Budget.IsZero() {
 		return time.Time{}
 	}
 	by := sched.Never

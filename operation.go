@@ -2,6 +2,7 @@ package poolgate
 
 import (
 	"path"
+	"strings"
 	"time"
 
 	"github.com/poolgate/poolgate/internal/sched"
@@ -19,12 +20,21 @@ const (
 	otherOperations = "other"
 )
 
+// clip cuts a name to maxNameLength, between characters.
+func clip(name string) string {
+	if len(name) <= maxNameLength {
+		return name
+	}
+	return strings.ToValidUTF8(name[:maxNameLength], "")
+}
+
 // site is one call stack, and what the current policy makes of it.
 type site struct {
 	stack.Site
 	policy *policy
 	class  *classPolicy
 	recent *operation // the last one seen here
+	warned bool       // of a class that is not defined
 	// overflow schedules the site's calls while the table of operations is full.
 	overflow sched.Op
 }
@@ -90,7 +100,6 @@ func (s *site) limitsUnder(p *policy, name string) (string, OperationConfig) {
 
 // find returns the totals and the scheduler's memory for a call from s.
 func (o *operations) find(now sched.Time, s *site, key operationKey) (*operation, *sched.Op) {
-	key.name = key.name[:min(len(key.name), maxNameLength)]
 	op := s.recent
 	if op == nil || op.operationKey != key || op.retired {
 		if op = o.byKey[key]; op == nil {
@@ -110,6 +119,7 @@ func (o *operations) get(key operationKey, site string) *operation {
 		if o.byKey == nil {
 			o.byKey = map[operationKey]*operation{}
 		}
+		key.name = strings.Clone(key.name) // it may be a piece of something large
 		o.byKey[key] = &operation{operationKey: key, site: site, totals: totals{times: new(times)}}
 	}
 	return o.byKey[key]

@@ -7,7 +7,8 @@ import (
 	"time"
 )
 
-// ErrOverloaded matches every [Refusal].
+// ErrOverloaded matches every [Refusal]. Its Reason tells load from other
+// causes, such as a closed pool, that a retry does not cure.
 var ErrOverloaded = errors.New("poolgate: overloaded")
 
 // Reason says why a call was refused.
@@ -36,7 +37,7 @@ const (
 // may not be.
 //
 // It matches [ErrOverloaded]. If the caller's context ended the wait it also
-// matches that context's error, and a refusal for [ReasonDeadline] matches
+// matches that context's error, and one that its deadline caused matches
 // [context.DeadlineExceeded].
 type Refusal struct {
 	Reason    Reason
@@ -46,7 +47,7 @@ type Refusal struct {
 	Waited time.Duration
 	// RetryAfter estimates when a repeat has a chance.
 	RetryAfter time.Duration
-	// Running, Limit and Waiting are the pool's counts at the refusal.
+	// Running, Limit and Waiting are the gate's counts at the refusal.
 	Running, Limit, Waiting int
 	// Holders lists the oldest leases, as of a moment before the refusal. For
 	// [ReasonDeadlock] it is the caller's own. The slice is shared: do not

@@ -1,6 +1,7 @@
 package poolgate
 
 import (
+	"cmp"
 	"context"
 	"time"
 
@@ -74,7 +75,7 @@ func (l *lease) refused(ctx context.Context) error {
 	switch {
 	case r.Cause != nil:
 	case r.Reason == ReasonExpired:
-		r.Cause = ctx.Err()
+		r.Cause = cmp.Or(ctx.Err(), context.DeadlineExceeded) // a budget does not end its context
 	case r.Reason == ReasonDeadline, r.Reason == ReasonPaused && r.Waited < max(sched.StallLimit, l.class.MaxWait) && l.deadlineBinds():
 		r.Cause = context.DeadlineExceeded
 	}

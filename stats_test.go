@@ -41,7 +41,7 @@ func TestQuantilesAreWithinAnEighth(t *testing.T) {
 			before := r.Stats().Hold
 			r.must(r.use(background, hold))
 			d := r.Stats().Hold.Since(before)
-			if !near(d.Quantile(0.5), hold) || d.Mean() != hold || d.AtMost(hold/2) != 0 || d.AtMost(2*hold) != 1 {
+			if !near(d.Quantile(0.5), hold) || d.Sum != hold || d.AtMost(hold/2) != 0 || d.AtMost(2*hold) != 1 {
 				t.Fatalf("a hold of %v reads as %v", hold, d.Quantile(0.5))
 			}
 		}
@@ -129,5 +129,25 @@ func stateAfter(tb testing.TB, callers int) float64 {
 func TestStateStaysBoundedUnderDistinctLabels(t *testing.T) {
 	if few, many := stateAfter(t, 10_000), stateAfter(t, 40_000); many > 20<<20 || many > few+1<<20 {
 		t.Errorf("the gate keeps %.1f MB after 10,000 names and %.1f MB after 40,000", few/1e6, many/1e6)
+	}
+}
+
+func TestALongNameIsCutBetweenCharactersAndLimitedAsShown(t *testing.T) {
+	withGate(t, poolgate.Config{}, func(t *testing.T, r *rig) {
+		ctx := named("x" + strings.Repeat("é", 500))
+		r.must(r.use(ctx, ms))
+		shown := r.Stats().Operations[0].Name
+		if want := "x" + strings.Repeat("é", 99); shown != want {
+			t.Fatalf("got %q; want %q", shown, want)
+		}
+		r.must(r.Update(func(c *poolgate.Config) { c.Operations[shown] = poolgate.OperationConfig{Blocked: true} }))
+		r.refused(r.start(ctx), poolgate.ReasonBlocked, 0)
+	})
+}
+
+func TestAPrintedConfigHidesTheControlDSN(t *testing.T) {
+	cfg := poolgate.Config{Conns: poolgate.ConnConfig{Min: 3, ControlDSN: "app:hunter2@/shop"}}
+	if text := fmt.Sprintf("%v %+v", cfg, &cfg); strings.Contains(text, "hunter2") || !strings.Contains(text, "Min:3") {
+		t.Errorf("got %s", text)
 	}
 }

@@ -9,8 +9,8 @@ import (
 type Wait struct {
 	Class     Class
 	Operation string
-	// Duration is the time in the gate's queue, which has just ended.
-	Duration time.Duration
+	// Waited is the time in the gate's queue, which has just ended.
+	Waited time.Duration
 	// Refusal is nil if the call was admitted.
 	Refusal *Refusal
 }
@@ -20,6 +20,6 @@ func (l *lease) reportWait(ctx context.Context) {
 		return
 	}
 	l.policy.OnWait(ctx, Wait{
-		Class: l.class.name, Operation: l.name(), Duration: l.gate.now() - l.ticket.Arrived, Refusal: l.refusal,
+		Class: l.class.name, Operation: l.name(), Waited: l.gate.now() - l.ticket.Arrived, Refusal: l.refusal,
 	})
 }

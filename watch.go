@@ -137,6 +137,14 @@ func (g *Gate) report(message string, h Holder) {
 	g.logger().LogAttrs(context.Background(), slog.LevelWarn, message, attrs...)
 }
 
+// origin is a call stack on one goroutine.
+type origin struct {
+	goroutine uint64
+	site      *site
+}
+
+func (l *lease) origin() origin { return origin{l.goroutine, l.site} }
+
 // breakDeadlockLocked refuses the newest of the waiters that hold what they
 // all wait for. One is enough to let the others finish.
 func (g *Gate) breakDeadlockLocked(now sched.Time) {
@@ -144,16 +152,22 @@ func (g *Gate) breakDeadlockLocked(now sched.Time) {
 	if g.watch.deadlocked > 0 && now-g.watch.deadlocked < deadlockRecurs {
 		patience = inspectEvery / 2
 	}
-	waiting := map[uint64]*sched.Ticket{}
+	waiting, taken := map[uint64]*sched.Ticket{}, map[origin]int{}
 	for w := g.waiters.head; w != nil && now-w.ticket.Arrived >= patience; w = w.next {
 		if w.ticket.Nested {
 			waiting[w.goroutine] = &w.ticket
+			taken[w.origin()]++
 		}
+	}
+	for l := g.holders.head; l != nil; l = l.next {
+		taken[l.origin()]++
 	}
 	holding := map[*sched.Ticket][]*sched.Ticket{}
 	var lost []*sched.Ticket
 	for l := g.holders.head; l != nil; l = l.next {
-		if w := waiting[l.goroutine]; w != nil && l.unusedFor(now) >= patience && (l.leaked || !l.bare()) {
+		// A loop that takes one lease after another is likely handing them to workers.
+		handedOn := l.bare() || taken[l.origin()] > 1
+		if w := waiting[l.goroutine]; w != nil && l.unusedFor(now) >= patience && (l.leaked || !handedOn) {
 			holding[w] = append(holding[w], &l.ticket)
 		} else if l.leaked {
 			lost = append(lost, &l.ticket)

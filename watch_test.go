@@ -142,3 +142,42 @@ func TestHandingLeasesToWorkersIsNoDeadlock(t *testing.T) {
 		}
 	})
 }
+
+// dispatch takes leases in a loop, and has each released after a while.
+func (r *rig) dispatch(leases int, idle time.Duration) error {
+	for range leases {
+		l, err := r.group.Acquire(background)
+		if err != nil {
+			return err
+		}
+		l.SetState(hook.IdleInTx)
+		time.AfterFunc(idle, l.Release)
+	}
+	return nil
+}
+
+func TestALoopThatFillsThePoolIsADeadlockOnlyOnceItsLeasesLookLeaked(t *testing.T) {
+	for _, size := range []int{1, 4} {
+		withGate(t, poolgate.Config{MaxConns: size, Logger: quiet}, func(t *testing.T, r *rig) {
+			r.must(r.dispatch(3*size, 5*time.Second))
+			time.Sleep(5 * time.Second)
+			began := time.Now()
+			refusal, ok := errors.AsType[*poolgate.Refusal](r.dispatch(size+1, time.Hour))
+			if took := time.Since(began); !ok || refusal.Reason != poolgate.ReasonDeadlock || took > 11*time.Second {
+				t.Errorf("pool of %d: got %v after %v; want a deadlock after LeakAfter", size, refusal, took)
+			}
+		})
+	}
+}
+
+func TestAMisspeltClassIsLoggedOnce(t *testing.T) {
+	var log logLines
+	withGate(t, poolgate.Config{Logger: slog.New(slog.NewTextHandler(&log, nil))}, func(t *testing.T, r *rig) {
+		for _, class := range []poolgate.Class{poolgate.Critical, poolgate.Default, "critcal", "critcal"} {
+			r.must(r.use(as(class), ms))
+		}
+		if lines := log.take(); len(lines) != 1 || !strings.Contains(lines[0], "class=critcal") {
+			t.Errorf("got %q; want one warning", lines)
+		}
+	})
+}

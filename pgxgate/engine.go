@@ -62,7 +62,7 @@ func newEngine(ctx context.Context, r recipe, gate *poolgate.Gate, ownGate bool,
 // but the context of its dials ends then. A dial that goes no further gets it.
 func (e *engine) watchClose() {
 	var poolCtx context.Context
-	_, _ = e.pool.Acquire(&errand{Context: context.Background(), engine: e, poolCtx: &poolCtx}) // always fails
+	_, _ = e.pool.Acquire(&errand{Context: context.Background(), engine: e, poolCtx: &poolCtx}) //poolgate:ignore it always fails
 	context.AfterFunc(poolCtx, func() {
 		e.conns.Stop(false)
 		gates.Delete(e.pool)

@@ -34,6 +34,10 @@ func (s *socket) Read(b []byte) (int, error) {
 	l := s.link
 	if !l.inSQL.Load() {
 		n, err := s.Conn.Read(b)
+		if l.untraced() {
+			l.SetState(hook.InSQL) // so that the rest counts from now
+			l.rest()
+		}
 		return n, s.explain(err)
 	}
 	l.SetState(hook.InSQL)
@@ -45,9 +49,16 @@ func (s *socket) Read(b []byte) (int, error) {
 }
 
 func (s *socket) Write(b []byte) (int, error) {
+	if s.link.untraced() {
+		s.link.SetState(hook.InSQL)
+	}
 	n, err := s.Conn.Write(b)
 	return n, s.explain(err)
 }
+
+// untraced reports whether traffic is that of a holder's call on PgConn(),
+// such as a long COPY, which would otherwise look like a leak.
+func (l *link) untraced() bool { return !l.inSQL.Load() && l.lent.Load() > 0 }
 
 // explain tells a holder why its connection was taken.
 func (s *socket) explain(err error) error {

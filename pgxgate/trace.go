@@ -100,11 +100,14 @@ func (l *link) end(ctx context.Context, tag pgconn.CommandTag, err error) {
 		l.lease.RolledBack()
 	}
 	l.endStatement()
-	inTx := pg.TxStatus() != 'I'
-	if inTx != l.inTx.Load() {
+	if inTx := pg.TxStatus() != 'I'; inTx != l.inTx.Load() {
 		l.inTx.Store(inTx)
 	}
-	if inTx {
+	l.rest()
+}
+
+func (l *link) rest() {
+	if l.inTx.Load() {
 		l.SetState(hook.IdleInTx)
 	} else {
 		l.SetState(hook.Held)

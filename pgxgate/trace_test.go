@@ -58,3 +58,23 @@ func TestTxCommitThatWasNotSentKeepsItsConnection(t *testing.T) {
 		}
 	})
 }
+
+func TestACallOnPgConnIsSQLAndNoLeak(t *testing.T) {
+	each(t, poolgate.Config{MaxConns: 1}, func(t *testing.T, db *testdb.DB, open opener) {
+		pool := open(nil)
+		conn, err := pool.Pgx().Acquire(t.Context())
+		must(t, err)
+		defer conn.Release()
+		done := make(chan error)
+		go func() { done <- conn.Conn().PgConn().Exec(t.Context(), "select pg_sleep(60)").Close() }()
+		db.WaitRunning(t, 1)
+		if state := pool.Gate().Holders()[0].State; state != poolgate.StateInSQL {
+			t.Errorf("during the call the state is %s", state)
+		}
+		must(t, conn.Conn().PgConn().CancelRequest(t.Context()))
+		<-done
+		if state := pool.Gate().Holders()[0].State; state == poolgate.StateInSQL {
+			t.Errorf("after the call the state is %s", state)
+		}
+	})
+}

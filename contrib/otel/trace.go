@@ -21,7 +21,7 @@ func TraceWait(ctx context.Context, w poolgate.Wait) {
 		return
 	}
 	end := time.Now()
-	_, span := parent.TracerProvider().Tracer(scopeName).Start(ctx, "poolgate.wait", trace.WithTimestamp(end.Add(-w.Duration)), trace.WithAttributes(
+	_, span := parent.TracerProvider().Tracer(scopeName).Start(ctx, "poolgate.wait", trace.WithTimestamp(end.Add(-w.Waited)), trace.WithAttributes(
 		attribute.String("poolgate.class", string(w.Class)),
 		attribute.String("poolgate.operation", strings.ToValidUTF8(w.Operation, "\uFFFD")),
 	))

@@ -41,6 +41,19 @@ type Gate interface {
 	SetShare(conns int)
 	// Sizes returns the present bounds on real connections.
 	Sizes() Sizes
+	// Load returns a few of the stats, at a cost that does not grow with the
+	// number of operations.
+	Load() Load
+}
+
+// Load is a part of poolgate.Stats, which explains the fields.
+type Load struct {
+	// Configured is Config.MaxConns, whatever a fleet's share is.
+	Configured                        int
+	MaxConns, Limit, RecommendedConns int
+	Demand                            float64
+	Running, Waiting                  int
+	Open, Hijacked, Control           int
 }
 
 // Class is the standing of a class under the present policy.

@@ -5,6 +5,7 @@ import (
 	"hash/fnv"
 	"path"
 	"runtime"
+	"runtime/debug"
 	"slices"
 	"strings"
 )
@@ -14,6 +15,13 @@ import (
 const pathFrames = 6
 
 const module = "github.com/poolgate/poolgate"
+
+var mainModule = func() string {
+	if info, ok := debug.ReadBuildInfo(); ok {
+		return info.Main.Path
+	}
+	return ""
+}()
 
 // plumbing lists the packages that carry a call to the gate and never start one.
 var plumbing = []string{
@@ -79,7 +87,7 @@ func packageOf(f runtime.Frame) string {
 	name, _, _ := strings.Cut(f.Function, "[") // type arguments can hold slashes
 	dir, last := path.Split(name)
 	pkg, _, _ := strings.Cut(last, ".")
-	return dir + pkg
+	return dir + strings.ReplaceAll(pkg, "%2e", ".")
 }
 
 func isPlumbing(f runtime.Frame) bool {
@@ -91,6 +99,9 @@ func isLibrary(f runtime.Frame) bool {
 	if own, ok := strings.CutPrefix(packageOf(f), module+"/"); ok {
 		return !strings.HasSuffix(f.File, "_test.go") &&
 			!slices.ContainsFunc(ownPrograms, func(p string) bool { return strings.HasPrefix("/"+own, p) })
+	}
+	if pkg := packageOf(f); pkg == "main" || strings.HasPrefix(pkg+"/", mainModule+"/") {
+		return false // `go install` builds the program itself in the module cache
 	}
 	return strings.Contains(f.File, "@v") || strings.Contains(f.File, "/vendor/") || packageOf(f) == "net/http"
 }

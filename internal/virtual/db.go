@@ -120,7 +120,7 @@ func (db *DB) Tend() {
 // wakeWaiters moves the callers that queued in database/sql on to the gate. A
 // raised limit does not wake them, but a connection that closes does.
 func (db *DB) wakeWaiters() {
-	if c, err := db.SQL.Conn(context.Background()); err == nil {
-		_ = c.Raw(func(any) error { return driver.ErrBadConn }) // which closes c
+	if c, err := db.SQL.Conn(context.Background()); err == nil { //poolgate:ignore ErrBadConn closes it
+		_ = c.Raw(func(any) error { return driver.ErrBadConn })
 	}
 }
