@@ -14,6 +14,8 @@ import (
 const (
 	// How long the attempt to stop a backend goes on after its slot is written off.
 	overtime = 15 * time.Second
+	// The same behind a pooler: PgBouncer's default query_wait_timeout.
+	poolerOvertime = 2 * time.Minute
 	// How long Close waits for holders, and then for backends.
 	closePatience = 500 * time.Millisecond
 	// The same once the context of Shutdown has ended.
@@ -74,16 +76,14 @@ func (c *Conn) retire(f fate) {
 func (c *Conn) close() {
 	p := c.pool
 	timeout := p.policy.Load().stopTimeout
+	writeOff := time.AfterFunc(timeout, c.writeOff)
+	var pooler tap
+	if c.pooled() {
+		pooler.open(c.socket)
+	}
 	ctx, cancel := context.WithTimeout(p.stopCtx, timeout+overtime)
 	defer cancel()
-	writeOff := time.AfterFunc(timeout, func() {
-		c.shift(closing, writtenOff)
-		c.releaseLease()
-		p.doubtAll(maybeDead)
-		p.Warn("written off", "poolgate: a closed connection's backend was not seen to stop; it no longer counts against MaxConns", slog.Duration("after", timeout))
-	})
 	c.link.Close(ctx)
-	writeOff.Stop()
 	c.mu.Lock()
 	c.tap.close()
 	for c.watches != nil {
@@ -91,9 +91,39 @@ func (c *Conn) close() {
 	}
 	c.mu.Unlock()
 	close(c.closed)
+	pooler.awaitPooler(p.stopCtx)
+	writeOff.Stop()
 	c.shift(closing, gone)
 	c.shift(writtenOff, gone)
 	c.releaseLease()
+}
+
+func (c *Conn) pooled() bool { return c.socket != nil && c.dialect.Pooled(c.backend.ID) }
+
+// writeOff frees the slot of a connection whose backend was not seen to stop.
+//
+// PgBouncer neither cancels nor reads a client that waits for a server, so one
+// that has left stays in the queue, and its replacement would only join it. From
+// here that looks like a dead network. So a pool's worth may be written off,
+// which recovers from the one, and no more, which bounds the other.
+func (c *Conn) writeOff() {
+	p := c.pool
+	p.mu.Lock()
+	due := c.phase == closing
+	if due && c.pooled() && !p.closed && p.count[writtenOff] >= p.cap {
+		due = false
+		time.AfterFunc(tick, c.writeOff)
+	}
+	if due {
+		p.moveLocked(c, writtenOff)
+		p.settleLocked(p.now())
+	}
+	p.mu.Unlock()
+	if due {
+		c.releaseLease()
+		p.doubtAll(maybeDead)
+		p.Warn("written off", "poolgate: a closed connection's backend was not seen to stop; it no longer counts against MaxConns", slog.Bool("pooler", c.pooled()))
+	}
 }
 
 // Shutdown refuses new work, waits for the holders until ctx ends, and closes

@@ -92,6 +92,7 @@ func (c *control) close() {
 	if db != nil {
 		_ = db.Close() // nobody is left to tell
 	}
+	c.connector.replace()
 }
 
 // Control returns the control connection of the oldest open pool on g, as a

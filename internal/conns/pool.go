@@ -130,7 +130,6 @@ func New(o Options) *Pool {
 	p := &Pool{
 		source:  o.Source,
 		group:   hook.Of(o.Gate).NewGroup(nil),
-		control: control{connector: &succession{Connector: &paced{Connector: o.Control, breaker: newBreaker()}}},
 		base:    o.Limits,
 		conns:   map[*Conn]struct{}{},
 		emptied: make(chan struct{}),
@@ -138,6 +137,7 @@ func New(o Options) *Pool {
 	}
 	p.dialCtx, p.endDials = context.WithCancel(context.Background())
 	p.stopCtx, p.endStops = context.WithCancel(context.Background())
+	p.control.connector = &succession{Connector: &paced{Connector: o.Control, breaker: newBreaker()}, stop: p.stopCtx}
 	p.poller = time.AfterFunc(math.MaxInt64, p.poll)
 	p.poller.Stop()
 	p.budget = joinBudget(o.Gate, o.OwnGate)

@@ -53,6 +53,25 @@ func (t *tap) close() {
 	}
 }
 
+// awaitEnd says that we have no more to send, and waits for the server to close
+// its side.
+func (t *tap) awaitEnd(ctx context.Context) {
+	defer context.AfterFunc(ctx, t.close)()
+	closeWrite(t.file)
+	_, _ = io.Copy(io.Discard, t.file) // any error is an end too
+}
+
+// awaitPooler is awaitEnd for a client that a pooler may keep queued for longer
+// than its driver waits. It closes the tap, and does nothing if that is not open.
+func (t *tap) awaitPooler(ctx context.Context) {
+	if t.file != nil {
+		defer t.close()
+		giveUpIfUnacknowledged(t.file, overtime)
+		_ = t.file.SetReadDeadline(time.Now().Add(poolerOvertime))
+		t.awaitEnd(ctx)
+	}
+}
+
 // CloseWith runs the driver's close, and then waits until the server closes
 // its side or ctx ends. The driver of a seized connection still belongs to its
 // holder, so only the socket is closed.
@@ -63,28 +82,30 @@ func (c *Conn) CloseWith(ctx context.Context, closeDriver func()) {
 	}
 	c.mu.Lock()
 	c.tap.open(c.socket)
-	file, cancelling, seized := c.tap.file, c.cancelling && c.dialect.Mark == nil, c.seized
+	tap, cancelling, seized := c.tap, c.cancelling && c.dialect.Mark == nil, c.seized
 	c.mu.Unlock()
 	if seized {
 		_ = innermost(c.socket).Close()
 	} else {
 		if c.Cause() == nil {
 			_ = c.socket.SetDeadline(time.Now().Add(goodbyeTimeout))
+		} else if c.pooled() {
+			// PgBouncer drops a queued statement that a goodbye follows, and runs any other.
+			_ = c.socket.SetWriteDeadline(time.Now().Add(goodbyeTimeout))
 		}
 		closeDriver()
 	}
-	if file == nil {
+	if tap.file == nil {
 		return
 	}
-	defer context.AfterFunc(ctx, func() { _ = file.Close() })()
 	if cancelling {
-		_ = file.SetReadDeadline(time.Now().Add(cancelPatience))
-		if _, err := io.Copy(io.Discard, file); !errors.Is(err, os.ErrDeadlineExceeded) {
+		defer context.AfterFunc(ctx, tap.close)()
+		_ = tap.file.SetReadDeadline(time.Now().Add(cancelPatience))
+		if _, err := io.Copy(io.Discard, tap.file); !errors.Is(err, os.ErrDeadlineExceeded) {
 			return
 		}
-		_ = file.SetReadDeadline(time.Time{})
+		_ = tap.file.SetReadDeadline(time.Time{})
 		c.cancel(ctx)
 	}
-	closeWrite(file)
-	_, _ = io.Copy(io.Discard, file) // any error is an end too
+	tap.awaitEnd(ctx)
 }

@@ -5,6 +5,7 @@ package conns
 import (
 	"os"
 	"syscall"
+	"time"
 )
 
 const canTap = false
@@ -12,3 +13,5 @@ const canTap = false
 func readable(syscall.RawConn) bool { return false }
 
 func closeWrite(*os.File) {}
+
+func giveUpIfUnacknowledged(*os.File, time.Duration) {}

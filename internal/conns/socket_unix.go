@@ -5,7 +5,9 @@ package conns
 import (
 	"errors"
 	"os"
+	"runtime"
 	"syscall"
+	"time"
 )
 
 const canTap = true
@@ -28,5 +30,17 @@ func closeWrite(socket *os.File) {
 	if raw, err := socket.SyscallConn(); err == nil {
 		// It fails only if the socket is already down.
 		_ = raw.Control(func(fd uintptr) { _ = syscall.Shutdown(int(fd), syscall.SHUT_WR) })
+	}
+}
+
+// giveUpIfUnacknowledged has Linux fail a socket whose peer's kernel has not
+// acknowledged what was sent, which tells a dead network from a busy peer.
+func giveUpIfUnacknowledged(socket *os.File, after time.Duration) {
+	const tcpUserTimeout = 0x12
+	if raw, err := socket.SyscallConn(); err == nil && runtime.GOOS == "linux" {
+		// It fails on a Unix socket, which has no network to lose.
+		_ = raw.Control(func(fd uintptr) {
+			_ = syscall.SetsockoptInt(int(fd), syscall.IPPROTO_TCP, tcpUserTimeout, int(after.Milliseconds()))
+		})
 	}
 }

@@ -7,20 +7,26 @@ import (
 	"errors"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/poolgate/poolgate/internal/dialect"
 	"github.com/poolgate/poolgate/internal/peek"
 )
 
-// succession has each control connection end the sessions of those before it,
-// where the dialect can. One that was given up behind a dead network would
-// otherwise stay on the server for hours. It connects one at a time.
+// succession has each control connection end the sessions of those before it.
+// One that was given up behind a dead network would otherwise stay on the server
+// for hours. A pooler's clients cannot be ended, so it waits for those instead.
+// It connects one at a time.
 type succession struct {
 	driver.Connector
+	stop context.Context // ends when the pool has closed
+
+	queued atomic.Int32 // replaced clients that a pooler has not let go
 
 	mu       sync.Mutex
 	sessions []session // oldest first
+	pooler   tap       // of the latest connection, if that is a pooler's client
 }
 
 type session struct {
@@ -28,27 +34,56 @@ type session struct {
 	replaced time.Time // zero until the next dial begins
 }
 
-func (s *succession) Connect(ctx context.Context) (driver.Conn, error) {
+// replace notes that the latest connection is given up, and returns the
+// sessions that may be left.
+func (s *succession) replace() []session {
 	s.mu.Lock()
+	defer s.mu.Unlock()
 	if last := len(s.sessions) - 1; last >= 0 && s.sessions[last].replaced.IsZero() {
 		s.sessions[last].replaced = time.Now()
 	}
-	earlier := slices.Clone(s.sessions)
-	s.mu.Unlock()
+	if pooler := s.pooler; pooler.file != nil {
+		s.pooler = tap{}
+		s.queued.Add(1)
+		go func() {
+			defer s.queued.Add(-1)
+			pooler.awaitPooler(s.stop)
+		}()
+	}
+	return slices.Clone(s.sessions)
+}
 
+func (s *succession) Connect(ctx context.Context) (driver.Conn, error) {
+	earlier := s.replace()
+	// As in Conn.writeOff, one may be behind a dead network, and two show a queue.
+	for s.queued.Load() > 1 {
+		select {
+		case <-ctx.Done():
+			return nil, ctx.Err()
+		case <-time.After(tick):
+		}
+	}
 	conn, err := s.Connector.Connect(ctx)
 	if err != nil {
 		return nil, err
 	}
-	_, packages := peek.Conn(conn)
+	socket, packages := peek.Conn(conn)
 	execer, ok := conn.(driver.ExecerContext)
-	mark := dialect.Of(packages...).Mark
-	if !ok || mark == nil {
+	d, pid := dialect.Of(packages...), peek.PID(conn)
+	if d.Pooled(pid) {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		if s.stop.Err() == nil {
+			s.pooler.open(socket)
+		}
+		return conn, nil
+	}
+	if !ok || !d.Remote {
 		return conn, nil
 	}
 	// A server that refuses either step still gets its control connection.
 	var left []session
-	if kill, err := mark(ctx, execer); err == nil {
+	if kill, err := d.MarkControl(ctx, execer, pid); err == nil {
 		left = append(left, session{kill: kill})
 	}
 	for _, old := range earlier {
@@ -75,7 +110,7 @@ func (s *succession) writtenOff() (n int) {
 			n++
 		}
 	}
-	return n
+	return n + int(s.queued.Load())
 }
 
 // direct is a dialect.Execer on a connection that database/sql does not have yet.

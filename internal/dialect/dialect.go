@@ -41,8 +41,17 @@ type Dialect struct {
 	Mark func(context.Context, driver.ExecerContext) (Killer, error)
 }
 
-// Killer ends one session through another connection, and returns nil once
-// that session is gone.
+// MarkControl is Mark for the control connection, which needs it with every
+// remote database: a cancel request does not end an idle session. pid is the
+// one that the driver keeps.
+func (d *Dialect) MarkControl(ctx context.Context, conn driver.ExecerContext, pid uint64) (Killer, error) {
+	if d.Database == PostgreSQL {
+		return markPostgres(ctx, conn, pid)
+	}
+	return d.Mark(ctx, conn)
+}
+
+// Killer ends one session through another connection.
 type Killer func(ctx context.Context, control Execer) error
 
 // Execer is the part of a *sql.DB that a Killer uses. It passes no arguments.

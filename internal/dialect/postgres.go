@@ -1,6 +1,12 @@
 package dialect
 
-import "errors"
+import (
+	"context"
+	"database/sql/driver"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+)
 
 const postgresReadOnly = `select (pg_is_in_recovery() or current_setting('default_transaction_read_only')::bool)::int`
 
@@ -10,6 +16,27 @@ var (
 	Pgx = &Dialect{Database: PostgreSQL, Remote: true, ReadOnlyQuery: postgresReadOnly, StopsOnTimeout: true}
 	Pq  = &Dialect{Database: PostgreSQL, Remote: true, ReadOnlyQuery: postgresReadOnly, LateBadConn: true}
 )
+
+// Pooled reports whether the id that a session was given at login is a pooler's.
+// PgBouncer makes up 31 or 32 random bits, and a process id on Linux has at most
+// 22, so this misses up to one pooled session in 500.
+func (d *Dialect) Pooled(id uint64) bool { return d.Database == PostgreSQL && id > 1<<22 }
+
+// markPostgres has the session take an advisory lock with a random key, since
+// its pid alone could be a stranger's later or on another server. A backend
+// with another pid is a pooler's, serves other clients too, and is left alone.
+func markPostgres(ctx context.Context, conn driver.ExecerContext, pid uint64) (Killer, error) {
+	high, low := rand.Int32(), rand.Int32()
+	lock := fmt.Sprintf("select pg_try_advisory_lock(%d, %d) where pg_backend_pid() = %d", high, low, pid)
+	if _, err := conn.ExecContext(ctx, lock, nil); err != nil {
+		return nil, err
+	}
+	return func(ctx context.Context, control Execer) error {
+		_, err := control.ExecContext(ctx, fmt.Sprintf(
+			"select pg_terminate_backend(pid) from pg_locks where locktype = 'advisory' and classid = %d and objid = %d and pid = %d", high, low, pid))
+		return err
+	}, nil
+}
 
 // SQLState returns the code of a PostgreSQL server's error, or "".
 func SQLState(err error) string {

@@ -3,6 +3,7 @@ package faults
 import (
 	"context"
 	"database/sql"
+	"database/sql/driver"
 	"errors"
 	"net"
 	"os"
@@ -17,8 +18,10 @@ import (
 	"github.com/lib/pq"
 
 	"github.com/poolgate/poolgate"
+	"github.com/poolgate/poolgate/internal/conns"
 	"github.com/poolgate/poolgate/internal/dialect"
 	"github.com/poolgate/poolgate/internal/handletest"
+	"github.com/poolgate/poolgate/internal/inspect"
 	"github.com/poolgate/poolgate/internal/server"
 	"github.com/poolgate/poolgate/internal/testdb"
 	"github.com/poolgate/poolgate/pgxgate"
@@ -102,6 +105,29 @@ func TestFrozenControlConnectionIsEndedByTheNext(t *testing.T) {
 	})
 }
 
+func TestControlConnectionBehindADeadNetworkIsCountedUntilTheNextEndsIt(t *testing.T) {
+	each(t, handletest.Servers, func(t *testing.T, r *rig) {
+		r.asUser(t)
+		h := r.open(t, poolgate.Config{MaxConns: 1})
+		control, err := conns.Control(h.Gate)
+		must(t, err)
+		conn, err := control.Conn(t.Context())
+		must(t, err)
+		r.relay.Freeze()
+		r.relay.Refuse(true)
+		_ = conn.Raw(func(any) error { return driver.ErrBadConn }) // as after a timeout
+		if err, s := control.PingContext(t.Context()), h.Gate.Stats().Conns; err == nil || s.WrittenOff != 1 || r.db.Backends(t) != 1 {
+			t.Errorf("%v, %+v; want the lost session reported", err, s)
+		}
+		r.relay.Refuse(false)
+		must(t, control.PingContext(t.Context()))
+		r.db.WaitBackends(t, 1)
+		if s := h.Gate.Stats().Conns; s.Control != 1 || s.WrittenOff != 0 {
+			t.Errorf("%+v; want one control connection", s)
+		}
+	})
+}
+
 // afterLateCancel abandons a statement that ends by itself before the cancel
 // reaches the server, and returns the result of the statement that follows.
 func afterLateCancel(t *testing.T, r *rig, h *handle) error {
@@ -160,6 +186,76 @@ func TestAbandonedStatementIsStoppedBehindPgBouncer(t *testing.T) {
 			t.Errorf("got %v; want the context's error", err)
 		}
 		testdb.Within(t, time.Second+slack, "the statement to stop", func() bool { return r.db.Running(t) == 0 })
+	})
+}
+
+// queuedAt returns a count of the clients that wait at a PgBouncer.
+func queuedAt(t *testing.T, bouncer *server.PgBouncer) func() int {
+	sampler, err := inspect.Sources{Consoles: []string{bouncer.DSN()}, Timeout: time.Minute}.Open(t.Context(), "test")
+	must(t, err)
+	t.Cleanup(sampler.Close)
+	return func() (n int) {
+		snapshot := sampler.Sample(t.Context())
+		must(t, snapshot.Err())
+		for _, pool := range snapshot.Poolers[0].Pools {
+			n += pool.Waiting
+		}
+		return n
+	}
+}
+
+// abandonInQueue sends four updates to a PgBouncer whose only server is taken,
+// and leaves each. It then frees the server.
+func abandonInQueue(t *testing.T, r *rig, open func() (*handle, func(context.Context) error)) {
+	r.createAccount(t)
+	bouncer := r.db.PgBouncer(t, server.PgBouncerOptions{PoolSize: 1})
+	queued := queuedAt(t, bouncer)
+	r.dsn = bouncer.DSN() + sessionless(r.Kind)
+	blocker, err := r.plain(t, 1).Begin(t.Context())
+	must(t, err)
+	h, update := open()
+	for try := 1; try <= 4; try++ {
+		ctx, cancel := context.WithCancel(t.Context())
+		result := start(func() error { return update(ctx) })
+		if try <= 2 {
+			testdb.Eventually(t, "the update to queue", func() bool { return queued() == try })
+		} else {
+			time.Sleep(200 * time.Millisecond)
+		}
+		cancel()
+		if err := <-result; !errors.Is(err, context.Canceled) {
+			t.Errorf("got %v; want the context's error", err)
+		}
+	}
+	reported := func() int { s := h.Gate.Stats().Conns; return s.Stopping + s.WrittenOff }
+	if n := queued(); n > 2 || reported() != n {
+		t.Errorf("%d clients wait; want two, and each reported: %+v", n, h.Gate.Stats().Conns)
+	}
+	must(t, blocker.Rollback())
+	testdb.Eventually(t, "the queue to empty", func() bool { return reported() == 0 })
+	must(t, update(t.Context()))
+	if n := r.db.Int(t, "select n from account for update"); n != 1 {
+		t.Errorf("%d abandoned updates took effect", n-1)
+	}
+}
+
+func TestAbandonedClientsNeitherPileUpInPgBouncersQueueNorRunLater(t *testing.T) {
+	each(t, handletest.Postgres, func(t *testing.T, r *rig) {
+		abandonInQueue(t, r, func() (*handle, func(context.Context) error) {
+			h := r.open(t, poolgate.Config{MaxConns: 1, Conns: poolgate.ConnConfig{StopTimeout: 20 * time.Millisecond}})
+			return h, func(ctx context.Context) error { return h.Exec(ctx, bump) }
+		})
+	})
+}
+
+func TestControlConnectionsDoNotPileUpInPgBouncersQueue(t *testing.T) {
+	each(t, kinds{handletest.Pgx}, func(t *testing.T, r *rig) {
+		abandonInQueue(t, r, func() (*handle, func(context.Context) error) {
+			h := r.open(t, poolgate.Config{MaxConns: 1})
+			control, err := conns.Control(h.Gate)
+			must(t, err)
+			return h, func(ctx context.Context) error { _, err := control.ExecContext(ctx, bump); return err }
+		})
 	})
 }
 
