@@ -21,21 +21,23 @@ type environment map[string]setting
 var nameSeparators = strings.NewReplacer("-", "_", ".", "_", " ", "_")
 
 // readEnvironment looks for a variable for each field of cfg and of its
-// classes. It also returns a warning for each variable that nearly names one.
+// classes. It also returns a warning for each variable that seems meant to name one.
 func readEnvironment(prefix string, cfg poolgate.Config) (environment, []string, error) {
 	all := cfg
 	all.Classes, all.Operations, all.Callers = map[poolgate.Class]poolgate.ClassConfig{}, nil, nil
 	for _, class := range classNames(cfg) {
 		all.Classes[poolgate.Class(class)] = poolgate.ClassConfig{}
 	}
-	paths := map[string][]string{}
+	paths := map[string][][]string{}
+	var keys []string
 	for _, s := range settingsOf(all) {
-		paths[prefix+strings.ToUpper(nameSeparators.Replace(strings.Join(s.path, "_")))] = s.path
+		key := strings.ToUpper(nameSeparators.Replace(strings.Join(s.path, "_")))
+		paths[prefix+key], keys = append(paths[prefix+key], s.path), append(keys, key)
 	}
+	slices.Sort(keys)
 	if os.Getenv(prefix+"MODE") == "" {
-		paths[modeVariable] = []string{"mode"}
+		paths[modeVariable] = [][]string{{"mode"}}
 	}
-	names := slices.Sorted(maps.Keys(paths))
 
 	env := environment{}
 	var warnings []string
@@ -43,30 +45,32 @@ func readEnvironment(prefix string, cfg poolgate.Config) (environment, []string,
 	for _, pair := range os.Environ() {
 		name, text, _ := strings.Cut(pair, "=")
 		text = strings.ToLower(strings.TrimSpace(text))
-		switch path := paths[name]; {
-		case text == "" || name == modeVariable && path == nil:
-		case path != nil:
+		key, ours := strings.CutPrefix(name, prefix)
+		section, _, _ := strings.Cut(key, "_")
+		switch found := paths[name]; {
+		case text == "" || name == modeVariable && found == nil:
+		case len(found) > 1:
+			errs = append(errs, fmt.Errorf("%s could set any of %d classes; rename them to differ in more than case and punctuation", name, len(found)))
+		case found != nil:
 			var one poolgate.Config
-			if err := strictyaml.Set(&one, path, text); err != nil {
+			if err := strictyaml.Set(&one, found[0], text); err != nil {
 				errs = append(errs, fmt.Errorf("%s %w", name, err))
-			} else if env[name] = settingsOf(one)[strictyaml.Field(path...)]; isZero(env[name].text) && slices.Contains(neverZero, path[0]) {
-				errs = append(errs, fmt.Errorf("%s %s", name, zeroMessage))
+				continue
 			}
-		case strings.HasPrefix(name, prefix):
-			if near := strictyaml.Nearest(name[len(prefix):], trimPrefixes(names, prefix)); near != "" {
-				warnings = append(warnings, fmt.Sprintf("%s sets nothing; did you mean %s%s?", name, prefix, near))
+			env[name] = settingsOf(one)[strictyaml.Field(found[0]...)]
+			if fault := zeroFault(found[0], env[name].text); fault != "" {
+				errs = append(errs, errors.New(name+" "+fault))
 			}
+		case !ours:
+		case slices.Contains([]string{"OPERATIONS", "CALLERS", "PHASES"}, section):
+			warnings = append(warnings, fmt.Sprintf("%s sets nothing; only the file has %s.", name, strings.ToLower(section)))
+		case strictyaml.Nearest(key, keys) != "":
+			warnings = append(warnings, fmt.Sprintf("%s sets nothing; did you mean %s%s?", name, prefix, strictyaml.Nearest(key, keys)))
+		case slices.Contains([]string{"CLASSES", "CONNS", "BREAKER"}, section):
+			warnings = append(warnings, name+" sets nothing; no such class or key is defined.")
 		}
 	}
 	return env, warnings, errors.Join(errs...)
-}
-
-func trimPrefixes(names []string, prefix string) []string {
-	trimmed := make([]string, len(names))
-	for i, name := range names {
-		trimmed[i] = strings.TrimPrefix(name, prefix)
-	}
-	return trimmed
 }
 
 func (e environment) variableFor(path []string) (string, bool) {

@@ -1,9 +1,12 @@
 package config
 
 import (
+	"bytes"
+	"cmp"
 	"crypto/sha256"
 	"encoding/hex"
 	"errors"
+	"fmt"
 	"maps"
 	"regexp"
 	"slices"
@@ -15,7 +18,12 @@ import (
 	"github.com/poolgate/poolgate/internal/strictyaml"
 )
 
+// format is the version of the file's format. A file that states none is of
+// version 1, in this release and every later one. testdata/format1.yml has its keys.
+const format = 1
+
 type file struct {
+	Version int
 	poolgate.Config
 	Phases map[string]phaseEntry
 }
@@ -48,6 +56,10 @@ func Check(name string, text []byte) ([]Setting, error) {
 	all := maps.Clone(c.settings)
 	for name, p := range c.phases {
 		all.put([]string{"phases", name, "lasts"}, p.lasts.String())
+		if p.schedule != nil {
+			all.put([]string{"phases", name, "schedule"}, p.scheduleText)
+			all.put([]string{"phases", name, "time_zone"}, p.schedule.Location.String())
+		}
 		for _, s := range p.settings {
 			all.put(append([]string{"phases", name, "settings"}, s.path...), s.text)
 		}
@@ -71,10 +83,17 @@ func Check(name string, text []byte) ([]Setting, error) {
 const largestPool = 1_000_000
 
 func parse(name string, text []byte) (*content, error) {
-	var f file
+	// An empty text is far more often a failed write than a wish to drop every setting.
+	if len(bytes.TrimSpace(text)) == 0 {
+		return nil, fmt.Errorf("%s is empty; to set nothing, write {}", name)
+	}
+	f := file{Version: format}
 	doc, err := strictyaml.Decode(name, text, &f)
-	if err != nil {
+	if err := cmp.Or(strictyaml.RefuseLater(name, f.Version, format), err); err != nil {
 		return nil, err
+	}
+	if f.Version != format {
+		return nil, doc.Errorf([]string{"version"}, "is %d; want %d", f.Version, format)
 	}
 	sum := sha256.Sum256(text)
 	c := &content{id: hex.EncodeToString(sum[:4]), text: string(text), doc: doc, phases: map[string]*phase{}}
@@ -90,11 +109,20 @@ func parse(name string, text []byte) (*content, error) {
 	return c, errors.Join(errs...)
 }
 
-// In these fields the gate reads zero as a default, which is not what a person
-// who types it means.
-var neverZero = []string{"max_conns", "max_queue", "leak_after", "mode"}
+// In these fields zero means none, as it seems to.
+var mayBeZero = []string{"reserve", "margin", "max_statement", "max_hold", "min", "wait", "force"}
 
-const zeroMessage = "cannot be zero or empty; leave it out to get the default"
+// zeroFault refuses a zero that the gate would read as a default or as no limit,
+// when the person who typed it may mean the opposite.
+func zeroFault(path []string, text string) string {
+	switch key := path[len(path)-1]; {
+	case !isZero(text) || text == "false" || path[0] == "callers" || slices.Contains(mayBeZero, key):
+		return ""
+	case key == "max_conns" && len(path) > 1:
+		return "cannot be zero; to stop the work, pause or block it, and to lift a cap, give the pool's size"
+	}
+	return "cannot be zero or empty; leave it out to get the default"
+}
 
 // mentioned returns the fields of cfg that the file sets under a prefix.
 func mentioned(doc *strictyaml.Document, prefix []string, cfg poolgate.Config) (settings, error) {
@@ -104,8 +132,8 @@ func mentioned(doc *strictyaml.Document, prefix []string, cfg poolgate.Config) (
 		full := slices.Concat(prefix, path)
 		switch {
 		case doc.Line(full...) == 0:
-		case isZero(text) && slices.Contains(neverZero, path[0]):
-			errs = append(errs, doc.Errorf(full, zeroMessage))
+		case zeroFault(path, text) != "":
+			errs = append(errs, doc.Errorf(full, "%s", zeroFault(path, text)))
 		default:
 			s.put(path, text)
 		}

@@ -1,12 +1,14 @@
 package config_test
 
 import (
+	"errors"
 	"fmt"
 	"log/slog"
 	"os"
 	"path/filepath"
 	"reflect"
 	"slices"
+	"strings"
 	"testing"
 	"time"
 
@@ -14,6 +16,7 @@ import (
 
 	"github.com/poolgate/poolgate"
 	"github.com/poolgate/poolgate/config"
+	"github.com/poolgate/poolgate/internal/strictyaml"
 )
 
 func TestBadFileChangesNothingAndNamesLineAndField(t *testing.T) {
@@ -22,6 +25,11 @@ func TestBadFileChangesNothingAndNamesLineAndField(t *testing.T) {
 			"max_wait: 30":                           ":2: max_wait: is 30, with no unit",
 			"max_queue: -1":                          ":2: max_queue: is -1; want zero or more",
 			"max_queue: 0":                           ":2: max_queue: cannot be zero",
+			"max_wait: 0":                            ":2: max_wait: cannot be zero",
+			"conns: {grace: 0ms}":                    ":2: conns.grace: cannot be zero",
+			"classes: {batch: {max_conns: 0}}":       "classes.batch.max_conns: cannot be zero; to stop the work, pause",
+			"operations: {a: {max_conns: 0}}":        "operations.a.max_conns: cannot be zero",
+			"version: 2\nregions: []":                "version: is 2, and this poolgate reads up to 1",
 			"mode: watch":                            `:2: mode: is "watch"`,
 			"conns:\n  minn: 2":                      `:3: conns.minn: unknown key; did you mean "min"?`,
 			"conns:\n  control_dsn: x":               ":3: conns.control_dsn: unknown key",
@@ -51,13 +59,62 @@ func TestBadFileChangesNothingAndNamesLineAndField(t *testing.T) {
 		r.must(os.Remove(r.path))
 		r.wait(time.Minute)
 		r.wantSize(20)
-		if s := r.Status(); s.FileFailures != 23 {
-			r.t.Errorf("%d failures; want each of the 23 counted once", s.FileFailures)
+		if s := r.Status(); s.FileFailures != 28 {
+			r.t.Errorf("%d failures; want each of the 28 counted once", s.FileFailures)
 		}
 		r.save("\ufeffmax_conns: \"30\" # sale\r\n")
 		r.wantSize(30)
 		if s := r.Status(); s.FileError != "" || len(s.Versions) != 2 {
 			r.t.Errorf("%+v", s)
+		}
+	})
+}
+
+func TestEmptyFileIsRefusedEverywhere(t *testing.T) {
+	path := filepath.Join(t.TempDir(), "poolgate.yml")
+	gate, err := poolgate.New(poolgate.Config{})
+	if err := errors.Join(err, os.WriteFile(path, []byte("\ufeff\r\n"), 0o600)); err != nil {
+		t.Fatal(err)
+	}
+	_, err = config.Manage(gate, config.Options{File: path})
+	wantError(t, err, "is empty")
+	_, err = config.Check(path, nil)
+	wantError(t, err, "is empty")
+}
+
+// The keys come from the names of Config's fields, so this fails if one is
+// renamed, or added without a thought for the file.
+func TestFileOfFormatOneKeepsItsMeaning(t *testing.T) {
+	text, err := os.ReadFile("testdata/format1.yml")
+	if err != nil {
+		t.Fatal(err)
+	}
+	const ms, s = time.Millisecond, time.Second
+	want := poolgate.Config{
+		MaxConns: 30, MaxQueue: 500, MaxWait: 2 * s, Mode: poolgate.Observe, LeakAfter: 15 * s, Draining: true, RetriesFrozen: true,
+		Classes: map[poolgate.Class]poolgate.ClassConfig{"reports": {
+			Priority: 150, Reserve: 1, MaxConns: 6, MaxWait: 20 * s, MaxStatement: 30 * s, MaxHold: time.Minute, Margin: 100 * ms, Paused: true,
+		}},
+		Callers:    map[string]poolgate.Class{"github.com/riverqueue/river": "reports"},
+		Operations: map[string]poolgate.OperationConfig{"monthly-report": {MaxConns: 2, Blocked: true}},
+		Conns: poolgate.ConnConfig{
+			Min: 4, ConnectTimeout: 3 * s, MaxDials: 5, MaxLifetime: 40 * time.Minute, MaxIdleTime: 7 * time.Minute,
+			Grace: 25 * ms, StopTimeout: 4 * s, DiscardChanged: true,
+		},
+		Breaker: poolgate.BreakerConfig{Wait: 800 * ms, For: 45 * s, Force: poolgate.BreakerClosed},
+	}
+	withRig(t, poolgate.Config{}, string(text), func(r *rig) {
+		got := r.gate.Config()
+		if got.Logger = nil; !reflect.DeepEqual(got, want) {
+			r.t.Errorf("got %+v, want %+v", got, want)
+		}
+		strictyaml.Walk(got, func(path []string, text string) {
+			if slices.Contains([]string{"", "0", "0s", "false"}, text) {
+				r.t.Errorf("the file leaves out %s", strictyaml.Field(path...))
+			}
+		})
+		if p := r.Status().Phases[0]; p.LastsSeconds != 7200 || p.Next.UTC().Format("Mon 15:04") != "Mon 03:30" {
+			r.t.Errorf("%+v", p)
 		}
 	})
 }
@@ -97,6 +154,8 @@ func TestEnvironmentBeatsTheFile(t *testing.T) {
 	t.Setenv("POOLGATE_MODE", "Observe")
 	t.Setenv("POOLGATE_CLASSES_NIGHT_JOBS_MAX_WAIT", "3s")
 	t.Setenv("POOLGATE_MAX_QUEU", "1")
+	t.Setenv("POOLGATE_OPERATIONS_EXPORT_BLOCKED", "true")
+	t.Setenv("POOLGATE_CLASSES_SETTLEMENT_EXPORTS_PAUSED", "true")
 	t.Setenv("POOLGATE_TOKEN", "secret")
 	withRig(t, poolgate.Config{}, "{max_conns: 20, mode: enforce, classes: {night-jobs: {priority: 50}}}", func(r *rig) {
 		r.wantSize(40)
@@ -106,7 +165,8 @@ func TestEnvironmentBeatsTheFile(t *testing.T) {
 		if log := r.log.String(); len(r.Status().Events) != 2 || slices.Contains(r.Settings(), config.Setting{Name: "max_conns", Value: "40", Layer: "file"}) {
 			r.t.Error(log, r.Settings())
 		}
-		wantText(r.t, r.log.String(), `"POOLGATE_MAX_QUEU sets nothing; did you mean POOLGATE_MAX_QUEUE?"`)
+		wantText(r.t, r.log.String(), "POOLGATE_MAX_QUEU sets nothing; did you mean POOLGATE_MAX_QUEUE?",
+			"EXPORT_BLOCKED sets nothing; only the file has operations", "EXPORTS_PAUSED sets nothing")
 	})
 }
 
@@ -115,7 +175,10 @@ func TestBadVariableIsNamedAndLeavesTheGateFree(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	for value, want := range map[string]string{"30": "MAIN_MAX_WAIT is 30, with no unit", "-1s": "MAIN_MAX_WAIT is -1s"} {
+	for value, want := range map[string]string{
+		"30": "MAIN_MAX_WAIT is 30, with no unit", "-1s": "MAIN_MAX_WAIT is -1s", "0": "MAIN_MAX_WAIT cannot be zero",
+		strings.Repeat("1", 501): "MAIN_MAX_WAIT has 501 bytes",
+	} {
 		t.Setenv("MAIN_MAX_WAIT", value)
 		_, err := config.Manage(gate, config.Options{EnvPrefix: "MAIN_"})
 		wantError(t, err, want)
@@ -127,6 +190,8 @@ func TestBadVariableIsNamedAndLeavesTheGateFree(t *testing.T) {
 	defer m.Close()
 	_, err = config.Manage(gate, config.Options{})
 	wantError(t, err, "already has a manager")
+	t.Setenv("POOLGATE_CLASSES_NIGHT_JOBS_PAUSED", "1")
+	wantError(t, m.Apply([]byte("classes: {night-jobs: {priority: 1}, night_jobs: {priority: 2}}"), by), "any of 2 classes")
 }
 
 func TestRollbackGoesBackStepByStepAndHoldsUntilTheFileChanges(t *testing.T) {
@@ -169,8 +234,8 @@ func TestProgramsOwnChangesOutliveReloadsOfOtherFields(t *testing.T) {
 func TestResultDependsOnTheLastVersionAlone(t *testing.T) {
 	choices := [][]string{
 		{"", "max_conns: 30", "max_conns: 40"},
-		{"", "max_wait: 0", "max_wait: 2s"},
-		{"", "classes: {batch: {paused: true}}", "classes: {batch: {max_conns: 0}}", "classes: {reports: {priority: 5}}",
+		{"", "max_wait: 1s", "max_wait: 2s"},
+		{"", "classes: {batch: {paused: true}}", "classes: {batch: {max_conns: 3}}", "classes: {reports: {priority: 5}}",
 			"classes: {reports: {priority: 5, paused: false}}", "classes: {reports: {reserve: 1}}", "classes: {reports: {paused: false}}"},
 		{"", "operations: {a.b: {blocked: true}}", "operations: {a.b: {max_conns: 1}}", "operations: {a.b: {max_conns: 1, blocked: true}}"},
 		{"", "callers: {x: admin}", "callers: {y: batch}"},
@@ -219,8 +284,15 @@ func FuzzFile(f *testing.F) {
 		defer m.Close()
 		before, first := gate.Config(), m.Status().Version.ID
 		if m.Apply(text, by) == nil {
-			if _, err := config.Check("f", text); err != nil {
+			checked, err := config.Check("f", text)
+			if err != nil {
 				t.Fatalf("Check refuses what an instance takes: %v", err)
+			}
+			inForce, inPhase := m.Settings(), m.Status().Phase != nil
+			for _, s := range checked {
+				if !inPhase && !strings.HasPrefix(s.Name, "phases.") && !slices.Contains(inForce, s) {
+					t.Fatalf("%+v is not among %+v", s, inForce)
+				}
 			}
 			if err := m.Rollback(first, by); err != nil {
 				t.Fatal(err)
@@ -228,6 +300,37 @@ func FuzzFile(f *testing.F) {
 		}
 		if got := gate.Config(); !reflect.DeepEqual(got, before) {
 			t.Fatalf("it left %+v", got)
+		}
+	})
+}
+
+// A variable is refused by name, or sets what the same text sets in the file.
+func FuzzVariable(f *testing.F) {
+	keys := []string{"max_conns", "max_wait", "mode", "draining", "classes.batch.reserve", "conns.grace", "breaker.force"}
+	for i, value := range []string{" 4_0 ", "1 h 30 m", "Observe", "YES", "0", "1.5", "open"} {
+		f.Add(uint8(i), value)
+	}
+	f.Fuzz(func(t *testing.T, which uint8, value string) {
+		if strings.Contains(value, "\x00") || strings.TrimSpace(value) == "" {
+			t.Skip("not a value that a variable can set")
+		}
+		key := keys[int(which)%len(keys)]
+		name := "FUZZ_" + strings.ToUpper(strings.ReplaceAll(key, ".", "_"))
+		t.Setenv(name, value)
+		gate, _ := poolgate.New(poolgate.Config{MaxConns: 1_000_000, Logger: slog.New(slog.DiscardHandler)})
+		before := gate.Config()
+		m, err := config.Manage(gate, config.Options{EnvPrefix: "FUZZ_"})
+		if err != nil {
+			if !strings.Contains(err.Error(), name) || !reflect.DeepEqual(gate.Config(), before) {
+				t.Fatalf("%v, and it left %+v", err, gate.Config())
+			}
+			return
+		}
+		defer m.Close()
+		text := fmt.Sprintf("{%s: %q%s", strings.ReplaceAll(key, ".", ": {"), strings.ToLower(strings.TrimSpace(value)), strings.Repeat("}", 1+strings.Count(key, ".")))
+		inFile, err := config.Check("f", []byte(text))
+		if err != nil || !slices.Contains(m.Settings(), config.Setting{Name: key, Value: inFile[0].Value, Layer: "environment"}) {
+			t.Fatalf("%s gives %v, %v; the variable gives %v", text, inFile, err, m.Settings())
 		}
 	})
 }

@@ -61,7 +61,7 @@ var errClosed = errors.New("config: the manager is closed")
 // returns an error. A gate can have one manager at a time.
 func Manage(gate *poolgate.Gate, options Options) (*Manager, error) {
 	options.EnvPrefix = cmp.Or(options.EnvPrefix, "POOLGATE_")
-	var text []byte
+	text := []byte("{}")
 	if options.File != "" {
 		var err error
 		if text, err = strictyaml.ReadFile(options.File); err != nil {

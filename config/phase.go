@@ -22,9 +22,10 @@ const maxPhases = 64
 
 // phase is a named profile from the file.
 type phase struct {
-	lasts    time.Duration
-	settings settings
-	schedule *cron.SpecSchedule // nil if it is only ever announced
+	lasts        time.Duration
+	settings     settings
+	schedule     *cron.SpecSchedule // nil if it is only ever announced
+	scheduleText string
 }
 
 // Phase describes a profile that the file defines.
@@ -49,7 +50,7 @@ type ActivePhase struct {
 
 func newPhase(doc *strictyaml.Document, name string, e phaseEntry) (*phase, error) {
 	at := func(keys ...string) []string { return append([]string{"phases", name}, keys...) }
-	p := &phase{lasts: e.Lasts}
+	p := &phase{lasts: e.Lasts, scheduleText: e.Schedule}
 	var err error
 	p.settings, err = mentioned(doc, at("settings"), e.Settings)
 	errs := []error{err}
@@ -166,7 +167,13 @@ func latestScheduled(defined map[string]*phase, now time.Time) (latest ActivePha
 		if p.schedule == nil {
 			continue
 		}
-		start := p.schedule.Next(now.Add(-longest))
+		// A schedule can only be walked forward, and may start every minute for a week.
+		var start time.Time
+		for back := time.Minute; ; back *= 8 {
+			if start = p.schedule.Next(now.Add(-min(back, longest))); !start.After(now) || back >= longest {
+				break
+			}
+		}
 		for ; !start.IsZero() && !start.After(now); start = p.schedule.Next(start) {
 			if start.After(latest.Since) {
 				latest = ActivePhase{Name: name, Source: "schedule", Since: start, Until: start.Add(p.lasts)}

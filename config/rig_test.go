@@ -1,6 +1,7 @@
 package config_test
 
 import (
+	"cmp"
 	"log/slog"
 	"os"
 	"path/filepath"
@@ -36,7 +37,7 @@ func newRig(t *testing.T, base poolgate.Config, text string) *rig {
 	var err error
 	r.gate, err = poolgate.New(base)
 	r.must(err)
-	r.must(os.WriteFile(r.path, []byte(text), 0o600))
+	r.must(os.WriteFile(r.path, []byte(cmp.Or(text, "{}")), 0o600))
 	r.Manager, err = config.Manage(r.gate, config.Options{File: r.path})
 	r.must(err)
 	t.Cleanup(r.Close)

@@ -45,11 +45,13 @@ const (
 	// swapped anywhere on its path, as Kubernetes does.
 	pollEvery = time.Second
 	// A changed file must read the same again after this long, so that one caught
-	// half written is not taken.
+	// half written is not taken even where its writer cannot be seen.
 	settleFor = 200 * time.Millisecond
 )
 
 func (m *Manager) watch(ctx context.Context, taken []byte) {
+	writers := watchWriters(m.options.File)
+	defer writers.close()
 	last, lastFault, takenFault := taken, "", ""
 	for delay := pollEvery; ; {
 		select {
@@ -58,6 +60,9 @@ func (m *Manager) watch(ctx context.Context, taken []byte) {
 		case <-time.After(delay):
 		}
 		text, err := strictyaml.ReadFile(m.options.File)
+		if writers.active() && err == nil && !bytes.Equal(text, taken) {
+			text, err = nil, fmt.Errorf("%s is still being written; it is read once its writer closes it", m.options.File)
+		}
 		fault := ""
 		if err != nil {
 			fault = err.Error()
@@ -90,9 +95,6 @@ func (m *Manager) reload(text []byte, err error, by Author) error {
 	m.mu.Lock()
 	defer m.unlock()
 	if err == nil {
-		err = refuseEmpty(m.options.File, text)
-	}
-	if err == nil {
 		err = m.loadLocked(text, by)
 	}
 	if m.fileError = ""; err != nil {
@@ -101,14 +103,6 @@ func (m *Manager) reload(text []byte, err error, by Author) error {
 		m.recordLocked(slog.LevelError, "config file refused, nothing changed", m.fileError, by)
 	}
 	return err
-}
-
-// An empty text is far more often a failed write than a wish to drop every setting.
-func refuseEmpty(name string, text []byte) error {
-	if len(bytes.TrimSpace(text)) == 0 {
-		return fmt.Errorf("%s is empty; to drop every setting, write {}", name)
-	}
-	return nil
 }
 
 func (m *Manager) loadLocked(text []byte, by Author) error {
@@ -197,7 +191,7 @@ func (m *Manager) versionLocked(id string) *version {
 }
 
 func parseSent(text []byte, by Author) (*content, error) {
-	if err := errors.Join(by.check(), refuseEmpty("config", text)); err != nil {
+	if err := by.check(); err != nil {
 		return nil, err
 	}
 	return parse("config", text)

@@ -79,7 +79,20 @@ func Check(p Plan) Report {
 		r.Warnings = append(r.Warnings, sizing.warnings(s, r.Proposal.pool(s))...)
 	}
 	r.Warnings = append(r.Warnings, p.sharedWarnings()...)
+	if r.Fits && !p.withUsualSurge().fits() {
+		r.Warnings = append(r.Warnings, "no surge is given, and a rollout that adds 25%, as Kubernetes does by default, would not fit; state the surge, even if it is 0")
+	}
 	return r
+}
+
+func (p Plan) withUsualSurge() Plan {
+	p = p.clone()
+	for i, s := range p.Services {
+		if !s.Surge.stated {
+			p.Services[i].Surge = Extra{n: 25, percent: true}
+		}
+	}
+	return p
 }
 
 func (s Service) name() string { return cmp.Or(s.Name, "service") }
@@ -220,7 +233,7 @@ func (p Plan) fitted() (Plan, bool) {
 	var atServer, atPooler []setting
 	shared := &atServer
 	if p.Pooler != nil {
-		atServer = append(atServer, setting{&p.Pooler.ServerConns, 1, max(1, p.Pooler.Instances)})
+		atServer = append(atServer, setting{&p.Pooler.ServerConns, p.leastServerConns(), max(1, p.Pooler.Instances)})
 		shared = &atPooler
 	}
 	if p.Fleet != nil {
@@ -243,6 +256,19 @@ func (p Plan) fitted() (Plan, bool) {
 		shrink(atPooler, -p.slack("pooler"))
 	}
 	return p, p.fits()
+}
+
+// leastServerConns is how far the pooler's server connections can shrink. In
+// session mode they must go round the smallest pools.
+func (p Plan) leastServerConns() int {
+	if p.Pooler.mode() != "session" {
+		return 1
+	}
+	clients, instances := min(p.floors(), p.total(false, Service.conns)), max(1, p.Pooler.Instances)
+	if p.Fleet == nil {
+		clients = p.total(false, func(s Service) int { return s.peak() * (1 + s.outside()) })
+	}
+	return min(max(1, (clients+p.allowances()+instances-1)/instances), p.Pooler.ServerConns)
 }
 
 // setting is a setting that a proposal may lower, and how many connections each

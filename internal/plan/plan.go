@@ -3,6 +3,7 @@
 package plan
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"slices"
@@ -92,8 +93,8 @@ type Service struct {
 
 // Extra is a number of instances, or a percentage of those running.
 type Extra struct {
-	N       int
-	Percent bool
+	n               int
+	percent, stated bool
 }
 
 // UnmarshalText reads "2" or "25%".
@@ -103,25 +104,16 @@ func (e *Extra) UnmarshalText(text []byte) error {
 	if strictyaml.Set(&n, nil, number) != nil || n < 0 || n > maxCount {
 		return fmt.Errorf("is %.40q; want a count up to %d or a percentage, such as 2 or 25%%", text, maxCount)
 	}
-	*e = Extra{n, percent}
+	*e = Extra{n, percent, true}
 	return nil
-}
-
-// MarshalText is the reverse of UnmarshalText.
-func (e Extra) MarshalText() ([]byte, error) {
-	text := strconv.Itoa(e.N)
-	if e.Percent {
-		text += "%"
-	}
-	return []byte(text), nil
 }
 
 // of rounds a percentage up, as Kubernetes does for a surge.
 func (e Extra) of(instances int) int {
-	if e.Percent {
-		return (instances*e.N + 99) / 100
+	if e.percent {
+		return (instances*e.n + 99) / 100
 	}
-	return e.N
+	return e.n
 }
 
 // New returns a plan with the defaults that a file or flags build on. Reserved
@@ -133,11 +125,7 @@ func New() Plan { return Plan{Version: Version, Database: Database{Reserved: 3}}
 func Parse(name string, data []byte) (Plan, Errorf, error) {
 	p := New()
 	doc, err := strictyaml.Decode(name, data, &p)
-	// The keys of a later format would only distract from that.
-	if p.Version > Version {
-		return p, nil, fmt.Errorf("%s: version is %d, and this poolgate reads up to %d; upgrade it", name, p.Version, Version)
-	}
-	if err != nil {
+	if err := cmp.Or(strictyaml.RefuseLater(name, p.Version, Version), err); err != nil {
 		return p, nil, err
 	}
 	return p, doc.Errorf, nil
@@ -249,8 +237,8 @@ func (v *validator) service(at string, s Service) {
 		v.count(at+"autoscale_max", s.AutoscaleMax, max(1, s.Instances))
 	}
 	for i, e := range []Extra{s.Surge, s.Terminating} {
-		if e.Percent && e.N > maxPercent {
-			v.fail(at+[]string{"surge", "terminating"}[i], "is %d%%; want at most %d%%", e.N, maxPercent)
+		if e.percent && e.n > maxPercent {
+			v.fail(at+[]string{"surge", "terminating"}[i], "is %d%%; want at most %d%%", e.n, maxPercent)
 		}
 	}
 	v.duration(at+"hold", s.Hold)

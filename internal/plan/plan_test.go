@@ -84,7 +84,7 @@ func TestProposalFitsAndIsMissingOnlyIfNothingWould(t *testing.T) {
 			}
 			for fits := next.fits(); fits || next.Pooler != nil && next.Pooler.ServerConns > 1; fits = next.fits() {
 				if fits {
-					t.Fatalf("no proposal for %+v, though the least sizes fit", p)
+					t.Fatalf("no proposal, though the least sizes fit %+v and %+v:\n%s", next.Pooler, next.Fleet, r)
 				}
 				next.Pooler.ServerConns--
 			}
@@ -108,6 +108,20 @@ func TestProposalFitsAndIsMissingOnlyIfNothingWould(t *testing.T) {
 			t.Fatalf("the proposal does not fit:\n%s", r)
 		}
 	})
+}
+
+func TestProposalLeavesASessionPoolerEnoughForItsClients(t *testing.T) {
+	p, err := read(`
+database: {max_connections: 18}
+pooler: {instances: 2, max_clients: 100, server_conns: 2, mode: session}
+allowances: {failover: 4}
+services: [{instances: 1, pool: 27, direct: true}]`)
+	if err != nil {
+		t.Fatal(err)
+	}
+	if r := Check(p); r.Proposal == nil || r.Proposal.PoolerServerConns != 0 || r.Proposal.Pools[0].Pool != 10 {
+		t.Errorf("want a pool of 10 and the pooler as it is:\n%s", r)
+	}
 }
 
 // The formula is checked against a queue that is played out call by call.
@@ -149,6 +163,18 @@ func FuzzPlanFile(f *testing.F) {
 		for _, l := range r.Limits {
 			if l.Needed < 0 || l.Available < 1 || r.Fits && l.Needed > l.Available {
 				err = errors.Join(err, fmt.Errorf("limit %+v", l))
+			}
+		}
+		if r.Proposal != nil && p.Fleet == nil {
+			next := p.clone()
+			for i, s := range p.Services {
+				next.Services[i].Pool = r.Proposal.pool(s)
+			}
+			if conns := r.Proposal.PoolerServerConns; conns > 0 {
+				next.Pooler.ServerConns = conns
+			}
+			if !next.fits() {
+				err = errors.Join(err, errors.New("the proposal does not fit"))
 			}
 		}
 		if text := r.String(); err != nil {

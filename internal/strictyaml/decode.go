@@ -13,8 +13,10 @@ import (
 
 const (
 	// Aliases let a small file stand for a huge or endless one.
-	maxNodes  = MaxSize
-	maxMerges = 32
+	maxExpanded = 1 << 20
+	maxDepth    = 32
+	// maxText is the longest key or value, in bytes.
+	maxText   = 500
 	maxErrors = 20
 )
 
@@ -35,10 +37,11 @@ func (d *decoder) visit(n *yaml.Node, path []string) *yaml.Node {
 	if n.Kind == yaml.AliasNode {
 		n = n.Alias
 	}
-	if d.budget--; d.budget == 0 {
-		d.fail(n, path, "aliases expand to more than %d values", maxNodes)
+	if d.budget < 0 || len(d.errs) >= maxErrors {
+		return nil
 	}
-	if d.budget <= 0 || len(d.errs) >= maxErrors {
+	if d.budget -= len(n.Value) + 1; d.budget < 0 {
+		d.fail(n, path, "aliases make the file larger than the limit of %d MiB", maxExpanded>>20)
 		return nil
 	}
 	return n
@@ -110,7 +113,12 @@ func (d *decoder) entry(e entry, v reflect.Value, path []string) {
 
 // entries returns the keys of a mapping, and then those that it merges in with "<<".
 func (d *decoder) entries(n *yaml.Node, path []string, depth int) []entry {
-	if n.Kind != yaml.MappingNode || depth > maxMerges {
+	if depth > maxDepth {
+		d.fail(n, path, "merges go more than %d deep, or in a circle", maxDepth)
+		d.budget = -1
+		return nil
+	}
+	if n.Kind != yaml.MappingNode {
 		d.fail(n, path, `want "key: value" lines, with a space after each colon`)
 		return nil
 	}
@@ -124,6 +132,8 @@ func (d *decoder) entries(n *yaml.Node, path []string, depth int) []entry {
 			return nil
 		case key.Kind != yaml.ScalarNode:
 			d.fail(key, path, "want a name as the key")
+		case len(key.Value) > maxText:
+			d.fail(key, path, "a key has %d bytes; the limit is %d", len(key.Value), maxText)
 		case strings.ContainsRune(key.Value, utf8.RuneError):
 			d.fail(key, append(slices.Clip(path), key.Value), notUTF8)
 		case seen[key.Value] > 0:

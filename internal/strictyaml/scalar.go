@@ -13,6 +13,7 @@ import (
 
 var (
 	durationType = reflect.TypeFor[time.Duration]()
+	grouped      = regexp.MustCompile(`^[1-9]\d{0,2}\.\d{3}$`)
 	spacedUnit   = regexp.MustCompile(` *([a-zµ]+) *`)
 )
 
@@ -27,6 +28,9 @@ func isScalar(t reflect.Type) bool {
 // parseScalar goes by the type of v and not by how YAML would type the text,
 // so that quotes make no difference, "off" can be a name, and 010 is ten.
 func parseScalar(text string, v reflect.Value) error {
+	if len(text) > maxText {
+		return fmt.Errorf("has %d bytes; the limit is %d", len(text), maxText)
+	}
 	if u, ok := reflect.TypeAssert[encoding.TextUnmarshaler](v.Addr()); ok {
 		return u.UnmarshalText([]byte(text))
 	}
@@ -58,6 +62,9 @@ func parseScalar(text string, v reflect.Value) error {
 		f, err := strconv.ParseFloat(word, 64)
 		if err != nil || math.IsNaN(f) || math.IsInf(f, 0) {
 			return fmt.Errorf("is %.40q; want a number, such as 2.5", text)
+		}
+		if grouped.MatchString(word) {
+			return fmt.Errorf("is %s, which some would read as thousands; write %s or %s0", word, strings.ReplaceAll(word, ".", ""), word)
 		}
 		v.SetFloat(f)
 	}

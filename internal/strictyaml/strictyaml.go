@@ -19,12 +19,13 @@ import (
 	"strings"
 
 	"go.yaml.in/yaml/v4"
+	"go.yaml.in/yaml/v4/plugin/loaderlimits"
 	"golang.org/x/text/encoding/unicode"
 	"golang.org/x/text/transform"
 )
 
-// MaxSize is the largest file that is read, in bytes.
-const MaxSize = 256 << 10
+// maxSize is the largest file that is read, in bytes.
+const maxSize = 256 << 10
 
 // Error is one fault in a file. Line is zero and Field empty where none applies.
 type Error struct {
@@ -55,12 +56,12 @@ func ReadFile(path string) ([]byte, error) {
 	return Read(path, f)
 }
 
-// Read returns a file's text as UTF-8 with no byte order mark. It stops at
-// [MaxSize].
+// Read returns a file's text as UTF-8 with no byte order mark. It refuses one
+// that is too large without reading it all.
 func Read(name string, r io.Reader) ([]byte, error) {
-	text, err := io.ReadAll(io.LimitReader(transform.NewReader(r, unicode.BOMOverride(unicode.UTF8.NewDecoder())), MaxSize+1))
-	if err == nil && len(text) > MaxSize {
-		return nil, &Error{File: name, Message: fmt.Sprintf("larger than the limit of %d KiB", MaxSize>>10)}
+	text, err := io.ReadAll(io.LimitReader(transform.NewReader(r, unicode.BOMOverride(unicode.UTF8.NewDecoder())), maxSize+1))
+	if err == nil && len(text) > maxSize {
+		return nil, &Error{File: name, Message: fmt.Sprintf("larger than the limit of %d KiB", maxSize>>10)}
 	}
 	return text, err
 }
@@ -78,7 +79,7 @@ func Decode[T any](name string, data []byte, out *T) (*Document, error) {
 	if err != nil {
 		return nil, err
 	}
-	d := &decoder{Document: &Document{name: name, lines: map[string]int{}}, budget: maxNodes}
+	d := &decoder{Document: &Document{name: name, lines: map[string]int{}}, budget: maxExpanded}
 	root, err := d.parse(text)
 	if err != nil {
 		return nil, err
@@ -92,9 +93,19 @@ func Decode[T any](name string, data []byte, out *T) (*Document, error) {
 	return d.Document, nil
 }
 
+// RefuseLater returns an error if a file states a version of its format that
+// this release does not read. Check it before Decode's error, since the keys of
+// a later format would only distract from that.
+func RefuseLater(name string, version, latest int) error {
+	if version <= latest {
+		return nil
+	}
+	return &Error{File: name, Field: "version", Message: fmt.Sprintf("is %d, and this poolgate reads up to %d; upgrade it", version, latest)}
+}
+
 // parse returns the one document that holds anything, or nil.
 func (d *Document) parse(text []byte) (*yaml.Node, error) {
-	loader, err := yaml.NewLoader(bytes.NewReader(text))
+	loader, err := yaml.NewLoader(bytes.NewReader(text), yaml.WithPlugin(loaderlimits.New(loaderlimits.DepthValue(maxDepth))))
 	if err != nil {
 		return nil, err
 	}

@@ -40,6 +40,14 @@ func TestRolloutPastMaxConnectionsIsRejected(t *testing.T) {
 	expect(t, "", rollout+" --pool 1 --listeners 3", 1, "even with pools of 1")
 }
 
+func TestPlanThatFitsOnlyWithoutARolloutSaysSo(t *testing.T) {
+	for flags, warned := range map[string]bool{"--pool 48": true, "--pool 48 --surge 0": false, "--pool 30": false} {
+		if code, out := run(t, "", "--max-connections 300 --instances 6 "+flags); code != 0 || strings.Contains(out, "no surge is given") != warned {
+			t.Errorf("%s: exit %d:\n%s", flags, code, out)
+		}
+	}
+}
+
 func TestFlagsGiveTheSizing(t *testing.T) {
 	expect(t, "", "--max-connections 300 --instances 1 --surge 25% --pool 40 --hold 50ms --rate 500 --deadline 650ms "+
 		"--attempts 3,3 --health-every 5s --health-probers 2", 0,
