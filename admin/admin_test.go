@@ -149,7 +149,8 @@ func (hidden) LogValue() slog.Value { return slog.StringValue("[hidden]") }
 
 func TestNoSecretIsShown(t *testing.T) {
 	r := newRig(t, poolgate.Config{Conns: poolgate.ConnConfig{ControlDSN: "postgres://u:hunter2@db"}})
-	if _, err := r.gate.Acquire(poolgate.WithLabels(t.Context(), slog.Any("card", hidden("hunter2")))); err != nil {
+	card := slog.Any("card", hidden("hunter2"))
+	if _, err := r.gate.Acquire(poolgate.WithLabels(t.Context(), card, slog.Group("order", card))); err != nil {
 		t.Fatal(err)
 	}
 	if text := r.send("GET config", "").Body.String() + r.send("GET status", "").Body.String(); strings.Contains(text, "hunter2") ||

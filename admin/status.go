@@ -2,17 +2,21 @@ package admin
 
 import (
 	"cmp"
+	"fmt"
+	"log/slog"
 	"net/http"
 	"slices"
 	"time"
 
 	"github.com/poolgate/poolgate"
 	"github.com/poolgate/poolgate/internal/adminapi"
+	"github.com/poolgate/poolgate/internal/hook"
 )
 
 const (
 	operationsListed = 50
 	holdersListed    = 200
+	labelShown       = 200 // characters
 )
 
 func (h *Handler) serveStatus(c call) {
@@ -29,7 +33,7 @@ func (h *Handler) serveStatus(c call) {
 			Dials: conns.Dials, DialErrors: conns.DialErrors, Breaker: conns.Breaker, LastDialError: conns.LastDialError,
 		},
 		Window: adminapi.SecondsOf(window), Usage: usageSince(&stats.Usage, &then.all, window),
-		Classes: classes(&stats, cfg, then, window), Operations: operations(&stats, cfg, then, window),
+		Classes: classes(gate, &stats, cfg, then, window), Operations: operations(&stats, cfg, then, window),
 		Config: h.manager.Status(), Fleet: h.manager.FleetStatus(),
 	}
 	for _, bound := range adminapi.WaitBounds {
@@ -41,21 +45,14 @@ func (h *Handler) serveStatus(c call) {
 	reply(c, http.StatusOK, s)
 }
 
-// The built-in priorities are these places times a hundred.
-var builtinOrder = []poolgate.Class{poolgate.Batch, poolgate.Monitor, poolgate.Default, poolgate.Critical, poolgate.Admin}
-
-func classes(stats *poolgate.Stats, cfg poolgate.Config, then *sample, window time.Duration) []adminapi.Class {
+func classes(gate *poolgate.Gate, stats *poolgate.Stats, cfg poolgate.Config, then *sample, window time.Duration) []adminapi.Class {
 	var all []adminapi.Class
 	for name, c := range stats.Classes {
 		before := then.classes[name].Usage
 		all = append(all, adminapi.Class{
-			Name: name, Reserve: cfg.Classes[name].Reserve, MaxConns: cfg.Classes[name].MaxConns,
+			Name: name, Priority: hook.Of(gate).Class(string(name)).Priority, Reserve: cfg.Classes[name].Reserve, MaxConns: cfg.Classes[name].MaxConns,
 			Paused: c.Paused, Shedding: c.Shedding, Usage: usageSince(&c.Usage, &before, window),
 		})
-	}
-	place := func(name poolgate.Class) int { return 100 * (1 + slices.Index(builtinOrder, name)) }
-	for i, c := range all {
-		all[i].Priority = cmp.Or(cfg.Classes[c.Name].Priority, place(c.Name), place(poolgate.Default))
 	}
 	slices.SortFunc(all, func(a, b adminapi.Class) int {
 		return cmp.Or(cmp.Compare(b.Priority, a.Priority), cmp.Compare(a.Name, b.Name))
@@ -107,11 +104,22 @@ func holders(live []poolgate.Holder) (listed []adminapi.Holder, leaks int) {
 			Backend: h.Backend.ID, ClientAddr: h.Backend.ClientAddr,
 		}
 		for _, label := range h.Labels {
-			// Resolving honours a LogValuer that hides a secret.
-			listed[i].Labels[label.Key] = label.Value.Resolve().String()
+			listed[i].Labels[label.Key] = fmt.Sprintf("%.*s", labelShown, resolved(label.Value))
 		}
 	}
 	return listed, len(leaked)
+}
+
+// resolved honours a LogValuer that hides a secret, also inside a group.
+func resolved(v slog.Value) slog.Value {
+	if v = v.Resolve(); v.Kind() != slog.KindGroup {
+		return v
+	}
+	attrs := slices.Clone(v.Group())
+	for i := range attrs {
+		attrs[i].Value = resolved(attrs[i].Value)
+	}
+	return slog.GroupValue(attrs...)
 }
 
 func (h *Handler) serveHistory(c call) {

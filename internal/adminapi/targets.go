@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io/fs"
 	"net"
 	"net/http"
 	"net/url"
@@ -56,6 +57,7 @@ func (t Targets) Clients(ctx context.Context) ([]*Client, error) {
 	}
 	list := cmp.Or(strings.Join(t.URLs, ","), os.Getenv("POOLGATE_ADMIN"))
 	var clients []*Client
+	named := map[string]*Client{}
 	for _, text := range strings.FieldsFunc(list, func(r rune) bool { return r == ',' || unicode.IsSpace(r) }) {
 		base, err := parseURL(text)
 		if err != nil {
@@ -67,11 +69,11 @@ func (t Targets) Clients(ctx context.Context) ([]*Client, error) {
 		}
 		for _, address := range addresses {
 			c := t.newClient(base, address, token)
-			if slices.ContainsFunc(clients, func(o *Client) bool { return o.Name == c.Name && o.base.Path != base.Path }) {
-				c.Name += base.Path
+			if o := named[c.Name]; o != nil && o.base.Path != base.Path {
+				c.Name += cmp.Or(base.Path, "/")
 			}
-			if !slices.ContainsFunc(clients, func(o *Client) bool { return o.Name == c.Name }) {
-				clients = append(clients, c)
+			if named[c.Name] == nil {
+				named[c.Name], clients = c, append(clients, c)
 			}
 		}
 	}
@@ -83,7 +85,15 @@ func (t Targets) token() (string, error) {
 		return strings.TrimSpace(cmp.Or(t.Token, os.Getenv("POOLGATE_TOKEN"))), nil
 	}
 	text, err := strictyaml.ReadFile(t.TokenFile)
-	return strings.TrimSpace(string(text)), err
+	if pathErr, ok := errors.AsType[*fs.PathError](err); ok {
+		// The name is not repeated, since it may be the token itself.
+		return "", fmt.Errorf("--token-file wants a file that holds the token: %w", pathErr.Err)
+	}
+	token := strings.TrimSpace(string(text))
+	if err == nil && (token == "" || strings.ContainsFunc(token, unicode.IsControl)) {
+		err = fmt.Errorf("%s: want the token on one line, and nothing else", t.TokenFile)
+	}
+	return token, err
 }
 
 func parseURL(text string) (*url.URL, error) {
@@ -123,10 +133,13 @@ func (t Targets) addresses(ctx context.Context, base *url.URL) ([]string, error)
 
 func (t Targets) newClient(base *url.URL, address, token string) *Client {
 	// A kept connection could be closed under a change, which is not safe to resend.
-	transport := &http.Transport{Proxy: http.ProxyFromEnvironment, DisableKeepAlives: true}
+	transport := &http.Transport{DisableKeepAlives: true}
+	// Without TLS, whichever proxy $HTTP_PROXY names would read the token.
+	if address == "" && base.Scheme == "https" {
+		transport.Proxy = http.ProxyFromEnvironment
+	}
 	if address != "" {
 		// The URL keeps its name, for the Host header and the certificate.
-		transport.Proxy = nil
 		transport.DialContext = func(ctx context.Context, network, _ string) (net.Conn, error) {
 			return new(net.Dialer).DialContext(ctx, network, address)
 		}

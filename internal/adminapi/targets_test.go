@@ -48,3 +48,25 @@ func TestMisplacedPasswordIsNotRepeated(t *testing.T) {
 		}
 	}
 }
+
+func TestTokenReachesNoErrorAndNoProxy(t *testing.T) {
+	if _, err := (Targets{TokenFile: "hunter2"}).Clients(t.Context()); err == nil || strings.Contains(err.Error(), "hunter2") {
+		t.Error(err)
+	}
+	clients, err := Targets{URLs: []string{"plain.test", "https://tls.test"}}.Clients(t.Context())
+	if err != nil {
+		t.Fatal(err)
+	}
+	for i, want := range []bool{false, true} {
+		if proxied := clients[i].http.Transport.(*http.Transport).Proxy != nil; proxied != want {
+			t.Errorf("%s may go through a proxy: %v", clients[i].base, proxied)
+		}
+	}
+}
+
+func TestTwoHandlersOnOnePortAreTwoInstances(t *testing.T) {
+	clients, err := Targets{URLs: []string{"a.test/main", "a.test", "a.test/main/"}}.Clients(t.Context())
+	if err != nil || len(clients) != 2 {
+		t.Error(clients, err)
+	}
+}

@@ -2,9 +2,11 @@ package canary
 
 import (
 	"fmt"
+	"maps"
 	"math"
 	"slices"
 
+	"github.com/poolgate/poolgate"
 	"github.com/poolgate/poolgate/internal/adminapi"
 )
 
@@ -13,7 +15,21 @@ type tally struct {
 	calls, refused    uint64
 	finished, aborted uint64
 	// waits is cumulative, as adminapi.Status.WaitBuckets is.
-	waits [len(adminapi.WaitBounds) + 1]uint64
+	waits   [len(adminapi.WaitBounds) + 1]uint64
+	classes map[poolgate.Class]share
+}
+
+// share is a class's calls, and the refused among them.
+type share struct{ calls, refused uint64 }
+
+func (t *tally) addClass(name poolgate.Class, calls, refused uint64) {
+	if calls == 0 {
+		return
+	}
+	if t.classes == nil {
+		t.classes = map[poolgate.Class]share{}
+	}
+	t.classes[name] = share{t.classes[name].calls + calls, t.classes[name].refused + refused}
 }
 
 // addSince adds what one instance did between two of its statuses.
@@ -29,6 +45,14 @@ func (t *tally) addSince(now, then *adminapi.Status) {
 	for i := range min(len(t.waits), len(now.WaitBuckets), len(then.WaitBuckets)) {
 		t.waits[i] += since(now.WaitBuckets[i], then.WaitBuckets[i])
 	}
+	for _, c := range now.Classes {
+		var before adminapi.Total
+		if i := slices.IndexFunc(then.Classes, func(o adminapi.Class) bool { return o.Name == c.Name }); i >= 0 {
+			before = then.Classes[i].Total
+		}
+		refused := since(c.Total.Refused.Sum(), before.Refused.Sum())
+		t.addClass(c.Name, refused+since(c.Total.Finished, before.Finished), refused)
+	}
 }
 
 func (t *tally) add(other *tally) {
@@ -38,6 +62,9 @@ func (t *tally) add(other *tally) {
 	t.aborted += other.aborted
 	for i, n := range other.waits {
 		t.waits[i] += n
+	}
+	for name, c := range other.classes {
+		t.addClass(name, c.calls, c.refused)
 	}
 }
 
@@ -69,6 +96,20 @@ var measures = []measure{
 	},
 	shareOf("refusals", func(t *tally) float64 { return float64(t.refused) / float64(t.calls) }),
 	shareOf("aborted transactions", func(t *tally) float64 { return float64(t.aborted) / float64(t.finished) }),
+}
+
+// measuresOf adds each class's refusals, or a config that stops a small class,
+// such as payments among reads, would be lost in the total.
+func measuresOf(total *step) []measure {
+	all := slices.Clip(measures)
+	if len(total.canaries.classes) > 1 {
+		for _, name := range slices.Sorted(maps.Keys(total.canaries.classes)) {
+			all = append(all, shareOf("refusals of "+string(name), func(t *tally) float64 {
+				return float64(t.classes[name].refused) / float64(t.classes[name].calls)
+			}))
+		}
+	}
+	return all
 }
 
 func shareOf(name string, of func(*tally) float64) measure {
@@ -115,7 +156,7 @@ func judge(baseline, trial []step, final bool) []Comparison {
 	}
 	total := totalOf(trial)
 	var all []Comparison
-	for _, m := range measures {
+	for _, m := range measuresOf(&total) {
 		during, before := gapsOf(m, trial), gapsOf(m, baseline)
 		// Only a clear handicap excuses the canaries. Ones that merely lose an
 		// advantage are not worse than the rest.

@@ -7,6 +7,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/poolgate/poolgate"
 	"github.com/poolgate/poolgate/internal/adminapi"
 )
 
@@ -75,6 +76,34 @@ func TestHarmIsFoundAndNoiseIsNot(t *testing.T) {
 		}
 		if t.Logf("%s: rolled back in %d of %d runs", name, rollbacks, runs); rollbacks < c.least || rollbacks > c.most {
 			t.Errorf("%s: want from %d to %d", name, c.least, c.most)
+		}
+	}
+}
+
+func TestHarmToASmallClassIsFound(t *testing.T) {
+	// One call in a thousand is a payment.
+	group := func(paymentsRefused uint64) (t tally) {
+		class := func(name poolgate.Class, finished, refused uint64) adminapi.Class {
+			return adminapi.Class{Name: name, Usage: adminapi.Usage{Total: adminapi.Total{
+				Finished: finished, Refused: adminapi.Counts[uint64]{poolgate.ReasonPaused: refused},
+			}}}
+		}
+		t.addSince(&adminapi.Status{
+			Usage:   class("", 2000-paymentsRefused, paymentsRefused).Usage,
+			Classes: []adminapi.Class{class(poolgate.Default, 1998, 0), class(poolgate.Critical, 2-paymentsRefused, paymentsRefused)},
+		}, &adminapi.Status{})
+		return t
+	}
+	baseline := slices.Repeat([]step{{group(0), group(0)}}, baselineSteps)
+	for refused, want := range map[uint64][]string{0: nil, 2: {"refusals of critical"}} {
+		var worse []string
+		for _, c := range judge(baseline, slices.Repeat([]step{{group(refused), group(0)}}, trialSteps), true) {
+			if c.Worse {
+				worse = append(worse, c.Measure)
+			}
+		}
+		if !slices.Equal(worse, want) {
+			t.Errorf("with %d payments refused a step, worse are %q; want %q", refused, worse, want)
 		}
 	}
 }
