@@ -132,7 +132,7 @@ func TestReferenceIsComplete(t *testing.T) {
 		want = append(want, cmd.Name())
 	}
 	for _, pkg := range m.packages {
-		if !strings.HasPrefix(pkg.Path(), "github.com/poolgate/poolgate") || strings.Contains(pkg.Path(), "/internal/") {
+		if !isPublic(pkg) {
 			continue
 		}
 		want = append(want, pkg.Name())

@@ -27,7 +27,7 @@ type excerpt struct {
 	text string
 }
 
-// block is a fenced code block.
+// block is a code block.
 type block struct {
 	excerpt
 	language string
@@ -46,6 +46,8 @@ func parsePage(path string, source []byte) *page {
 		switch n := n.(type) {
 		case *ast.FencedCodeBlock:
 			p.blocks = append(p.blocks, block{excerpt{lineOf(n) + 1, string(n.Lines().Value(source))}, string(n.Language(source))})
+		case *ast.CodeBlock: // indented, and so of no language
+			p.blocks = append(p.blocks, block{excerpt: excerpt{lineOf(n) + 1, string(n.Lines().Value(source))}})
 		case *ast.CodeSpan:
 			p.spans = append(p.spans, excerpt{lineOf(n), plain(n, source)})
 		case *ast.Link:

@@ -154,26 +154,3 @@ func (c *compiler) compile(source string, whole bool) (faults []string) {
 	_, _ = config.Check("snippet", c.fset, files, nil) // Error has had each fault
 	return faults
 }
-
-var qualified = regexp.MustCompile(`(?:^|[^\w./])([a-z]\w*)\.([A-Z]\w*)(?:\.([A-Z]\w*))?`)
-
-// checkNames looks up the names in prose that start with a package's, such as
-// poolgate.Config.MaxConns.
-func (c *compiler) checkNames(p *page) (faults []string) {
-	for _, span := range p.spans {
-		for _, name := range qualified.FindAllStringSubmatch(span.text, -1) {
-			pkg := c.packages[name[1]]
-			if pkg == nil {
-				continue
-			}
-			object := pkg.Scope().Lookup(name[2])
-			if object != nil && name[3] != "" {
-				object, _, _ = types.LookupFieldOrMethod(object.Type(), true, pkg, name[3])
-			}
-			if object == nil {
-				faults = append(faults, p.fault(span.line, "%s: not in %s", span.text, pkg.Path()))
-			}
-		}
-	}
-	return faults
-}
