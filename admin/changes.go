@@ -15,6 +15,7 @@ import (
 
 	"github.com/poolgate/poolgate/config"
 	"github.com/poolgate/poolgate/internal/adminapi"
+	"github.com/poolgate/poolgate/internal/hook"
 	"github.com/poolgate/poolgate/internal/strictyaml"
 )
 
@@ -94,15 +95,15 @@ func (h *Handler) override(c call, r adminapi.OverrideRequest) (adminapi.Change,
 
 // doubt says why o may not do what its owner expects.
 func (h *Handler) doubt(o config.Override) string {
-	stats := h.manager.Gate().Stats()
-	if o.Kind == config.Resize && stats.MaxConns < o.Conns {
-		return fmt.Sprintf("the pool stays at %d, its share of the fleet's budget", stats.MaxConns)
+	gate := h.manager.Gate()
+	if size := hook.Of(gate).Load().MaxConns; o.Kind == config.Resize && size < o.Conns {
+		return fmt.Sprintf("the pool stays at %d, its share of the fleet's budget", size)
 	}
 	if o.Kind != config.BlockOperation && o.Kind != config.CapOperation {
 		return ""
 	}
 	var names []string
-	for _, op := range stats.Operations {
+	for _, op := range gate.Stats().Operations {
 		function, _, _ := strings.Cut(op.Site, " ")
 		if op.Name == o.Target || path.Base(function) == path.Base(o.Target) {
 			return ""

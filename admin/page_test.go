@@ -21,11 +21,11 @@ import (
 )
 
 type browser struct {
-	t   *testing.T
+	t   testing.TB
 	ctx context.Context
 }
 
-func newBrowser(t *testing.T) browser {
+func newBrowser(t testing.TB) browser {
 	var path string
 	var err error
 	for _, name := range []string{"google-chrome", "chromium-browser", "chromium"} {
@@ -77,12 +77,13 @@ func (b browser) change(button, reason string) {
 		chromedp.SetValue(chromedp.CSS("#change [name=reason]"), reason), chromedp.Click(chromedp.CSS("#confirm")))
 }
 
-type oneMemberFleet struct {
+type fixedFleet struct {
 	fleetlink.Fleet[config.Override, config.FleetStatus]
+	members []config.FleetMember
 }
 
-func (oneMemberFleet) Status() config.FleetStatus {
-	return config.FleetStatus{Name: "shop", Budget: 300, Members: []config.FleetMember{{Instance: "wallet-1", Share: 37, Self: true}}}
+func (f fixedFleet) Status() config.FleetStatus {
+	return config.FleetStatus{Name: "shop", Budget: 300, Members: f.members}
 }
 
 func TestPageDuringAnIncident(t *testing.T) {
@@ -90,7 +91,7 @@ func TestPageDuringAnIncident(t *testing.T) {
 	const markup = `<img src=x onerror="document.title='run'"></script><b id=injected>`
 	b := newBrowser(t)
 	r := newRig(t, poolgate.Config{MaxConns: 4, LeakAfter: ms})
-	fleetlink.Of(r.manager).Join(oneMemberFleet{})
+	fleetlink.Of(r.manager).Join(fixedFleet{members: []config.FleetMember{{Instance: "wallet-1", Share: 37, Self: true}}})
 	leaky := poolgate.WithLabels(poolgate.WithTenant(poolgate.WithOperation(t.Context(), markup), markup), slog.String("order", markup))
 	for range 4 {
 		if _, err := r.gate.Acquire(leaky); err != nil {

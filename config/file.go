@@ -182,9 +182,12 @@ func (c *content) checkLayer(prefix []string, layer settings, before, after pool
 	// A slip in a class's name would define a new class that no work is in.
 	known := classNames(before)
 	for _, class := range classNames(after) {
+		if slices.Contains(known, class) {
+			continue
+		}
 		_, deliberate := layer[strictyaml.Field("classes", class, "priority")]
 		near := strictyaml.Nearest(class, known)
-		if near != "" && near != class && (!deliberate || strings.EqualFold(near, class)) {
+		if near != "" && (!deliberate || strings.EqualFold(near, class)) {
 			errs = append(errs, c.doc.Errorf(slices.Concat(prefix, []string{"classes", class}),
 				"unknown class; did you mean %q? To define a class, give it a priority and a name of its own", near))
 		}

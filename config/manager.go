@@ -71,7 +71,7 @@ func Manage(gate *poolgate.Gate, options Options) (*Manager, error) {
 	m := &Manager{gate: gate, options: options}
 	m.fleetHandle = fleetlink.NewHandle(fleetlink.Manager[Override, FleetStatus]{Join: m.joinFleet, SetPublished: m.setPublished})
 	m.layers.Store(new(layers))
-	if !hook.SetOverlay(gate, func(c *poolgate.Config) { m.layers.Load().writeTo(c, nil) }) {
+	if !hook.SetOverlay(gate, func(c *poolgate.Config) { m.layers.Load().writeTo(c, func(string) {}) }) {
 		return nil, errors.New("config: the gate already has a manager")
 	}
 	m.mu.Lock()
@@ -116,26 +116,37 @@ type layers struct {
 // writeTo lays each layer over c, and tells done of it. One that no longer
 // fits the base, which the program may have changed, is left out.
 func (l *layers) writeTo(c *poolgate.Config, done func(layer string)) {
-	lay := func(name string, change func(*poolgate.Config)) {
+	try := func(change func(*poolgate.Config)) bool {
 		next := clone(*c)
-		if change(&next); next.Validate() == nil {
-			*c = next
+		if change(&next); next.Validate() != nil {
+			return false
 		}
-		if done != nil {
-			done(name)
-		}
+		*c = next
+		return true
 	}
 	if l.trial != nil {
-		lay("trial", func(c *poolgate.Config) { l.written.advance(c, l.trial.settings) })
+		try(func(c *poolgate.Config) { l.written.advance(c, l.trial.settings) })
+		done("trial")
 	}
 	if l.phase != nil {
-		lay("phase", l.phase.writeTo)
+		try(l.phase.writeTo)
+		done("phase")
 	}
-	for _, a := range l.overrides {
-		if rule, err := a.rule(); err == nil {
-			lay("override", func(c *poolgate.Config) { rule.apply(c, a.Override) })
+	if len(l.overrides) == 0 {
+		return
+	}
+	// Checking a large config once for each override would be slow, and is seldom needed.
+	allFit := try(func(c *poolgate.Config) {
+		for _, a := range l.overrides {
+			a.writeTo(c)
+		}
+	})
+	if !allFit {
+		for _, a := range l.overrides {
+			try(a.writeTo)
 		}
 	}
+	done("override")
 }
 
 // The timer looks at the wall clock this often, in case that has been set.

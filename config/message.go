@@ -38,6 +38,8 @@ type MessageCounts struct {
 type messages struct {
 	counts MessageCounts
 	epoch  uint64
+	// lengthKnown is true once two epochs have had the same number of digits.
+	lengthKnown bool
 	// seen is the phases of the latest epoch. An epoch may name a whole event,
 	// from warm-up to cool-down.
 	seen   []string
@@ -73,9 +75,15 @@ func (m *Manager) announceLocked(message Message) error {
 		return err
 	}
 	ms := &m.phases.messages
+	// A digit too many in a timestamp would make every later message stale. The
+	// slip may be in the first one that this instance reads.
+	least, most := min(epoch, ms.epoch), max(epoch, ms.epoch)
+	otherLength := least >= 1e9 && most/5 >= least
+	ms.lengthKnown = ms.lengthKnown || least >= 1e9 && least != most && !otherLength
 	switch {
-	case ms.epoch >= 1e9 && epoch/5 >= ms.epoch:
-		// A digit too many in a timestamp would make every later message stale.
+	case otherLength && !ms.lengthKnown:
+		ms.epoch, ms.seen = epoch, nil
+	case otherLength && epoch > ms.epoch:
 		return fmt.Errorf("epoch %d has more digits than the last, %d", epoch, ms.epoch)
 	case epoch < ms.epoch:
 		ms.counts.Stale++

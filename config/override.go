@@ -105,6 +105,12 @@ func (o Override) rule() (kindRule, error) {
 	return kindRule{}, fmt.Errorf("kind is %.40q; %s", o.Kind, strictyaml.Suggest(string(o.Kind), kinds))
 }
 
+func (o Override) writeTo(c *poolgate.Config) {
+	if rule, err := o.rule(); err == nil {
+		rule.apply(c, o)
+	}
+}
+
 // resize shrinks reserves in step with the pool, which they would otherwise
 // take over.
 func resize(c *poolgate.Config, conns int) {

@@ -3,6 +3,7 @@ package config_test
 import (
 	"context"
 	"errors"
+	"fmt"
 	"reflect"
 	"slices"
 	"strings"
@@ -91,6 +92,21 @@ func TestLayersCombineInOrderAndPeelOff(t *testing.T) {
 		r.wantSize(60)
 		r.wait(time.Hour)
 		r.wantSize(12)
+	})
+}
+
+func TestOverrideThatNoLongerFitsLeavesTheOthersInForce(t *testing.T) {
+	withRig(t, poolgate.Config{}, "", func(r *rig) {
+		r.override(config.PauseClass, "batch", 0, time.Hour)
+		r.override(config.Resize, "", 3, time.Hour)
+		// That is all the classes that a config can have, so the pause cannot add batch.
+		r.must(r.gate.Update(func(c *poolgate.Config) {
+			for i := range 64 {
+				c.Classes[poolgate.Class(fmt.Sprint(i))] = poolgate.ClassConfig{}
+			}
+		}))
+		r.wantSize(3)
+		r.must(r.gate.Config().Validate())
 	})
 }
 

@@ -103,6 +103,15 @@ func TestBadMessagesAreIgnoredAndCounted(t *testing.T) {
 	})
 }
 
+func TestMistypedEpochAtTheStartOfAReplayDoesNotBlockTheRest(t *testing.T) {
+	withPhases(t, func(r *rig, _ func() *rig) {
+		r.Announce(message("warm-up", 2024052109300, 2*time.Minute), message("peak", 202405220930, time.Minute))
+		r.wantSize(60)
+		r.Announce(message("cool-down", 202405221030, 0), message("peak", 2024052211300, 0))
+		r.wantSize(15)
+	})
+}
+
 func TestReplayEntersOnlyThePhaseThatIsLeft(t *testing.T) {
 	withPhases(t, func(r *rig, _ func() *rig) {
 		r.Announce(message("warm-up", 1, time.Hour), message("peak", 2, 40*time.Minute), message("cool-down", 3, 20*time.Minute))

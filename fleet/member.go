@@ -34,7 +34,7 @@ type Member struct {
 	epoch    time.Time
 	alarm    *time.Timer
 	server   *database
-	fleetID  string
+	label    string
 	unlabel  func()
 	life     context.Context
 	end      context.CancelFunc
@@ -69,18 +69,20 @@ func Join(ctx context.Context, gate *poolgate.Gate, cfg Config) (*Member, error)
 	cfg = cfg.withDefaults()
 	m := &Member{
 		gate: gate, epoch: time.Now(), granted: make(chan struct{}),
-		server:  &database{open: func() (*sql.DB, error) { return conns.Control(gate) }},
-		fleetID: fmt.Sprintf("%08x", uint32(hash(cfg.Name))),
+		server: &database{open: func() (*sql.DB, error) { return conns.Control(gate) }},
+		label:  labelOf(cfg.Name),
 	}
 	if _, err := m.server.open(); err != nil {
 		return nil, fmt.Errorf("fleet: open the pool before Join: %w", err)
 	}
 	if cfg.Store == nil {
-		cfg.Store = &Table{m.server}
+		cfg.Store = &Table{db: m.server}
+	} else if t, ok := cfg.Store.(*Table); ok && t.gate == gate {
+		return nil, errors.New("fleet: Config.Store is a table on the pool that the budget limits, so overload would cost the share; leave it nil")
 	}
 	id := newID()
 	var ok bool
-	if m.unlabel, ok = conns.SetLabel(gate, func(d *dialect.Dialect) string { return d.FleetLabel(m.fleetID, id) }); !ok {
+	if m.unlabel, ok = conns.SetLabel(gate, func(d *dialect.Dialect) string { return d.FleetLabel(m.label, id) }); !ok {
 		return nil, errors.New("fleet: the gate is in a fleet already")
 	}
 	m.node = newNode(cfg, id, (*gateHost)(m))
@@ -220,12 +222,12 @@ func (h *gateHost) setShare(share int)      { hook.Of(h.gate).SetShare(share) }
 func (h *gateHost) lapseIn(d time.Duration) { h.alarm.Reset(d) }
 
 func (h *gateHost) usage() usage {
-	stats, most := h.gate.Stats(), h.gate.Config().MaxConns
-	want := stats.RecommendedConns
-	if stats.Limit >= stats.MaxConns {
+	load := hook.Of(h.gate).Load()
+	want, most := load.RecommendedConns, load.Configured
+	if load.Limit >= load.MaxConns {
 		// Workers in a loop arrive no faster than they are served, so only the
 		// queue shows what they want. Below the cap, more would not help them.
-		want = max(want, stats.Running+stats.Waiting)
+		want = max(want, load.Running+load.Waiting)
 	}
 	// Want falls by a quarter a tick at most, or connections would chase noise.
 	now := h.now()
@@ -233,15 +235,15 @@ func (h *gateHost) usage() usage {
 		h.want, h.wantedAt = max(want, h.want*3/4), now
 	}
 	return usage{
-		Open:    max(stats.Conns.Open, stats.Running),
-		Outside: stats.Conns.Hijacked + max(0, stats.Conns.Control-controlConns),
-		Want:    h.want, Max: most, Demand: math.Round(stats.Demand*10) / 10,
+		Open:    max(load.Open, load.Running),
+		Outside: load.Hijacked + max(0, load.Control-controlConns),
+		Want:    h.want, Max: most, Demand: math.Round(load.Demand*10) / 10,
 	}
 }
 
 func (h *gateHost) census(ctx context.Context, known []string) (shown map[string]int, err error) {
 	err = h.server.use(ctx, func(conn *sql.Conn, f *dialect.Flavor) error {
-		shown, err = f.Fleet().Census(ctx, conn, h.fleetID, known)
+		shown, err = f.Fleet().Census(ctx, conn, h.label, known)
 		return err
 	})
 	return shown, err

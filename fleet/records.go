@@ -28,6 +28,9 @@ func (k keys) pages() string     { return string(k) + "page/" }
 func (k keys) page(n int) string { return k.pages() + strconv.Itoa(n) }
 func (k keys) overrides() string { return string(k) + "override/" }
 
+// labelOf names a fleet in the labels of its connections.
+func labelOf(fleet string) string { return fmt.Sprintf("%08x", uint32(hash(fleet))) }
+
 // millis is a duration as records hold it.
 type millis int64
 

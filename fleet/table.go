@@ -10,7 +10,9 @@ import (
 	"strings"
 	"sync/atomic"
 
+	"github.com/poolgate/poolgate"
 	"github.com/poolgate/poolgate/internal/dialect"
+	"github.com/poolgate/poolgate/internal/virtual"
 )
 
 // database is a PostgreSQL or MySQL server, and the way to it.
@@ -54,12 +56,15 @@ func (d *database) use(ctx context.Context, work func(*sql.Conn, *dialect.Flavor
 // Table is a [Store] in the table poolgate_fleet of a PostgreSQL or MySQL
 // database, which it creates when it finds none. Each call is a statement of its
 // own with no session state, so it works through a pooler in transaction mode.
-type Table struct{ db *database }
+type Table struct {
+	db   *database
+	gate *poolgate.Gate // the one in front of db, if any
+}
 
 // NewTable returns a Table in db, for a fleet whose store is not the database
-// that it shares. db must not be the pool that the budget limits.
+// that it shares. [Join] refuses one on the pool that the budget limits.
 func NewTable(db *sql.DB) *Table {
-	return &Table{&database{open: func() (*sql.DB, error) { return db, nil }}}
+	return &Table{&database{open: func() (*sql.DB, error) { return db, nil }}, virtual.GateOf(db)}
 }
 
 // errSetup marks a fault that waiting will not cure.

@@ -17,6 +17,7 @@ import (
 	"github.com/poolgate/poolgate"
 	"github.com/poolgate/poolgate/config"
 	promgate "github.com/poolgate/poolgate/contrib/prometheus"
+	"github.com/poolgate/poolgate/internal/busygate"
 	"github.com/poolgate/poolgate/internal/testdb"
 	"github.com/poolgate/poolgate/pgxgate"
 )
@@ -91,4 +92,19 @@ func BenchmarkScrapeCost(b *testing.B) {
 	b.ReportMetric(plain/2/n, "reads/s")
 	b.ReportMetric(sum/n, "cost-%")
 	b.ReportMetric(math.Sqrt((squares-sum*sum/n)/n/n), "stderr-%")
+}
+
+func BenchmarkOneScrape(b *testing.B) {
+	busygate.Sizes(b, func(b *testing.B, scale int) {
+		m := busygate.New(b, scale)
+		registry := prometheus.NewRegistry()
+		registry.MustRegister(promgate.NewCollector(m.Gate(), promgate.Config{Manager: m}), promgate.NewPgxPoolCollector(m.Gate(), nil))
+		handler := promhttp.HandlerFor(registry, promhttp.HandlerOpts{})
+		for b.Loop() {
+			w := httptest.NewRecorder()
+			if handler.ServeHTTP(w, httptest.NewRequest(http.MethodGet, "/", nil)); w.Code != http.StatusOK {
+				b.Fatal(w.Body)
+			}
+		}
+	})
 }

@@ -175,11 +175,13 @@ func Field(path ...string) string {
 	parts := make([]string, len(path))
 	for i, key := range path {
 		parts[i] = key
-		if key == "" || strings.Trim(key, wordLetters) != "" {
+		if key == "" || strings.ContainsFunc(key, notInWord) {
 			parts[i] = strconv.Quote(key)
 		}
 	}
 	return strings.Join(parts, ".")
 }
 
-const wordLetters = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-"
+func notInWord(r rune) bool {
+	return (r < 'a' || r > 'z') && (r < 'A' || r > 'Z') && (r < '0' || r > '9') && r != '_' && r != '-'
+}

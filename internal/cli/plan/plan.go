@@ -8,6 +8,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"os"
 	"slices"
 	"strings"
 	"time"
@@ -81,7 +82,8 @@ pooler in a YAML file ("-" is standard input).
 
 Exits with 0 if the plan fits, 1 if it does not, and 2 if it cannot be checked.`,
 		Example: `  poolgate plan --max-connections 300 --instances 6 --surge 2 --pool 60
-  poolgate plan plan.yaml --dsn "$DATABASE_URL" --json`,
+  POOLGATE_DSN=$DATABASE_URL poolgate plan --instances 6 --surge 25% --pool 60
+  poolgate plan plan.yaml --json`,
 		Args: cobra.MaximumNArgs(1),
 		RunE: func(cmd *cobra.Command, args []string) error {
 			p, err := o.read(cmd, args)
@@ -105,7 +107,7 @@ Exits with 0 if the plan fits, 1 if it does not, and 2 if it cannot be checked.`
 	}
 	flags.IntSliceVar(&o.attempts, "attempts", nil, "most attempts of each layer that retries, such as 2,3")
 	flags.BoolVar(&o.noControl, "no-control", false, "the service has no poolgate control connection")
-	flags.StringVar(&o.dsn, "dsn", "", "read the limits from this PostgreSQL or MySQL server")
+	flags.StringVar(&o.dsn, "dsn", "", "read the limits from this PostgreSQL or MySQL server (default $POOLGATE_DSN, if no limit is given)")
 	flags.BoolVar(&o.json, "json", false, "print the report as JSON")
 	return cmd
 }
@@ -131,8 +133,14 @@ func (o options) read(cmd *cobra.Command, args []string) (plan.Plan, error) {
 	case flags.NFlag() == 0:
 		return p, errors.New("give a plan file, or flags such as --max-connections 300 --instances 6 --surge 2 --pool 60")
 	}
-	if flags.Changed("dsn") {
-		limits, err := readLimits(cmd.Context(), o.dsn)
+	// The variable never changes the verdict on a plan that states its limit.
+	ask, dsn := flags.Changed("dsn"), o.dsn
+	if !ask && p.Database.MaxConnections == 0 && !flags.Changed("max-connections") {
+		dsn = os.Getenv("POOLGATE_DSN")
+		ask = dsn != ""
+	}
+	if ask {
+		limits, err := readLimits(cmd.Context(), dsn)
 		if err != nil {
 			return p, err
 		}

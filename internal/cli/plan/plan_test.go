@@ -3,6 +3,7 @@ package plan_test
 import (
 	"bytes"
 	"encoding/json"
+	"fmt"
 	"os"
 	"strings"
 	"testing"
@@ -15,7 +16,7 @@ import (
 
 const shop = "../../plan/testdata/shop.yaml"
 
-func run(t *testing.T, stdin, args string) (code int, output string) {
+func run(t testing.TB, stdin, args string) (code int, output string) {
 	var out bytes.Buffer
 	code = cli.Run(t.Context(), strings.Fields("plan "+args), strings.NewReader(stdin), &out, &out)
 	return code, out.String()
@@ -74,6 +75,7 @@ func TestJSONKeepsItsFormat(t *testing.T) {
 }
 
 func TestBadInputNamesItsCause(t *testing.T) {
+	t.Setenv("POOLGATE_DSN", "")
 	const service = "database: {max_connections: 100}\nservices:\n  - instances: 2\n"
 	for _, c := range []struct{ stdin, args, want string }{
 		{"", "", "give a plan file, or flags"},
@@ -97,6 +99,13 @@ func TestBadInputNamesItsCause(t *testing.T) {
 	} {
 		expect(t, c.stdin, c.args, 2, c.want)
 	}
+}
+
+func TestVariableIsAskedOnlyForAMissingLimit(t *testing.T) {
+	t.Setenv("POOLGATE_DSN", "postgres://app:hunter2@127.0.0.1:port/shop")
+	expect(t, "", "--instances 2 --pool 5", 2, "port")
+	expect(t, "", "--instances 2 --pool 5 --max-connections 100", 0, "The plan fits.")
+	expect(t, "", shop, 1, "does not fit")
 }
 
 func TestLimitsComeFromTheServer(t *testing.T) {
@@ -124,4 +133,20 @@ func TestLimitsComeFromTheServer(t *testing.T) {
 		db.Exec(t, "alter user "+user.User+" with max_user_connections 9")
 		available(t, user.DSN(), 9)
 	})
+}
+
+func BenchmarkPlan(b *testing.B) {
+	for _, services := range []int{10, 100} {
+		b.Run(fmt.Sprint("services=", services), func(b *testing.B) {
+			text := fmt.Sprintf("database: {max_connections: %d}\nservices:\n", 200*services)
+			for i := range services {
+				text += fmt.Sprintf("  - {name: s%d, instances: 6, surge: 25%%, pool: 40, hold: 50ms, rate: 4000, deadline: 650ms, attempts: [2, 3]}\n", i)
+			}
+			for b.Loop() {
+				if code, out := run(b, text, "-"); code != 1 {
+					b.Fatal(out)
+				}
+			}
+		})
+	}
 }
