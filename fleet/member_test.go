@@ -17,6 +17,7 @@ import (
 	"github.com/poolgate/poolgate/config"
 	"github.com/poolgate/poolgate/fleet"
 	"github.com/poolgate/poolgate/fleet/storetest"
+	"github.com/poolgate/poolgate/internal/fleettest"
 	"github.com/poolgate/poolgate/internal/server"
 	"github.com/poolgate/poolgate/internal/testdb"
 	"github.com/poolgate/poolgate/sqlgate"
@@ -72,7 +73,7 @@ func manage(t *testing.T, pool *sqlgate.Pool) *config.Manager {
 
 func awaitShare(t *testing.T, m *fleet.Member, share int) {
 	t.Helper()
-	testdb.Eventually(t, fmt.Sprint("a share of ", share), func() bool { return m.Share() == share })
+	fleettest.Await(t, fmt.Sprint("a share of ", share), func() bool { return m.Share() == share })
 }
 
 func TestTableConforms(t *testing.T) {
@@ -108,12 +109,15 @@ func TestShareIsNotLentAgainWhileTheServerShowsItsConnections(t *testing.T) {
 		silent := join(t, pool, cfg)
 		must(t, silent.Wait(t.Context()))
 		var held []*sql.Tx
-		for range 6 {
-			tx, err := pool.DB().BeginTx(t.Context(), nil)
-			must(t, err)
-			defer tx.Rollback()
-			held = append(held, tx)
-		}
+		fleettest.Await(t, "six transactions", func() bool {
+			// It is refused while a stall has cost the share.
+			if tx, err := pool.DB().BeginTx(t.Context(), nil); err == nil {
+				held = append(held, tx)
+			} else if !errors.Is(err, poolgate.ErrOverloaded) {
+				t.Fatal(err)
+			}
+			return len(held) == 6
+		})
 		store.cut.Store(true)
 		awaitShare(t, silent, 1)
 		// With its record lost as well, only the server knows of it.
@@ -121,15 +125,21 @@ func TestShareIsNotLentAgainWhileTheServerShowsItsConnections(t *testing.T) {
 
 		other := join(t, openPool(t, db.Driver(), dsn), small)
 		must(t, other.Wait(t.Context()))
-		if got := other.Share(); got != 4 {
-			t.Fatalf("the share is %d; want 4, with 5 still lent to the silent instance", got)
-		}
+		fleettest.Await(t, "a share of 4", func() bool {
+			got := other.Share()
+			if got > 4 {
+				t.Fatalf("the share is %d; want 4, with 5 still lent to the silent instance", got)
+			}
+			return got == 4
+		})
 		for _, tx := range held {
 			must(t, tx.Commit())
 		}
 		must(t, pool.DB().PingContext(t.Context()))
 		if strings.Contains(t.Name(), "PgBouncer") {
-			db.Terminate(t) // an idle backend keeps its last client's label
+			// An idle backend keeps its last client's label.
+			fleettest.Await(t, "the pool to shrink", func() bool { return pool.Gate().Stats().Conns.Open <= 1 })
+			db.Terminate(t)
 		}
 		awaitShare(t, other, 9)
 	})
@@ -143,7 +153,7 @@ func TestMembersDivideTheBudgetAndShowInTheStatus(t *testing.T) {
 		jobs.Service = "jobs"
 		first, second := join(t, pool, web), join(t, openPool(t, db.Driver(), dsn), jobs)
 		want := config.FleetMember{Instance: "web-1", Service: "web", Share: 7, State: "leader", Self: true}
-		testdb.Eventually(t, "both in the status", func() bool {
+		fleettest.Await(t, "both in the status", func() bool {
 			s := web.Manager.FleetStatus()
 			if len(s.Members) == 2 && s.Members[0].State == "leader" {
 				s.Members[1].State = "leader" // on a slow machine it may have changed hands
@@ -182,14 +192,16 @@ func TestPublishedOverrideBindsPresentAndLaterInstances(t *testing.T) {
 	if !paused(gate) || !paused(later) {
 		t.Fatalf("paused: publisher %v, new instance %v; want both at once", paused(gate), paused(later))
 	}
-	testdb.Eventually(t, "the running instance to pause", func() bool { return paused(present) })
-	testdb.Eventually(t, "an even share", func() bool { return member.Share() == 3 })
+	fleettest.Await(t, "the running instance to pause", func() bool { return paused(present) })
+	fleettest.Await(t, "an even share", func() bool { return member.Share() == 3 })
 	if asked, allowed := gate.Config().MaxConns, gate.Stats().MaxConns; asked != 500 || allowed > 7 {
 		t.Errorf("MaxConns is %d and the cap %d; want 500, held to the share", asked, allowed)
 	}
 
-	publish(config.Override{ID: "pause", Kind: config.PauseClass, Target: "batch"}, 500*time.Millisecond)
-	testdb.Eventually(t, "the override to expire everywhere", func() bool { return !paused(gate) && !paused(present) && !paused(later) })
+	// As if the hour were nearly over. Members take a record's time from the store when it changes.
+	db.Exec(t, `UPDATE poolgate_fleet SET value = replace(value, 'incident', 'ending'), expires_ms = (extract(epoch FROM now()) * 1000)::bigint + 500
+		WHERE name LIKE '%/pause'`)
+	fleettest.Await(t, "the override to expire everywhere", func() bool { return !paused(gate) && !paused(present) && !paused(later) })
 }
 
 func TestInstanceServesFromItsFloorWithoutAStore(t *testing.T) {
@@ -234,5 +246,6 @@ func TestJoinNamesWhatIsWrong(t *testing.T) {
 	}
 	member := join(t, joined, small)
 	expect(joined.Gate(), small, "in a fleet already")
+	expect(joined.Gate(), fleet.Config{Budget: 9, MaxInstances: 2, Store: fleet.NewTable(joined.DB())}, "the pool that the budget limits")
 	must(t, errors.Join(member.Close(), member.Close()))
 }

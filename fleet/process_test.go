@@ -28,7 +28,7 @@ func TestRolloutNeverRunsTheServerOutOfConnections(t *testing.T) {
 			running = append(running, fleettest.Start(t, spec))
 			running[len(running)-1].Load(12)
 		}
-		testdb.Eventually(t, "all to serve on the whole budget", func() bool {
+		fleettest.Await(t, "all to serve on the whole budget", func() bool {
 			open := 0
 			for _, p := range running {
 				if r := p.Now(); r.Share > 1 && r.Open == r.Share && p.Goodput() > 0 {

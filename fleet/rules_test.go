@@ -2,9 +2,14 @@ package fleet
 
 import (
 	"maps"
+	"os"
 	"reflect"
+	"strings"
 	"testing"
 	"time"
+
+	"github.com/poolgate/poolgate/config"
+	"github.com/poolgate/poolgate/internal/dialect"
 )
 
 // These rules guard against coincidences that random histories seldom produce.
@@ -64,19 +69,33 @@ func TestLostHeadStartsANewTerm(t *testing.T) {
 
 // Instances of every later release share a store with those that write these.
 func TestRecordsOfFormatOneKeepTheirMeaning(t *testing.T) {
-	checkFormat(t, `{"v":1,"term":"a.0","round":7,"leader":"a","heir":"b","lease_ms":3000,"overrides":"9f"}`,
-		head{1, "a.0", 7, "a", "b", 3000, "9f"})
-	checkFormat(t, `{"v":1,"grants":{"a":{"beat":4,"share":9},"b":{"beat":2}}}`,
-		page{1, map[string]grant{"a": {4, 9}, "b": {2, 0}}})
-	checkFormat(t, `{"v":1,"beat":4,"term":"a.0","page":3,"instance":"web-1","service":"web","weight":2,"floor":1,"budget":90,`+
-		`"max_instances":12,"lease_ms":3000,"uptime_ms":50,"share":8,"held":9,"open":7,"outside":5,"want":20,"max":30,"demand":12.5,"leaving":true}`,
-		report{1, 4, "a.0", 3, "web-1", "web", 2, 1, 90, 12, 3000, 50, 8, 9, usage{7, 5, 20, 30, 12.5}, true})
+	text, err := os.ReadFile("testdata/format1.tsv")
+	if err != nil {
+		t.Fatal(err)
+	}
+	stored := map[string]string{}
+	for line := range strings.Lines(string(text)) {
+		key, value, _ := strings.Cut(strings.TrimSpace(line), "\t")
+		stored[key] = value
+	}
+	k, created := keysOf("shop"), time.Date(2000, 1, 1, 0, 0, 0, 0, time.UTC)
+	checkFormat(t, stored[k.head()], head{1, "a.0", 7, "a", "b", 3000, "9f"})
+	checkFormat(t, stored[k.page(3)], page{1, map[string]grant{"a": {4, 9}, "b": {2, 0}}})
+	checkFormat(t, stored[k.members()+"a"], report{1, 4, "a.0", 3, "web-1", "web", 2, 1, 90, 12, 3000, 50, 8, 9, usage{7, 5, 20, 30, 12.5}, true})
+	checkFormat(t, stored[k.overrides()+"x1"], published{1, config.Override{
+		ID: "x1", Kind: config.CapClass, Target: "batch", Conns: 2, Author: config.Author{Owner: "on-call", Reason: "slow"},
+		Created: created, Expires: created.Add(10 * time.Minute),
+	}})
+	// A leader counts the connections of other releases by this.
+	if label := (&dialect.Dialect{Database: dialect.PostgreSQL}).FleetLabel(labelOf("shop"), "a"); !strings.Contains(label, " poolgate:e28e2409:a'") {
+		t.Errorf("sessions are labelled with %s", label)
+	}
 }
 
 func checkFormat[R record](t *testing.T, text string, want R) {
 	t.Helper()
 	if got := encode(want); got != text {
-		t.Errorf("%T is written as %s; want %s", want, got, text)
+		t.Fatalf("%T is written as %s; want %s", want, got, text)
 	}
 	if got, ok := decode[R](`{"added_later":[1],` + text[1:]); !ok || !reflect.DeepEqual(got, want) {
 		t.Errorf("%s is read as %+v", text, got)

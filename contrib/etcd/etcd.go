@@ -4,13 +4,18 @@ package etcd
 
 import (
 	"context"
+	"errors"
+	"maps"
 	"slices"
 	"strings"
+	"sync"
 	"time"
 
 	"go.etcd.io/etcd/api/v3/mvccpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 
+	"github.com/poolgate/poolgate/config"
 	"github.com/poolgate/poolgate/fleet"
 )
 
@@ -25,13 +30,18 @@ const (
 type Store struct {
 	client *clientv3.Client
 	prefix string
+
+	mu   sync.Mutex
+	ends map[clientv3.LeaseID]time.Time
 }
 
 var _ fleet.Store = (*Store)(nil)
 
 // New returns a store whose keys all begin with prefix, such as "/poolgate/".
 // The caller closes the client, after the fleet's member.
-func New(client *clientv3.Client, prefix string) *Store { return &Store{client, prefix} }
+func New(client *clientv3.Client, prefix string) *Store {
+	return &Store{client: client, prefix: prefix, ends: map[clientv3.LeaseID]time.Time{}}
+}
 
 // Get implements [fleet.Store].
 func (s *Store) Get(ctx context.Context, keys ...string) ([]fleet.Record, error) {
@@ -114,16 +124,43 @@ func (s *Store) appendLive(ctx context.Context, records []fleet.Record, kvs []*m
 	for _, kv := range kvs {
 		r := fleet.Record{Key: strings.TrimPrefix(string(kv.Key), s.prefix), Value: string(kv.Value)}
 		if kv.Lease != 0 {
-			left, err := s.client.TimeToLive(ctx, clientv3.LeaseID(kv.Lease))
-			if err != nil {
+			var err error
+			if r.TTL, err = s.timeLeft(ctx, clientv3.LeaseID(kv.Lease)); err != nil {
 				return nil, err
-			}
-			// etcd rounds down, and says -1 of a lease that is gone.
-			if r.TTL = time.Duration(left.TTL)*time.Second + time.Second/2; r.TTL < 0 {
+			} else if r.TTL <= 0 {
 				continue
 			}
 		}
 		records = append(records, r)
 	}
 	return records, nil
+}
+
+// timeLeft asks etcd once about a lease, and then keeps its time. etcd starts
+// every lease afresh when it restarts or elects a leader, which would bring an
+// expired override back for instances that start later; so one that outlives
+// its time is revoked.
+func (s *Store) timeLeft(ctx context.Context, lease clientv3.LeaseID) (time.Duration, error) {
+	s.mu.Lock()
+	end, known := s.ends[lease]
+	s.mu.Unlock()
+	if !known {
+		left, err := s.client.TimeToLive(ctx, lease)
+		if err != nil {
+			return 0, err
+		}
+		// etcd rounds down, and says -1 of a lease that is gone.
+		end = time.Now().Add(time.Duration(left.TTL)*time.Second + time.Second/2)
+		s.mu.Lock()
+		maps.DeleteFunc(s.ends, func(_ clientv3.LeaseID, end time.Time) bool { return time.Since(end) > config.MaxDuration })
+		s.ends[lease] = end
+		s.mu.Unlock()
+	}
+	left := time.Until(end)
+	if left < -time.Second {
+		if _, err := s.client.Revoke(ctx, lease); err != nil && !errors.Is(err, rpctypes.ErrLeaseNotFound) {
+			return 0, err
+		}
+	}
+	return left, nil
 }

@@ -3,6 +3,7 @@ package etcd_test
 import (
 	"errors"
 	"testing"
+	"time"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
 
@@ -56,6 +57,34 @@ func start(t *testing.T) fleettest.Server {
 func TestStoreConforms(t *testing.T) {
 	t.Parallel()
 	storetest.Run(t, start(t).Store)
+}
+
+func TestRestartDoesNotProlongARecord(t *testing.T) {
+	t.Parallel()
+	const ttl = 4 * time.Second
+	server := start(t)
+	must(t, server.Store.Put(t.Context(), fleet.Record{Key: "pause", Value: "1", TTL: ttl}))
+	_, err := server.Store.List(t.Context(), "")
+	must(t, err)
+	over := time.After(ttl + 1500*time.Millisecond)
+	must(t, server.Control.Stop(t.Context()))
+	<-over
+	must(t, server.Control.Start(t.Context()))
+
+	client, err := connect(server.Addr)
+	must(t, err)
+	defer client.Close()
+	// The leader's next round comes first, and then an instance that starts later.
+	for _, store := range []fleet.Store{server.Store, etcd.New(client, "/poolgate/")} {
+		var records []fleet.Record
+		testdb.Eventually(t, "etcd to answer", func() bool {
+			records, err = store.List(t.Context(), "")
+			return err == nil
+		})
+		if len(records) > 0 {
+			t.Errorf("%+v outlived its time", records)
+		}
+	}
 }
 
 func TestProcessesStayWithinTheBudget(t *testing.T) {

@@ -14,7 +14,7 @@ import (
 	"github.com/poolgate/poolgate/internal/testdb"
 )
 
-var full = flag.Bool("fleet.full", false, "run 30 processes at the default lease, and hold them to the time limits")
+var full = flag.Bool("fleet.full", false, "run 30 processes at the default lease, and judge goodput and times")
 
 // Server is the server of a store.
 type Server struct {
@@ -121,7 +121,7 @@ func (d *drill) overload() int { return d.spec.Budget / 4 }
 func (d *drill) awaitEven(what string, members []member, count func(Reading) int) {
 	d.t.Helper()
 	start := time.Now()
-	testdb.Eventually(d.t, what, func() bool {
+	Await(d.t, what, func() bool {
 		var counts []int
 		total := 0
 		for _, m := range members {
@@ -141,11 +141,17 @@ func inUse(r Reading) int { return min(r.Share, r.Open) }
 func since(start time.Time) time.Duration { return time.Since(start).Round(10 * time.Millisecond) }
 
 // awaitGoodput watches for at least the given time, in which goodput could
-// still fall, and judges the last moment that it was too low.
+// still fall, and judges the last moment that it was too low. Rates depend on
+// the machine, so a short run asks only that m work on all there is to lend.
 func (d *drill) awaitGoodput(what string, m member, want float64, watch time.Duration) {
 	d.t.Helper()
+	if !*full {
+		done := m.Now().Done
+		Await(d.t, what, func() bool { return m.Now().Running > d.lendable() && m.Now().Done > done+int64(d.lendable()) })
+		return
+	}
 	start, low := time.Now(), time.Duration(0)
-	testdb.Eventually(d.t, what, func() bool {
+	Await(d.t, what, func() bool {
 		enough := m.Goodput() >= want
 		if !enough {
 			low = since(start)
@@ -153,7 +159,7 @@ func (d *drill) awaitGoodput(what string, m member, want float64, watch time.Dur
 		return enough && time.Since(start) >= watch
 	})
 	d.t.Logf("%s: %.0f/s after %v", what, want, low)
-	if *full && low > 5*time.Second {
+	if low > 5*time.Second {
 		d.t.Errorf("%s: want it within 5s", what)
 	}
 }
@@ -166,18 +172,25 @@ func (d *drill) focus(busy member) {
 	busy.Load(d.spec.Budget)
 }
 
+// steadyGoodput waits until m has all there is to lend. Only a full run then measures.
 func (d *drill) steadyGoodput(m member) float64 {
+	if !*full {
+		d.awaitGoodput("one instance to have it all", m, 0, 0)
+		return 0
+	}
 	return m.steadyGoodput(d.lendable()+1, 2*window)
 }
 
 func (d *drill) skew() {
-	even := d.spec.Budget / 6
-	static := Start(d.t, Spec{DSN: d.spec.DSN, MaxConns: even})
-	static.Load(2 * even)
 	d.add(6, 0)
-	baseline := static.steadyGoodput(even, 2*window)
-	static.Stop()
-	static.Wait()
+	var baseline float64
+	if even := d.spec.Budget / 6; *full {
+		static := Start(d.t, Spec{DSN: d.spec.DSN, MaxConns: even})
+		static.Load(2 * even)
+		baseline = static.steadyGoodput(even, 2*window)
+		static.Stop()
+		static.Wait()
+	}
 	d.awaitEven("cold start", d.members, share)
 
 	d.focus(d.members[0])
@@ -198,7 +211,7 @@ func (d *drill) rollOut() {
 	for range waves {
 		d.add(2, d.overload())
 		for _, m := range d.members[6:] {
-			testdb.Eventually(d.t, "a new instance to get a share", func() bool { return inUse(m.Now()) > 1 })
+			Await(d.t, "a new instance to get a share", func() bool { return inUse(m.Now()) > 1 })
 		}
 		old := d.members[:2]
 		d.members = d.members[2:]
@@ -225,7 +238,7 @@ func (d *drill) head(store fleet.Store) (round, leader string) {
 		records, err := store.Get(d.t.Context(), "default/"+key)
 		return err == nil && len(records) == 1 && decode([]byte(records[0].Value)) == nil
 	}
-	testdb.Eventually(d.t, "a leader", func() bool {
+	Await(d.t, "a leader", func() bool {
 		return read("head", func(b []byte) error { return json.Unmarshal(b, &head) }) &&
 			read("member/"+head.Leader, func(b []byte) error { return json.Unmarshal(b, &report) })
 	})
@@ -233,8 +246,12 @@ func (d *drill) head(store fleet.Store) (round, leader string) {
 }
 
 func (d *drill) kill() {
-	_, leader := d.head(d.store.Store)
-	i := slices.IndexFunc(d.members, func(m member) bool { return m.Name() == leader })
+	var i int
+	Await(d.t, "a running instance to lead", func() bool {
+		_, leader := d.head(d.store.Store)
+		i = slices.IndexFunc(d.members, func(m member) bool { return m.Name() == leader })
+		return i >= 0
+	})
 	d.members[0], d.members[i] = d.members[i], d.members[0]
 	for _, m := range d.members[:3] {
 		m.Kill()
@@ -248,7 +265,7 @@ func (d *drill) cut() {
 	cut.toStore.Refuse(true)
 	cut.toStore.Cut()
 	d.awaitEven("one cut from the store", d.members[1:], inUse)
-	testdb.Eventually(d.t, "the cut instance to serve from its floor", func() bool {
+	Await(d.t, "the cut instance to serve from its floor", func() bool {
 		return cut.Now().Share == 1 && cut.Now().Open == 1 && cut.Goodput() > 0
 	})
 	cut.toStore.Refuse(false)
@@ -259,7 +276,7 @@ func (d *drill) restart() {
 	d.focus(busy)
 	before := d.steadyGoodput(busy)
 	must(d.t, d.store.Control.Stop(d.t.Context()))
-	testdb.Eventually(d.t, "the lease to run out", func() bool { return busy.Now().Share == 1 })
+	Await(d.t, "the lease to run out", func() bool { return busy.Now().Share == 1 })
 	must(d.t, d.store.Control.Start(d.t.Context()))
 	d.awaitGoodput("store back after longer than a lease, 90% of goodput", busy, 0.9*before, window)
 }
@@ -276,7 +293,7 @@ func (d *drill) failOver() {
 		d.t.Fatal("the standby has lost nothing")
 	}
 	must(d.t, d.store.Control.Crash(d.t.Context()))
-	testdb.Eventually(d.t, "the loss to show", func() bool { return d.separate || busy.Goodput() == 0 })
+	Await(d.t, "the loss to show", func() bool { return d.separate || busy.Goodput() == 0 })
 	if !d.separate {
 		must(d.t, d.toDB.Redirect(standby.Addr))
 	}

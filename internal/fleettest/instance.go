@@ -39,9 +39,9 @@ type Spec struct {
 // Reading is what an instance prints twenty times a second.
 type Reading struct {
 	// At is by the instance's own clock.
-	At          time.Duration
-	Done        int64
-	Share, Open int
+	At                   time.Duration
+	Done                 int64
+	Share, Open, Running int
 }
 
 // Main is the body of a TestMain. In an instance it calls connect, if the spec
@@ -83,7 +83,10 @@ func serve(text string, connect func(string) (fleet.Store, error)) error {
 		return err
 	}
 	work(pool)
-	return member.Close()
+	if err := member.Close(); err != nil {
+		fmt.Fprintln(os.Stderr, err) // the share comes back when its lease runs out
+	}
+	return nil
 }
 
 // work runs as many workers as the latest line of standard input says.
@@ -93,7 +96,7 @@ func work(pool *pgxgate.Pool) {
 		start, out := time.Now(), json.NewEncoder(os.Stdout)
 		for range time.Tick(50 * time.Millisecond) {
 			stats := pool.Gate().Stats()
-			_ = out.Encode(Reading{time.Since(start), done.Load(), stats.MaxConns, stats.Conns.Open}) // the test may be gone
+			_ = out.Encode(Reading{time.Since(start), done.Load(), stats.MaxConns, stats.Conns.Open, stats.Running}) // the test may be gone
 		}
 	}()
 	call := func() {

@@ -114,12 +114,19 @@ func (p *Process) Goodput() float64 {
 // steadyGoodput waits until conns connections are open, and then measures.
 func (p *Process) steadyGoodput(conns int, span time.Duration) float64 {
 	p.t.Helper()
-	testdb.Eventually(p.t, fmt.Sprint(conns, " open connections"), func() bool { return p.Now().Open >= conns })
+	Await(p.t, fmt.Sprint(conns, " open connections"), func() bool { return p.Now().Open >= conns })
 	time.Sleep(window)
 	first := p.Now()
-	testdb.Eventually(p.t, "readings", func() bool { return p.Now().At >= first.At+span })
+	Await(p.t, "readings", func() bool { return p.Now().At >= first.At+span })
 	last := p.Now()
 	return float64(last.Done-first.Done) / (last.At - first.At).Seconds()
+}
+
+// Await waits for a state of a fleet. A machine that stalls a leader for a third
+// of a lease starts a new term, so on a busy one this can take many tries.
+func Await(t *testing.T, what string, cond func() bool) {
+	t.Helper()
+	testdb.Within(t, 3*time.Minute, what, cond)
 }
 
 func must(t *testing.T, err error) {
