@@ -12,8 +12,10 @@ import (
 )
 
 func TestDrillNeedsNoSetUp(t *testing.T) {
-	t.Parallel()
 	testdb.Postgres(t) // skips where there is none to start
+	// These are meant for the user's own server.
+	t.Setenv("PGCHANNELBINDING", "require")
+	t.Setenv("PGTARGETSESSIONATTRS", "standby")
 	const ms = time.Millisecond
 	s := scenario.Scenario{
 		Name: "calm", Pool: 2, Window: scenario.Span{Until: 500 * ms}, Tail: time.Minute,
@@ -56,6 +58,13 @@ func TestServersTextStaysText(t *testing.T) {
 	}
 	if err := c.writeText(&text); err != nil || strings.Contains(text.String(), "\x1b") {
 		t.Errorf("got %q, %v", &text, err)
+	}
+}
+
+func TestRareOutcomeIsNotShownAsNone(t *testing.T) {
+	s := Stream{OnTime: 100_000, Refused: 1}
+	if some, none := s.share(s.Refused), s.share(s.TimedOut); some != "<0.01%" || none != "0%" {
+		t.Errorf("got %s and %s, want <0.01%% and 0%%", some, none)
 	}
 }
 

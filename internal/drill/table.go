@@ -49,7 +49,11 @@ func (c Comparison) sections() []section {
 
 // share formats n as a part of the stream's requests.
 func (s Stream) share(n int) string {
-	return scenario.Number(100*float64(n)/float64(max(s.OnTime+s.Refused+s.TimedOut+s.Errors+s.Unfinished, 1))) + "%"
+	percent := 100 * float64(n) / float64(max(s.OnTime+s.Refused+s.TimedOut+s.Errors+s.Unfinished, 1))
+	if n > 0 && percent < 0.01 {
+		return "<0.01%"
+	}
+	return scenario.Number(percent) + "%"
 }
 
 func times(p50, p99 *float64) string {

@@ -5,8 +5,10 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"os"
 	"slices"
 	"strconv"
+	"strings"
 
 	"github.com/poolgate/poolgate/internal/anydb"
 	"github.com/poolgate/poolgate/internal/load"
@@ -24,8 +26,16 @@ type Target struct {
 }
 
 // Local starts a throwaway PostgreSQL for pools of up to maxConns, or uses
-// SQLite if none can be started.
+// SQLite if none can be started. It clears the process's PG* variables: they
+// describe some other server, and pgx would apply them to this one.
 func Local(ctx context.Context, maxConns int) (*Target, error) {
+	for _, v := range os.Environ() {
+		if name, _, _ := strings.Cut(v, "="); strings.HasPrefix(name, "PG") {
+			if err := os.Unsetenv(name); err != nil {
+				return nil, err
+			}
+		}
+	}
 	// A plain pool under overload leaves sessions behind.
 	pg, err := server.StartPostgres(ctx, server.Settings{"max_connections": strconv.Itoa(100 + 3*maxConns)})
 	switch {

@@ -70,6 +70,7 @@ are installed, and otherwise uses embedded SQLite.`,
 	set.Uint64Var(&f.seed, "seed", 1, "seed of the arrivals and the holds")
 	set.BoolVar(&f.json, "json", false, "print JSON in place of the tables")
 	set.StringVar(&f.html, "html", "", "also write a report with charts to this `file`")
+	cmd.MarkFlagsMutuallyExclusive("list", "json")
 	f.addServe(cmd)
 	return cmd
 }

@@ -119,6 +119,7 @@ func TestBadInputIsNamedBeforeAnyLoad(t *testing.T) {
 		"only in the simulator": {"--scenario", "patient"},
 		"want pgx or sql":       {"--handle", "gorm"},
 		"needs PostgreSQL":      {"--handle", "pgx", "--sqlite"},
+		"[json list]":           {"--list", "--json"},
 		"--max-conns is 0":      {"--max-conns", "0"},
 		"--html: open":          {"--html", filepath.Join(kept, "report.html")},
 		"wants a file name":     {"--html", "--json"},
