@@ -3,6 +3,7 @@ package health
 import (
 	"context"
 	"errors"
+	"fmt"
 	"time"
 
 	"github.com/poolgate/poolgate"
@@ -139,7 +140,7 @@ func (c *Checker) probe() {
 			c.concludeLocked(Report{Status: Down, Reason: "the probe has not returned"})
 		}
 	})
-	err := c.cfg.Probe(ctx)
+	err := c.callProbe(ctx)
 	overdue.Stop()
 
 	c.mu.Lock()
@@ -155,4 +156,15 @@ func (c *Checker) probe() {
 	}
 	close(c.probing)
 	c.probed, c.probing = time.Now(), nil
+}
+
+// callProbe keeps a panic from ending the process, as the server would have if
+// the probe ran in the handler of the check.
+func (c *Checker) callProbe(ctx context.Context) (err error) {
+	defer func() {
+		if p := recover(); p != nil {
+			err = fmt.Errorf("panic: %v", p)
+		}
+	}()
+	return c.cfg.Probe(ctx)
 }

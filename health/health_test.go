@@ -216,3 +216,12 @@ func TestBadConfigNamesTheField(t *testing.T) {
 		}
 	}
 }
+
+func TestProbeThatPanicsHasFailed(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		c := must(health.New(newRig(t, health.Config{}).gate, health.Config{Probe: func(context.Context) error { panic("boom") }}))
+		if got := c.Check(t.Context()); got.Status != health.Down || got.Detail != "panic: boom" {
+			t.Errorf("got %+v", got)
+		}
+	})
+}
