@@ -113,7 +113,7 @@ func NewCache[H, K comparable, V any](reads *Reads[H], cfg CacheConfig, load fun
 //
 // If all fail, the error is that of the first step. For an absent key it is the
 // loader's ErrNoRows, and the Item gives the age of that answer. Concurrent
-// misses of one key, class and freshness share one read.
+// misses of one key, class and freshness share one read, but not its error.
 func (c *Cache[K, V]) Get(ctx context.Context, key K, fresh Freshness) (Item[V], error) {
 	if fresh.MaxAge < 0 || fresh.MaxStale < 0 {
 		return Item[V]{}, errors.Join(
@@ -146,6 +146,7 @@ func unanswered(err error) bool {
 // in this process returns what was there before: not as a stale value, from a
 // lagging replica or from a read that was already under way.
 func (c *Cache[K, V]) Invalidate(key K) {
+	// On a coarse clock, a read from before the commit can bear this very time.
 	floor, now := c.floorOf(key), int64(time.Since(c.epoch))+1
 	for old := floor.Load(); old < now && !floor.CompareAndSwap(old, now); {
 		old = floor.Load()
@@ -157,10 +158,10 @@ func (c *Cache[K, V]) floorOf(key K) *atomic.Int64 {
 	return &c.floors[maphash.Comparable(c.seed, key)%uint64(len(c.floors))]
 }
 
-// raise returns since, or the latest Invalidate of key if that came after.
+// raise returns since, or the instant after the latest Invalidate of key if that is later.
 func (c *Cache[K, V]) raise(key K, since time.Time) time.Time {
 	if floor := c.floorOf(key).Load(); floor != 0 {
-		if invalidated := c.epoch.Add(time.Duration(floor - 1)); invalidated.After(since) {
+		if invalidated := c.epoch.Add(time.Duration(floor)); invalidated.After(since) {
 			return invalidated
 		}
 	}

@@ -29,6 +29,9 @@ type source struct {
 	err   error
 }
 
+// ownError is the context key of an error that only one caller gets.
+type ownError struct{}
+
 func inFakeTime(t *testing.T, test func(*testing.T, *source)) {
 	synctest.Test(t, func(t *testing.T) {
 		reads, err := fallback.New(new(sql.DB), fallback.Config[*sql.DB]{})
@@ -37,6 +40,9 @@ func inFakeTime(t *testing.T, test func(*testing.T, *source)) {
 		s := new(source)
 		s.Cache, err = fallback.NewCache(reads, fallback.CacheConfig{}, func(ctx context.Context, _ *sql.DB, key string) (int64, error) {
 			n, err := s.loads.Add(1), s.err
+			if own, ok := ctx.Value(ownError{}).(error); ok {
+				err = own
+			}
 			select {
 			case <-time.After(time.Second):
 			case <-ctx.Done():
@@ -114,20 +120,31 @@ func TestAbsentKeysAreRememberedAndErrorsAreNot(t *testing.T) {
 }
 
 func TestConcurrentMissesShareOneRead(t *testing.T) {
-	for _, result := range []error{nil, refused} {
-		inFakeTime(t, func(t *testing.T, s *source) {
-			s.err = result
-			var wg sync.WaitGroup
-			for range 100 {
-				wg.Go(func() {
-					_, err := s.Get(t.Context(), "k", minute)
-					Is(t, err, result)
-				})
-			}
-			wg.Wait()
-			Equal(t, "loads", s.loads.Load(), 1)
-		})
-	}
+	inFakeTime(t, func(t *testing.T, s *source) {
+		var wg sync.WaitGroup
+		for range 100 {
+			wg.Go(func() { s.expect(t.Context(), t, minute, item(1, 0, false)) })
+		}
+		wg.Wait()
+		Equal(t, "loads", s.loads.Load(), 1)
+	})
+}
+
+func TestCallersThatAreAllRefusedDoNotTakeTurns(t *testing.T) {
+	inFakeTime(t, func(t *testing.T, s *source) {
+		s.err = refused
+		start := time.Now()
+		var wg sync.WaitGroup
+		for range 100 {
+			wg.Go(func() {
+				_, err := s.Get(t.Context(), "k", minute)
+				Is(t, err, refused)
+			})
+		}
+		wg.Wait()
+		Equal(t, "callers that got a refusal of their own", s.loads.Load(), 100)
+		Equal(t, "wait", time.Since(start), 3*time.Second)
+	})
 }
 
 // midRead starts a read with ctx, and returns half way through it.
@@ -158,6 +175,20 @@ func TestReadUnderWayIsSharedOnlyIfItIsGoodEnough(t *testing.T) {
 			brief, cancel := context.WithTimeout(t.Context(), 700*time.Millisecond)
 			defer cancel()
 			s.midRead(brief, "k", minute)
+			s.expect(t.Context(), t, minute, item(2, 0, false))
+		},
+		"starter is refused": func(t *testing.T, s *source) {
+			s.midRead(context.WithValue(t.Context(), ownError{}, refused), "k", minute)
+			s.expect(t.Context(), t, minute, item(2, 0, false))
+		},
+		"starter fails": func(t *testing.T, s *source) {
+			s.midRead(context.WithValue(t.Context(), ownError{}, errBroken), "k", minute)
+			s.expect(t.Context(), t, minute, item(2, 0, false))
+		},
+		"key was invalidated within the same tick of the clock": func(t *testing.T, s *source) {
+			go func() { _, _ = s.Get(t.Context(), "k", minute) }()
+			synctest.Wait()
+			s.Invalidate("k")
 			s.expect(t.Context(), t, minute, item(2, 0, false))
 		},
 		"starter panics": func(t *testing.T, s *source) {

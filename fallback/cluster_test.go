@@ -14,6 +14,7 @@ import (
 	"github.com/poolgate/poolgate/fallback"
 	"github.com/poolgate/poolgate/internal/server"
 	"github.com/poolgate/poolgate/internal/testdb"
+	"github.com/poolgate/poolgate/internal/txn"
 	. "github.com/poolgate/poolgate/internal/txn/txntest"
 )
 
@@ -28,7 +29,7 @@ type cluster struct {
 	onReplica string
 }
 
-func postgresCluster(t *testing.T) *cluster {
+func postgresCluster(t testing.TB) *cluster {
 	primary, srv := testdb.PrivatePostgres(t, nil)
 	c := &cluster{primary: primary, onReplica: "pg_is_in_recovery()"}
 	c.fill(t)
@@ -38,7 +39,7 @@ func postgresCluster(t *testing.T) *cluster {
 	return c
 }
 
-func mariaDBCluster(t *testing.T) *cluster {
+func mariaDBCluster(t testing.TB) *cluster {
 	primary, _ := testdb.PrivateMariaDB(t, server.Settings{"log_bin": "bin", "server_id": "1"})
 	replica, _ := testdb.PrivateMariaDB(t, server.Settings{"server_id": "2"})
 	c := &cluster{primary: primary, replica: replica, onReplica: "@@server_id = 2"}
@@ -59,7 +60,7 @@ func mariaDBCluster(t *testing.T) *cluster {
 	return c
 }
 
-func (c *cluster) fill(t *testing.T) {
+func (c *cluster) fill(t testing.TB) {
 	c.primary.Exec(t, "CREATE TABLE prices (id int PRIMARY KEY, cents int)")
 	c.primary.Exec(t, "INSERT INTO prices VALUES (1, 100), (2, 200)")
 	c.user = c.primary.NewUser(t)
@@ -76,27 +77,27 @@ func (c *cluster) dsn(addr string) string {
 type kit[H comparable] struct {
 	*cluster
 	Handle
-	handle func(Pool) H
-	build  func(H, fallback.Config[H]) (*fallback.Reads[H], error)
-	scan   func(ctx context.Context, db H, query string, dest ...any) error
+	handle   func(Pool) H
+	build    func(H, fallback.Config[H]) (*fallback.Reads[H], error)
+	queryRow func(ctx context.Context, db H, query string, args ...any) txn.Row
 }
 
 func pgxKit(c *cluster, h Handle) kit[*pgxpool.Pool] {
 	return kit[*pgxpool.Pool]{c, h, func(p Pool) *pgxpool.Pool { return p.Pgx }, fallback.NewPgx[*pgxpool.Pool],
-		func(ctx context.Context, db *pgxpool.Pool, query string, dest ...any) error {
-			return db.QueryRow(ctx, query).Scan(dest...)
+		func(ctx context.Context, db *pgxpool.Pool, query string, args ...any) txn.Row {
+			return db.QueryRow(ctx, query, args...)
 		}}
 }
 
 func sqlKit(c *cluster, h Handle) kit[*sql.DB] {
 	return kit[*sql.DB]{c, h, func(p Pool) *sql.DB { return p.SQL }, fallback.New,
-		func(ctx context.Context, db *sql.DB, query string, dest ...any) error {
-			return db.QueryRowContext(ctx, query).Scan(dest...)
+		func(ctx context.Context, db *sql.DB, query string, args ...any) txn.Row {
+			return db.QueryRowContext(ctx, query, args...)
 		}}
 }
 
 // reads returns Reads whose replicas have all been measured.
-func (k kit[H]) reads(t *testing.T, primary Pool, replicas ...fallback.Replica[H]) *fallback.Reads[H] {
+func (k kit[H]) reads(t testing.TB, primary Pool, replicas ...fallback.Replica[H]) *fallback.Reads[H] {
 	reads, err := k.build(k.handle(primary), fallback.Config[H]{Replicas: replicas, ProbeEvery: 20 * time.Millisecond, Logger: Quiet})
 	Must(t, err)
 	t.Cleanup(reads.Close)
@@ -107,7 +108,7 @@ func (k kit[H]) reads(t *testing.T, primary Pool, replicas ...fallback.Replica[H
 }
 
 // caughtUp waits until a replica is known to have everything committed so far.
-func caughtUp[H comparable](t *testing.T, reads *fallback.Reads[H], i int) {
+func caughtUp[H comparable](t testing.TB, reads *fallback.Reads[H], i int) {
 	t.Helper()
 	start := time.Now()
 	defer func() {
@@ -128,12 +129,12 @@ type price struct {
 }
 
 func (k kit[H]) price(ctx context.Context, db H, id int) (p price, err error) {
-	err = k.scan(ctx, db, fmt.Sprintf("SELECT cents, %s FROM prices WHERE id = %d", k.onReplica, id), &p.cents, &p.onReplica)
+	err = k.queryRow(ctx, db, fmt.Sprintf("SELECT cents, %s FROM prices WHERE id = %d", k.onReplica, id)).Scan(&p.cents, &p.onReplica)
 	return p, err
 }
 
 // refuse has a gate turn away all work of the default class, or stop doing so.
-func refuse(t *testing.T, p Pool, on bool) {
+func refuse(t testing.TB, p Pool, on bool) {
 	Must(t, p.Gate.Update(func(c *poolgate.Config) {
 		c.Classes[poolgate.Default] = poolgate.ClassConfig{Paused: on, MaxWait: time.Millisecond}
 		if !on {

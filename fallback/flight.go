@@ -2,11 +2,11 @@ package fallback
 
 import (
 	"context"
-	"errors"
 	"time"
 
 	"github.com/poolgate/poolgate"
 	"github.com/poolgate/poolgate/internal/tags"
+	"github.com/poolgate/poolgate/internal/txn"
 )
 
 // flightKey says which callers may share a read. With the class in it, critical
@@ -23,15 +23,21 @@ type flightKey[K comparable] struct {
 // real call site and deadline.
 type flight[V any] struct {
 	done chan struct{}
-	// The rest is written before done closes.
+	// The rest is written before done closes. The zero entry is too old for anybody.
 	entry entry[V]
-	err   error
-	// shared is false if the read ended for a reason of its starter's own.
-	shared bool
+	// failed is false if the read ended because its starter left.
+	failed bool
 }
 
+// maxFailedFlights is how many reads a caller sees fail before it makes its own.
+// Without a limit, callers would take turns at being refused, each wait after
+// the other.
+const maxFailedFlights = 2
+
 // find returns an entry that is at most maxAge older than now, from the cache or
-// by a read.
+// by a read. Only answers are shared. An error may stem from the deadline,
+// tenant or operation of the caller that got it, and a refusal must be on the
+// record of each request that it fails.
 func (c *Cache[K, V]) find(ctx context.Context, key K, now time.Time, maxAge time.Duration, via route) (entry[V], error) {
 	since := now.Add(-maxAge)
 	if e, ok := c.cached(key, since); ok {
@@ -39,21 +45,27 @@ func (c *Cache[K, V]) find(ctx context.Context, key K, now time.Time, maxAge tim
 	}
 	since = c.raise(key, since)
 	id := flightKey[K]{key: key, class: classOf(ctx), maxAge: maxAge, via: via}
-	for ctx.Err() == nil {
+	// A caller that holds a connection must wait where the gate can see a deadlock.
+	for failures := 0; failures < maxFailedFlights && !txn.InTx(ctx); {
+		if err := ctx.Err(); err != nil {
+			return entry[V]{}, err
+		}
 		f, first := c.board(id)
 		if first {
-			c.fly(ctx, id, f, since)
-			return f.entry, f.err
+			return c.fly(ctx, id, f, since)
 		}
 		if err := f.wait(ctx); err != nil {
 			return entry[V]{}, err
 		}
 		// A read that began before this call may be too old for it. The next is not.
-		if f.shared && (f.err != nil || !f.entry.asOf.Before(since)) {
-			return f.entry, f.err
+		if f.entry.asOf.After(since) {
+			return f.entry, nil
+		}
+		if f.failed {
+			failures++
 		}
 	}
-	return entry[V]{}, ctx.Err()
+	return c.load(ctx, id, since)
 }
 
 // wait honours the caller's budget as the gate would have.
@@ -87,20 +99,30 @@ func (c *Cache[K, V]) board(id flightKey[K]) (f *flight[V], first bool) {
 	return f, true
 }
 
-func (c *Cache[K, V]) fly(ctx context.Context, id flightKey[K], f *flight[V], since time.Time) {
+func (c *Cache[K, V]) fly(ctx context.Context, id flightKey[K], f *flight[V], since time.Time) (entry[V], error) {
 	defer func() { // on a panic too, after which another caller takes over
 		c.mu.Lock()
 		defer c.mu.Unlock()
 		delete(c.flights, id)
 		close(f.done)
 	}()
-	// Another flight may have landed since this caller missed.
-	if f.entry, f.shared = c.cached(id.key, since); f.shared {
-		return
+	e, err := c.load(ctx, id, since)
+	if err == nil {
+		f.entry = e
+	} else if by := tags.From(ctx).Deadline(ctx); ctx.Err() == nil {
+		f.failed = by.IsZero() || time.Until(by) > 0
 	}
-	if f.entry, f.err = c.fetch(ctx, id.key, since, id.via); f.err == nil {
-		c.keep(id.key, f.entry)
+	return e, err
+}
+
+func (c *Cache[K, V]) load(ctx context.Context, id flightKey[K], since time.Time) (entry[V], error) {
+	// Another read may have landed since this caller missed.
+	if e, ok := c.cached(id.key, since); ok {
+		return e, nil
 	}
-	// That the starter ran short of time says nothing of a caller with more.
-	f.shared = f.err == nil || ctx.Err() == nil && !errors.Is(f.err, context.DeadlineExceeded)
+	e, err := c.fetch(ctx, id.key, since, id.via)
+	if err == nil {
+		c.keep(id.key, e)
+	}
+	return e, err
 }

@@ -134,20 +134,20 @@ func (r *Reads[H]) Close() {
 }
 
 // Read runs fn on a pool that has everything which was committed more than
-// maxLag before the call. It prefers the least busy replica that is known to,
-// and otherwise uses the primary. A maxLag of zero always means the primary.
+// maxAge before the call. It prefers the least busy replica that is known to,
+// and otherwise uses the primary. A maxAge of zero always means the primary.
 //
 // If a replica refuses the read, cannot be reached or cancels it to keep up,
 // fn runs again on the next pool. So fn must only read, and must start afresh
 // each time. It joins no transaction.
-func (r *Reads[H]) Read(ctx context.Context, maxLag time.Duration, fn func(ctx context.Context, db H) error) error {
-	if err := txn.NotNegative("fallback: maxLag", maxLag); err != nil {
+func (r *Reads[H]) Read(ctx context.Context, maxAge time.Duration, fn func(ctx context.Context, db H) error) error {
+	if err := txn.NotNegative("fallback: maxAge", maxAge); err != nil {
 		return err
 	}
-	if maxLag == 0 {
+	if maxAge == 0 {
 		return fn(ctx, r.primary)
 	}
-	_, err := r.read(ctx, time.Now().Add(-maxLag), anywhere, fn)
+	_, err := r.read(ctx, time.Now().Add(-maxAge), anywhere, fn)
 	return err
 }
 

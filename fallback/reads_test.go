@@ -17,7 +17,7 @@ func TestOnPostgresReplica(t *testing.T) { onCluster(t, postgresCluster, false) 
 func TestOnMariaDBReplica(t *testing.T)  { onCluster(t, mariaDBCluster, true) }
 
 // onCluster runs its tests one after another, as they stall the one replica.
-func onCluster(t *testing.T, start func(*testing.T) *cluster, mysql bool) {
+func onCluster(t *testing.T, start func(testing.TB) *cluster, mysql bool) {
 	t.Parallel()
 	c := start(t)
 	for _, h := range Gated {
@@ -46,15 +46,15 @@ func (k kit[H]) all(t *testing.T) {
 
 func (k kit[H]) open(t *testing.T, db *testdb.DB) Pool { return k.Open(t, k.dsn(db.Addr), 2) }
 
-func (k kit[H]) expect(ctx context.Context, t *testing.T, reads *fallback.Reads[H], maxLag time.Duration, want price) {
+func (k kit[H]) expect(ctx context.Context, t *testing.T, reads *fallback.Reads[H], maxAge time.Duration, want price) {
 	t.Helper()
 	var got price
-	err := reads.Read(ctx, maxLag, func(ctx context.Context, db H) (err error) {
+	err := reads.Read(ctx, maxAge, func(ctx context.Context, db H) (err error) {
 		got, err = k.price(ctx, db, 1)
 		return err
 	})
 	if err != nil || got != want {
-		t.Errorf("within %v: got %+v, %v; want %+v", maxLag, got, err, want)
+		t.Errorf("within %v: got %+v, %v; want %+v", maxAge, got, err, want)
 	}
 }
 
