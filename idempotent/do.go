@@ -17,8 +17,8 @@ import (
 var (
 	// ErrKeyReused means that the key is stored with another payload.
 	ErrKeyReused = errors.New("idempotent: the key was used with another payload")
-	// ErrInvalidKey means that a key or scope is empty where it may not be, too
-	// long or not text. Nothing was sent.
+	// ErrInvalidKey means that a field of a [Request] is empty, or that its key or
+	// scope is too long or not text. Nothing was sent.
 	ErrInvalidKey = errors.New("idempotent: invalid key")
 
 	// errReplay rolls back a transaction that only read a result, which saves a
@@ -26,14 +26,14 @@ var (
 	errReplay = errors.New("idempotent: replayed")
 )
 
-// Request identifies one write.
+// Request identifies one write. No field may be empty.
 type Request struct {
 	// Key is chosen by the client, and the same in each repeat. It is 1 to 255
 	// bytes of text, compared exactly.
 	Key string
-	// Scope keeps the keys of different callers apart. Where clients choose keys,
-	// set it to the authenticated account, or one could read another's result.
-	// It is up to 255 bytes of text.
+	// Scope keeps the keys of different callers apart, so that none gets another's
+	// result. Set it to the authenticated account, or to a constant if only your
+	// own code makes keys. It is 1 to 255 bytes of text.
 	Scope string
 	// Payload is what is asked for, such as the request's path and body. A repeat
 	// must have the same bytes. Only their hash is stored.
@@ -108,8 +108,13 @@ func Do[T, R any](ctx context.Context, s *Store[T], req Request, fn func(ctx con
 }
 
 func (r Request) check() error {
-	if r.Key == "" {
+	switch {
+	case r.Key == "":
 		return fmt.Errorf("%w: Request.Key is empty", ErrInvalidKey)
+	case r.Scope == "":
+		return fmt.Errorf("%w: Request.Scope is empty; want the caller's account, so that nobody gets another's result", ErrInvalidKey)
+	case len(r.Payload) == 0:
+		return fmt.Errorf("%w: Request.Payload is empty; want what is asked for, so that a key which is reused for something else is noticed", ErrInvalidKey)
 	}
 	if err := errors.Join(schema.CheckText("Request.Key", r.Key), schema.CheckText("Request.Scope", r.Scope)); err != nil {
 		return fmt.Errorf("%w: %w", ErrInvalidKey, err)

@@ -61,7 +61,9 @@ func (s shop[T]) expect(t *testing.T, req idempotent.Request, number int64, repl
 
 func (s shop[T]) payments(t *testing.T) int { return s.Server.Int(t, "SELECT count(*) FROM payments") }
 
-func key(k string) idempotent.Request { return idempotent.Request{Key: k, Payload: []byte("5 EUR")} }
+func key(k string) idempotent.Request {
+	return idempotent.Request{Key: k, Scope: "shop", Payload: []byte("5 EUR")}
+}
 
 func TestRepeatsGetTheFirstResult(t *testing.T) { Each(t, All, repeats, repeats) }
 
@@ -69,17 +71,20 @@ func repeats[T any](t *testing.T, e *Env[T]) {
 	s, ctx := newShop(t, e, nil, idempotent.Config{}), t.Context()
 	distinct := []idempotent.Request{
 		key("a"), key("A"), key("a "), key("ä"), key("🙂"), key(`'; DROP TABLE payments; -- ? $1 \`), key(strings.Repeat("k", 255)),
-		{Key: "a", Scope: "other"},
+		{Key: "a", Scope: "Shop", Payload: []byte("5 EUR")},
 	}
 	for _, replay := range []bool{false, true} {
 		for i, req := range distinct {
 			s.expect(t, req, int64(i+1), replay)
 		}
 	}
-	_, _, err := s.pay(ctx, idempotent.Request{Key: "a", Payload: []byte("6 EUR")}, nil)
+	_, _, err := s.pay(ctx, idempotent.Request{Key: "a", Scope: "shop", Payload: []byte("6 EUR")}, nil)
 	Is(t, err, idempotent.ErrKeyReused)
 
-	for _, bad := range []idempotent.Request{key(""), key("\x00"), key("\xff"), key(strings.Repeat("k", 256)), {Key: "k", Scope: "\xff"}} {
+	for _, bad := range []idempotent.Request{
+		key(""), key("\x00"), key("\xff"), key(strings.Repeat("k", 256)),
+		{Key: "k", Scope: "\xff", Payload: []byte("x")}, {Key: "k", Payload: []byte("no scope")}, {Key: "k", Scope: "no payload"},
+	} {
 		_, _, err := s.pay(ctx, bad, nil)
 		Is(t, err, idempotent.ErrInvalidKey)
 	}
@@ -219,8 +224,8 @@ func expire[T any](t *testing.T, e *Env[T]) {
 	brief.runs = lasting.runs
 
 	brief.expect(t, key("a"), 1, false)
-	lasting.expect(t, idempotent.Request{Key: "a", Payload: []byte("another")}, 2, false)
-	brief.expect(t, idempotent.Request{Key: "a", Payload: []byte("another")}, 2, true)
+	lasting.expect(t, idempotent.Request{Key: "a", Scope: "shop", Payload: []byte("another")}, 2, false)
+	brief.expect(t, idempotent.Request{Key: "a", Scope: "shop", Payload: []byte("another")}, 2, true)
 
 	e.Server.Exec(t, "INSERT INTO poolgate_idempotency (scope, request_key, created_at, expires_at) "+
 		"SELECT '', seq, '2020-01-01', '2020-01-02' FROM "+e.Pick("generate_series(1, 2500) seq", "seq_1_to_2500"))
@@ -238,7 +243,7 @@ func formatOne[T any](t *testing.T, e *Env[T]) {
 	sum := sha256.Sum256([]byte("5 EUR"))
 	for _, format := range []int{1, 2} {
 		e.Server.Exec(t, e.Flavor.SQL("INSERT INTO poolgate_idempotency (scope, request_key, format, fingerprint, result, created_at, expires_at) "+
-			"VALUES ('', ?, ?, ?, ?, '2027-01-01', '2999-01-01')"), fmt.Sprint(format), format, sum[:], []byte(`{"Number":9007199254740993}`))
+			"VALUES ('shop', ?, ?, ?, ?, '2027-01-01', '2999-01-01')"), fmt.Sprint(format), format, sum[:], []byte(`{"Number":9007199254740993}`))
 	}
 	s.expect(t, key("1"), 9007199254740993, true)
 	if _, _, err := s.pay(t.Context(), key("2"), nil); err == nil || !strings.Contains(err.Error(), "format 2") {

@@ -4,7 +4,9 @@ import (
 	"context"
 	"encoding/json"
 	"fmt"
+	"maps"
 	"math/rand/v2"
+	"slices"
 	"time"
 
 	"github.com/poolgate/poolgate/internal/txn"
@@ -17,9 +19,6 @@ const (
 	maxRun        = 32
 	maxRunPayload = 64 << 10
 
-	// lookahead is how many more rows a relay examines while it finds rows that
-	// wait behind their heads.
-	lookahead = 500
 	// A row behind its head is parked for as long as it has existed, within these
 	// limits. The delivery of the head normally ends that at once.
 	minPark, maxPark = time.Second, time.Hour
@@ -71,44 +70,45 @@ func scanStored(r txn.Row, more ...any) (stored, error) {
 	return m, nil
 }
 
-type candidate struct {
-	seq   int64
-	keyed bool
-	age   time.Duration
-}
-
-// claim takes up to want heads for the given time, from among the first limit
-// due rows. It parks those that are no heads, and says whether there were any.
-// It never waits for a lock, so relays cannot deadlock over it.
-func (s store) claim(ctx context.Context, want, limit int, lease time.Duration) (runs []*run, parked bool, err error) {
-	candidates, keyed, err := s.due(ctx, limit)
+// claim takes up to want heads for the given time, and parks the due rows that
+// it finds to be no heads. It never waits for a lock, so relays cannot deadlock
+// over it.
+func (s store) claim(ctx context.Context, from *cursor, want int, lease time.Duration) (runs []*run, err error) {
+	candidates, err := from.due(ctx, s, want)
 	if err != nil {
-		return nil, false, err
+		return nil, err
+	}
+	firsts := map[string]int64{} // no other candidate of a key can be its head
+	for _, c := range candidates {
+		if first, seen := firsts[c.key]; c.key != "" && (!seen || c.seq < first) {
+			firsts[c.key] = c.seq
+		}
 	}
 	// A statement of its own sees every head that was deleted before we had
 	// locked the row behind it.
-	lines, err := s.lines(ctx, keyed)
+	lines, err := s.lines(ctx, slices.Collect(maps.Values(firsts)))
 	if err != nil {
-		return nil, false, err
+		return nil, err
 	}
 	var heads, behind []int64
 	park := maxPark
 	for _, c := range candidates {
 		switch {
-		case c.keyed && lines[c.seq].head != c.seq:
+		case c.key != "" && lines[c.seq].head != c.seq:
 			behind = append(behind, c.seq)
 			park = min(park, max(c.age, minPark))
 		case len(heads) < want:
 			heads = append(heads, c.seq)
 		}
 	}
+	from.clogged = len(behind) > 0
 	if err := s.update(ctx, s.sql.park, behind, park.Microseconds()); err != nil || len(heads) == 0 {
-		return nil, len(behind) > 0, err
+		return nil, err
 	}
 
 	claim, lapses := rand.Int64(), time.Now().Add(lease)
 	if err := s.exec(ctx, s.sql.claim, heads, claim, lease.Microseconds()); err != nil {
-		return nil, false, err
+		return nil, err
 	}
 	err = s.query(ctx, func(r txn.Row) error {
 		m, err := scanStored(r)
@@ -122,25 +122,7 @@ func (s store) claim(ctx context.Context, want, limit int, lease time.Duration) 
 			err = s.extend(ctx, r)
 		}
 	}
-	return runs, len(behind) > 0, err
-}
-
-// due locks rows whose time has come. keyed lists those that have a key.
-func (s store) due(ctx context.Context, limit int) (candidates []candidate, keyed []int64, err error) {
-	err = s.query(ctx, func(r txn.Row) error {
-		var (
-			c            candidate
-			created, now int64
-		)
-		err := r.Scan(&c.seq, &c.keyed, &created, &now)
-		c.age = time.Duration(now-created) * time.Microsecond
-		candidates = append(candidates, c)
-		if c.keyed {
-			keyed = append(keyed, c.seq)
-		}
-		return err
-	}, s.sql.due, nil, int64(limit))
-	return candidates, keyed, err
+	return runs, err
 }
 
 // line describes the rows of one key.

@@ -27,9 +27,9 @@ type Config struct {
 	// Timeout limits one delivery. The messages of a relay that dies pass to
 	// another after twice as long. Zero means 30 seconds.
 	Timeout time.Duration
-	// Poll is how often an idle relay looks for messages. Those added in a
+	// PollEvery is how often an idle relay looks for messages. Those added in a
 	// [retry.DB.Tx] through the same Outbox wake it at once. Zero means one second.
-	Poll time.Duration
+	PollEvery time.Duration
 	// MaxAttempts is how many deliveries fail before a message becomes a dead
 	// letter. Zero means 30, which by default take about two hours.
 	MaxAttempts int
@@ -80,7 +80,7 @@ func New[T any](db *retry.DB[T], cfg Config) (*Outbox[T], error) {
 	}
 	cfg.Concurrency = cmp.Or(cfg.Concurrency, 32)
 	cfg.Timeout = cmp.Or(cfg.Timeout, 30*time.Second)
-	cfg.Poll = cmp.Or(cfg.Poll, time.Second)
+	cfg.PollEvery = cmp.Or(cfg.PollEvery, time.Second)
 	cfg.MaxAttempts = cmp.Or(cfg.MaxAttempts, 30)
 	cfg.BaseDelay = cmp.Or(cfg.BaseDelay, time.Second)
 	cfg.MaxDelay = cmp.Or(cfg.MaxDelay, max(10*time.Minute, cfg.BaseDelay))
@@ -108,7 +108,7 @@ func (c Config) validate() error {
 	return errors.Join(
 		txn.InRange("outbox: Config.Concurrency", c.Concurrency, 10_000),
 		txn.InRange("outbox: Config.Timeout", c.Timeout, 24*time.Hour),
-		txn.NotNegative("outbox: Config.Poll", c.Poll),
+		txn.NotNegative("outbox: Config.PollEvery", c.PollEvery),
 		txn.NotNegative("outbox: Config.MaxAttempts", c.MaxAttempts),
 		txn.NotNegative("outbox: Config.BaseDelay", c.BaseDelay),
 		txn.NotNegative("outbox: Config.MaxDelay", c.MaxDelay),

@@ -29,7 +29,7 @@ type post[T any] struct {
 }
 
 func newPost[T any](t *testing.T, e *Env[T], cfg outbox.Config) *post[T] {
-	cfg.Poll = cmp.Or(cfg.Poll, 10*time.Millisecond)
+	cfg.PollEvery = cmp.Or(cfg.PollEvery, 10*time.Millisecond)
 	cfg.BaseDelay = cmp.Or(cfg.BaseDelay, time.Millisecond)
 	cfg.Logger = Quiet
 	box, err := outbox.New(e.DB, cfg)
@@ -104,7 +104,7 @@ func (p *post[T]) await(t *testing.T, pending, dead int) {
 func TestMessagesOfCommittedTransactionsArriveIntact(t *testing.T) { Each(t, All, intact, intact) }
 
 func intact[T any](t *testing.T, e *Env[T]) {
-	p := newPost(t, e, outbox.Config{Poll: time.Hour}) // only a commit can wake the relay
+	p := newPost(t, e, outbox.Config{PollEvery: time.Hour}) // only a commit can wake the relay
 	p.start(t, nil)
 	want := []outbox.Message{
 		{ID: "1", Topic: `it's ? $1 \`, Key: "🙂 ", Headers: map[string]string{"a\x00": "<ü>"}, Payload: []byte{0, 0xff, '\'', '\\'}},

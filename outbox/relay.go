@@ -15,6 +15,9 @@ const (
 	roundLimit = 30 * time.Second
 	// stopLimit is how long a stopping relay tries to record its last deliveries.
 	stopLimit = 5 * time.Second
+	// linger is how long a relay that was full waits for more deliveries to end.
+	// A round costs about as much for one as for all.
+	linger = time.Millisecond
 	// The pause after a round that failed.
 	minPause, maxPause = 50 * time.Millisecond, 5 * time.Second
 )
@@ -60,13 +63,12 @@ type relay[T any] struct {
 
 	busy      int
 	unsettled []*run
-	// clogged is true while the due rows include some that wait behind a head.
-	clogged bool
+	cursor    cursor
 }
 
 func (r *relay[T]) loop(ctx context.Context) error {
 	cfg := r.box.cfg
-	poll := time.NewTimer(cfg.Poll)
+	poll := time.NewTimer(cfg.PollEvery)
 	defer poll.Stop()
 	for failures := 0; ctx.Err() == nil; {
 		for len(r.finished) > 0 {
@@ -86,26 +88,46 @@ func (r *relay[T]) loop(ctx context.Context) error {
 			_ = txn.Sleep(ctx, txn.Backoff(failures, minPause, maxPause)) // the loop checks ctx
 		default:
 			failures = 0
-			if !r.clogged || r.busy == cfg.Concurrency {
-				poll.Reset(cfg.Poll)
-				r.idle(ctx, poll.C)
+			if !r.cursor.clogged || r.busy == cfg.Concurrency {
+				r.idle(ctx, poll)
 			}
 		}
 	}
 	return nil
 }
 
-func (r *relay[T]) idle(ctx context.Context, poll <-chan time.Time) {
-	added := r.box.added
+func (r *relay[T]) idle(ctx context.Context, poll *time.Timer) {
 	if r.busy == r.box.cfg.Concurrency {
-		added, poll = nil, nil // leave new messages to a relay with room
+		r.makeRoom(ctx, poll) // new messages are left to another relay
+		return
 	}
+	poll.Reset(r.box.cfg.PollEvery)
 	select {
 	case done := <-r.finished:
 		r.collect(done)
-	case <-added:
-	case <-poll:
+	case <-r.box.added:
+		r.cursor.rewind()
+	case <-poll.C:
+		r.cursor.rewind()
 	case <-ctx.Done():
+	}
+}
+
+// makeRoom waits for a delivery to end, and lingers for the rest.
+func (r *relay[T]) makeRoom(ctx context.Context, timer *time.Timer) {
+	timer.Stop()
+	for r.busy > 0 {
+		select {
+		case done := <-r.finished:
+			if r.busy == r.box.cfg.Concurrency {
+				timer.Reset(linger)
+			}
+			r.collect(done)
+		case <-timer.C:
+			return
+		case <-ctx.Done():
+			return
+		}
 	}
 }
 
@@ -121,10 +143,6 @@ func (r *relay[T]) round(ctx context.Context, want int) error {
 		return nil
 	}
 	cfg := r.box.cfg
-	limit := want
-	if r.clogged {
-		limit += lookahead
-	}
 	bounded, cancel := context.WithTimeout(poolgate.WithOperation(ctx, "outbox.relay"), roundLimit)
 	defer cancel()
 	var claimed []*run
@@ -135,7 +153,7 @@ func (r *relay[T]) round(ctx context.Context, want int) error {
 		if err := s.settle(ctx, r.unsettled, cfg.SkipDeadLetters); err != nil || want == 0 {
 			return err
 		}
-		claimed, r.clogged, err = s.claim(ctx, want, limit, 2*cfg.Timeout)
+		claimed, err = s.claim(ctx, &r.cursor, want, 2*cfg.Timeout)
 		return err
 	})
 	if errors.Is(err, txn.ErrOutcomeUnknown) {

@@ -184,3 +184,25 @@ func lostClaim[T any](t *testing.T, e *Env[T]) {
 	testdb.Eventually(t, "the outbox to empty", func() bool { return e.Server.Int(t, "SELECT count(*) FROM poolgate_outbox") == 0 })
 	Equal(t, "deliveries", p.ids("a"), "a1 a2")
 }
+
+func TestBusyRelayFindsALateCommit(t *testing.T) { Each(t, PerServer, lateCommit, lateCommit) }
+
+func lateCommit[T any](t *testing.T, e *Env[T]) {
+	// Rows come from outside and the relay never polls, so only its own work wakes it.
+	p := newPost(t, e, outbox.Config{PollEvery: time.Hour})
+	add := func(key, due string) {
+		e.Server.Exec(t, e.Flavor.SQL("INSERT INTO poolgate_outbox (id, topic, msg_key, payload, created_at, due_at) VALUES ('id', '', '"+key+"', '', {now}, "+due+")"))
+	}
+	add("a", "{now}")
+	var deliveries atomic.Int64
+	p.start(t, func(_ context.Context, d outbox.Delivery) error {
+		if d.Key == "a" && p.ids("late") == "" {
+			add("a", "{now}") // there is always more ahead
+		}
+		if deliveries.Add(1) == 3 {
+			add("late", "'2020-01-01'")
+		}
+		return nil
+	})
+	testdb.Eventually(t, "the late message", func() bool { return p.ids("late") == "id" })
+}

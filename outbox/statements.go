@@ -19,7 +19,7 @@ import (
 type statements struct {
 	lock, insert, lockAndInsert string
 
-	due, lines, claim, park, read, readRun             string
+	due, dueSince, lines, claim, park, read, readRun   string
 	claims, next, remove, fail, bury, release, promote string
 
 	deadLetters, lockDead, requeue, stats string
@@ -44,6 +44,14 @@ func newStatements(t schema.Table, f *dialect.Flavor, skipDead bool) *statements
 		return "COALESCE((SELECT p.seq FROM " + byKey + " WHERE p.msg_key {same o.msg_key}" + condition + inLine +
 			" ORDER BY p.msg_key, p.seq LIMIT 1 OFFSET " + offset + "), 0)"
 	}
+	due := func(condition string) string {
+		return "SELECT seq, COALESCE(msg_key, ''), {micros created_at}, {micros due_at}, {nowMicros} FROM " + byDue +
+			" WHERE " + condition + "due_at <= {now} AND format = 1 ORDER BY due_at, seq LIMIT ? FOR UPDATE SKIP LOCKED"
+	}
+	runOrder := "p.msg_key, p.seq"
+	if f == dialect.MySQLSQL {
+		runOrder = "p.seq" // with a constant column first, MariaDB sorts all the rows of the key
+	}
 	fitsRun := "format = 1 AND attempts = 0 AND due_at IS NOT NULL AND octet_length(payload) + COALESCE(octet_length(headers), 0) <= " + strconv.Itoa(maxRunPayload)
 
 	return &statements{
@@ -52,15 +60,15 @@ func newStatements(t schema.Table, f *dialect.Flavor, skipDead bool) *statements
 		// Counting the lock's rows makes it finish before seq is drawn.
 		lockAndInsert: t.SQL(f, "WITH locked AS ("+lock+" RETURNING 1) "+insert+"SELECT "+values+" FROM (SELECT count(*) FROM locked) AS waited"),
 
-		due: t.SQL(f, "SELECT seq, msg_key IS NOT NULL, {micros created_at}, {nowMicros} FROM "+byDue+
-			" WHERE due_at <= {now} AND format = 1 ORDER BY due_at, seq LIMIT ? FOR UPDATE SKIP LOCKED"),
-		lines: t.SQL(f, "SELECT o.seq, "+ofKey("", "0")+", "+ofKey("", "1")+" > 0"+listed),
-		claim: t.SQL(f, "UPDATE "+bySeq+" SET claim = ?, attempts = attempts + 1, due_at = {after} WHERE seq {ids}"),
-		park:  t.SQL(f, "UPDATE "+bySeq+" SET claim = NULL, due_at = {after} WHERE seq {ids}"),
-		read:  t.SQL(f, "SELECT "+columns+", headers, payload FROM "+bySeq+" WHERE seq {ids} ORDER BY seq"),
+		due:      t.SQL(f, due("")),
+		dueSince: t.SQL(f, due("due_at >= {after} AND ")),
+		lines:    t.SQL(f, "SELECT o.seq, "+ofKey("", "0")+", "+ofKey("", "1")+" > 0"+listed),
+		claim:    t.SQL(f, "UPDATE "+bySeq+" SET claim = ?, attempts = attempts + 1, due_at = {after} WHERE seq {ids}"),
+		park:     t.SQL(f, "UPDATE "+bySeq+" SET claim = NULL, due_at = {after} WHERE seq {ids}"),
+		read:     t.SQL(f, "SELECT "+columns+", headers, payload FROM "+bySeq+" WHERE seq {ids} ORDER BY seq"),
 		// A row that does not fit a run comes without its payload, and ends the run.
 		readRun: t.SQL(f, "SELECT "+columns+", CASE WHEN "+fitsRun+" THEN headers END, CASE WHEN "+fitsRun+" THEN payload END, "+fitsRun+
-			" FROM "+byKey+" WHERE p.msg_key {same ?} AND p.seq > ?"+inLine+" ORDER BY p.msg_key, p.seq LIMIT "+strconv.Itoa(maxRun-1)),
+			" FROM "+byKey+" WHERE p.msg_key {same ?} AND p.seq > ?"+inLine+" ORDER BY "+runOrder+" LIMIT "+strconv.Itoa(maxRun-1)),
 
 		claims:  t.SQL(f, "SELECT seq, claim FROM "+bySeq+" WHERE claim IS NOT NULL AND seq {ids} ORDER BY seq FOR UPDATE"),
 		next:    t.SQL(f, "SELECT "+ofKey(" AND p.seq > o.seq", "0")+listed),

@@ -113,8 +113,10 @@ func (db *DB[T]) Tx(ctx context.Context, fn func(ctx context.Context, tx T) erro
 //
 // Calls to Tx and Do within fn make one attempt each and leave the retry to this
 // one, until one of them commits: from then on fn is not repeated, and they
-// retry for themselves. Do cannot see writes that fn makes directly on the
-// pool, so only the last statement of fn may be one.
+// retry for themselves. The same holds once a statement has run directly on a
+// gated pool, unless [Options.Idempotent] or [Options.ReadOnly] declares it
+// harmless. On a plain pool Do cannot see such statements, so only the last may
+// be a write.
 func (db *DB[T]) Do(ctx context.Context, fn func(ctx context.Context) error) error {
 	return db.inner().Do(ctx, fn)
 }

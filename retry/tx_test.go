@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"net"
 	"runtime"
 	"strings"
 	"sync"
@@ -398,6 +399,41 @@ func doCommitted[T any](t *testing.T, e *Env[T]) {
 		t.Error("the conflict was lost")
 	}
 	n.want(t, "first second third")
+}
+
+func TestDoNeverRepeatsAWriteOnThePool(t *testing.T) { Each(t, Gated, doOnPool, doOnPool) }
+
+func doOnPool[T any](t *testing.T, e *Env[T]) {
+	type step = func(context.Context) error
+	onPool := func(query string) step { return func(ctx context.Context) error { return e.ExecOnPool(ctx, query) } }
+	n, db := withNotes(t, e), e.NewDB(t, retry.Config{MaxAttempts: 2})
+	reads := db.With(retry.Options{ReadOnly: true})
+	write, conflict := onPool("INSERT INTO notes VALUES ('once')"), onPool(e.Conflict())
+	read := func(ctx context.Context) error { return reads.Do(ctx, onPool("SELECT 1")) }
+	conflictInTx := func(ctx context.Context) error {
+		return db.Tx(ctx, func(ctx context.Context, tx T) error { return e.Exec(ctx, tx, e.Conflict()) })
+	}
+	for name, c := range map[string]struct {
+		first, then step
+		runs        int
+	}{
+		"a write, then a statement":   {write, conflict, 1},
+		"a write, then a transaction": {write, conflictInTx, 1},
+		"a write, then a dial":        {write, func(context.Context) error { return &net.OpError{Op: "dial", Err: io.EOF} }, 1},
+		"a read, then a statement":    {read, conflict, 2},
+		"a read, then a transaction":  {read, conflictInTx, 2},
+	} {
+		runs := 0
+		err := db.Do(t.Context(), func(ctx context.Context) error {
+			runs++
+			Must(t, c.first(ctx))
+			return c.then(ctx)
+		})
+		if err == nil || runs != c.runs {
+			t.Errorf("%s: got %v after %d runs, want the failure after %d", name, err, runs, c.runs)
+		}
+	}
+	n.want(t, "once once once")
 }
 
 func TestDoDoesNotTakeAWritesFailureForThatOfAnEarlierRead(t *testing.T) {

@@ -59,7 +59,7 @@ func (s *Service) transfer(ctx context.Context, tenant, key string, t transfer) 
 	if err != nil {
 		return receipt{}, false, err
 	}
-	request := idempotent.Request{Key: key, Scope: tenant, Payload: payload}
+	request := idempotent.Request{Key: key, Scope: "tenant " + tenant, Payload: payload}
 	result, replayed, err := idempotent.Do(ctx, s.keys, request, func(ctx context.Context, tx pgx.Tx) (receipt, error) {
 		r, err := s.move(ctx, tx, t)
 		if err != nil || r.Declined {

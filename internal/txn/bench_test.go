@@ -1,6 +1,7 @@
 package txn_test
 
 import (
+	"bytes"
 	"context"
 	"crypto/rand"
 	"crypto/sha256"
@@ -10,6 +11,7 @@ import (
 	"fmt"
 	"slices"
 	"strconv"
+	"strings"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -17,33 +19,12 @@ import (
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
 
-	"github.com/poolgate/poolgate/fallback"
 	"github.com/poolgate/poolgate/idempotent"
-	"github.com/poolgate/poolgate/internal/testdb"
+	"github.com/poolgate/poolgate/internal/txn"
 	. "github.com/poolgate/poolgate/internal/txn/txntest"
+	"github.com/poolgate/poolgate/internal/versus"
 	"github.com/poolgate/poolgate/outbox"
 )
-
-// versus runs the two in turn, so that both meet the same noise, and reports
-// the median time of each.
-func versus(b *testing.B, byHand, helper func(ctx context.Context) error) {
-	ctx, cancel := context.WithTimeout(b.Context(), time.Hour)
-	defer cancel()
-	var times [2][]time.Duration
-	for b.Loop() {
-		for i, run := range []func(context.Context) error{byHand, helper} {
-			start := time.Now()
-			err := run(ctx)
-			times[i] = append(times[i], time.Since(start))
-			Must(b, err)
-		}
-	}
-	b.ReportMetric(0, "ns/op")
-	for i, unit := range []string{"µs-by-hand", "µs-helper"} {
-		slices.Sort(times[i])
-		b.ReportMetric(float64(times[i][len(times[i])/2])/float64(time.Microsecond), unit)
-	}
-}
 
 // bare is a driver's own API.
 type bare[T any] struct {
@@ -100,6 +81,11 @@ func direct[T any](b *testing.B, h Handle) *Env[T] {
 	return e.On(b, e.Server.DSN(), 4)
 }
 
+// numbers is a table whose column seq counts from 1 to n.
+func numbers[T any](e *Env[T], n int) string {
+	return fmt.Sprintf(e.Pick("generate_series(1, %d) seq", "seq_1_to_%d"), n)
+}
+
 func writes[T any](b *testing.B, e *Env[T], hand bare[T]) {
 	keys, err := idempotent.New(e.DB, idempotent.Config{})
 	Must(b, err)
@@ -108,126 +94,134 @@ func writes[T any](b *testing.B, e *Env[T], hand bare[T]) {
 	Must(b, err)
 	Must(b, errors.Join(keys.Migrate(b.Context()), box.Migrate(b.Context())))
 	e.Server.Exec(b, "CREATE TABLE accounts (id int PRIMARY KEY, cents bigint)")
-	e.Server.Exec(b, "INSERT INTO accounts VALUES (1, 0)")
+	e.Server.Exec(b, "INSERT INTO accounts SELECT seq - 1, 0 FROM "+numbers(e, 1000))
 
-	update := e.Flavor.SQL("UPDATE accounts SET cents = cents + ? WHERE id = 1")
-	write := func(ctx context.Context, tx T) error { return hand.exec(ctx, tx, update, 5) }
-	payload := make([]byte, 200)
+	const (
+		lockSQL   = "INSERT INTO poolgate_outbox_slots (slot) VALUES (?) {relock slot}"
+		insertSQL = "INSERT INTO poolgate_outbox (id, topic, msg_key, payload, created_at, due_at) SELECT ?, ?, ?, ?, {now}, {now}"
+	)
+	var (
+		update     = e.Flavor.SQL("UPDATE accounts SET cents = cents + 5 WHERE id = ?")
+		claim      = e.Flavor.SQL("INSERT INTO poolgate_idempotency (scope, request_key, created_at, expires_at) VALUES (?, ?, {now}, {after}) {relock scope, request_key}")
+		store      = e.Flavor.SQL("UPDATE poolgate_idempotency SET format = 1, fingerprint = ?, result = ? WHERE scope = ? AND request_key = ?")
+		lock       = e.Flavor.SQL(lockSQL)
+		insert     = e.Flavor.SQL(insertSQL)
+		lockAndAdd = e.Flavor.SQL("WITH l AS (" + lockSQL + " RETURNING 1) " + insertSQL + " FROM (SELECT count(*) FROM l) AS w")
+	)
+	for _, size := range []struct {
+		name                 string
+		bytes, keys, callers int
+	}{{"usual", 1000, 10_000, 1}, {"large", 10_000, 100_000, 1}, {"crowded", 1000, 0, 80}} {
+		payload := bytes.Repeat([]byte(rand.Text()[:25]), size.bytes/25)
+		type receipt struct{ Text string }
+		result := receipt{string(payload)}
 
-	b.Run("transaction", func(b *testing.B) {
-		versus(b,
-			func(ctx context.Context) error { return hand.tx(ctx, func(tx T) error { return write(ctx, tx) }) },
-			func(ctx context.Context) error { return e.DB.Tx(ctx, write) })
-	})
-
-	b.Run("idempotent", func(b *testing.B) {
-		type receipt struct{ Cents int }
-		claim := e.Flavor.SQL("INSERT INTO poolgate_idempotency (scope, request_key, created_at, expires_at) VALUES (?, ?, {now}, {after}) {relock scope, request_key}")
-		store := e.Flavor.SQL("UPDATE poolgate_idempotency SET format = 1, fingerprint = ?, result = ? WHERE scope = ? AND request_key = ?")
-		versus(b, func(ctx context.Context) error {
-			key, sum := rand.Text(), sha256.Sum256(payload)
-			return hand.tx(ctx, func(tx T) error {
-				result, err := json.Marshal(receipt{5})
-				return errors.Join(err, hand.exec(ctx, tx, claim, "", key, time.Hour.Microseconds()), write(ctx, tx), hand.exec(ctx, tx, store, sum[:], result, "", key))
-			})
-		}, func(ctx context.Context) error {
-			_, _, err := idempotent.Do(ctx, keys, idempotent.Request{Key: rand.Text(), Payload: payload}, func(ctx context.Context, tx T) (receipt, error) {
-				return receipt{5}, write(ctx, tx)
-			})
-			return err
-		})
-	})
-
-	b.Run("outbox", func(b *testing.B) {
-		const (
-			lock   = "INSERT INTO poolgate_outbox_slots (slot) VALUES (1) {relock slot}"
-			insert = "INSERT INTO poolgate_outbox (id, topic, msg_key, payload, created_at, due_at) SELECT ?, ?, ?, ?, {now}, {now}"
-		)
-		lockFirst := e.Flavor.SQL(lock)
-		add := e.Flavor.SQL(e.Pick("WITH l AS ("+lock+" RETURNING 1) "+insert+" FROM (SELECT count(*) FROM l) AS w", insert))
-		versus(b, func(ctx context.Context) error {
-			return hand.tx(ctx, func(tx T) error {
-				err := write(ctx, tx)
-				if e.MySQL() {
-					err = errors.Join(err, hand.exec(ctx, tx, lockFirst))
-				}
-				return errors.Join(err, hand.exec(ctx, tx, add, rand.Text(), "paid", "by hand", payload))
-			})
-		}, func(ctx context.Context) error {
-			return e.DB.Tx(ctx, func(ctx context.Context, tx T) error {
-				return errors.Join(write(ctx, tx), box.Add(ctx, tx, outbox.Message{Topic: "paid", Key: "helper", Payload: payload}))
+		b.Run(size.name+"/transaction", func(b *testing.B) {
+			versus.Run(b, size.callers, func(ctx context.Context, id int) error {
+				return hand.tx(ctx, func(tx T) error { return hand.exec(ctx, tx, update, id) })
+			}, func(ctx context.Context, id int) error {
+				return e.DB.Tx(ctx, func(ctx context.Context, tx T) error { return hand.exec(ctx, tx, update, id) })
 			})
 		})
-	})
+
+		b.Run(size.name+"/idempotent", func(b *testing.B) {
+			e.Server.Exec(b, e.Flavor.SQL("INSERT INTO poolgate_idempotency (scope, request_key, created_at, expires_at) "+
+				"SELECT 'shop', concat(seq, '"+rand.Text()+"'), {now}, '2999-01-01' FROM "+numbers(e, max(size.keys, 1))))
+			versus.Run(b, size.callers, func(ctx context.Context, id int) error {
+				key, sum := rand.Text(), sha256.Sum256(payload)
+				return hand.tx(ctx, func(tx T) error {
+					stored, err := json.Marshal(result)
+					return errors.Join(err, hand.exec(ctx, tx, claim, "shop", key, time.Hour.Microseconds()),
+						hand.exec(ctx, tx, update, id), hand.exec(ctx, tx, store, sum[:], stored, "shop", key))
+				})
+			}, func(ctx context.Context, id int) error {
+				_, _, err := idempotent.Do(ctx, keys, idempotent.Request{Key: rand.Text(), Scope: "shop", Payload: payload}, func(ctx context.Context, tx T) (receipt, error) {
+					return result, hand.exec(ctx, tx, update, id)
+				})
+				return err
+			})
+		})
+
+		b.Run(size.name+"/outbox", func(b *testing.B) {
+			versus.Run(b, size.callers, func(ctx context.Context, id int) error {
+				return hand.tx(ctx, func(tx T) error {
+					err, key := hand.exec(ctx, tx, update, id), strconv.Itoa(id)
+					if e.MySQL() {
+						return errors.Join(err, hand.exec(ctx, tx, strings.Replace(lock, "?", key, 1)), hand.exec(ctx, tx, insert, rand.Text(), "paid", key, payload))
+					}
+					return errors.Join(err, hand.exec(ctx, tx, lockAndAdd, id, rand.Text(), "paid", key, payload))
+				})
+			}, func(ctx context.Context, id int) error {
+				return e.DB.Tx(ctx, func(ctx context.Context, tx T) error {
+					return errors.Join(hand.exec(ctx, tx, update, id), box.Add(ctx, tx, outbox.Message{Topic: "paid", Key: strconv.Itoa(id), Payload: payload}))
+				})
+			})
+		})
+	}
 }
 
 // BenchmarkRelay has one relay empty a backlog into a function that does nothing.
 func BenchmarkRelay(b *testing.B) {
-	b.Run("pgx", func(b *testing.B) { drain(b, direct[pgx.Tx](b, PerServer[0])) })
-	b.Run("mysql", func(b *testing.B) { drain(b, direct[*sql.Tx](b, PerServer[1])) })
+	b.Run("pgx", func(b *testing.B) { drain(b, direct[pgx.Tx](b, Gated[0])) })
+	b.Run("stdlib", func(b *testing.B) { drain(b, direct[*sql.Tx](b, Gated[1])) })
+	b.Run("mysql", func(b *testing.B) { drain(b, direct[*sql.Tx](b, Gated[3])) })
 }
 
 func drain[T any](b *testing.B, e *Env[T]) {
-	const backlog = 20_000
 	box, err := outbox.New(e.DB, outbox.Config{})
 	Must(b, err)
 	Must(b, box.Migrate(b.Context()))
-	for _, keys := range []int{1, 100, backlog} {
-		b.Run("keys="+strconv.Itoa(keys), func(b *testing.B) {
-			for b.Loop() {
-				b.StopTimer()
-				e.Server.Exec(b, "TRUNCATE poolgate_outbox")
-				e.Server.Exec(b, e.Flavor.SQL(fmt.Sprintf(
-					"INSERT INTO poolgate_outbox (id, topic, msg_key, payload, created_at, due_at) SELECT 'id', '', concat(seq %% %d), 'payload', {now}, {now} FROM "+
-						e.Pick("generate_series(1, %d) seq", "seq_1_to_%d"), keys, backlog)))
-				b.StartTimer()
-				ctx, stop := context.WithCancel(b.Context())
-				var delivered atomic.Int64
-				Must(b, box.Relay(ctx, func(context.Context, outbox.Delivery) error {
-					if delivered.Add(1) == backlog {
-						stop()
-					}
-					return nil
-				}))
+	relay := func(ctx context.Context, backlog int) error {
+		ctx, stop := context.WithCancel(ctx)
+		defer stop()
+		var delivered atomic.Int64
+		return box.Relay(ctx, func(context.Context, outbox.Delivery) error {
+			if delivered.Add(1) == int64(backlog) {
 				stop()
 			}
-			b.ReportMetric(0, "ns/op")
-			b.ReportMetric(float64(backlog*b.N)/b.Elapsed().Seconds(), "messages/s")
+			return nil
 		})
 	}
-}
-
-func BenchmarkReads(b *testing.B) {
-	primary, server := testdb.PrivatePostgres(b, nil)
-	primary.Exec(b, "CREATE TABLE prices AS SELECT id, id AS cents FROM generate_series(1, 1000) id")
-	primary.Exec(b, "ALTER TABLE prices ADD PRIMARY KEY (id)")
-	standby, _ := testdb.Replica(b, primary, server)
-	main, replica := Gated[0].Open(b, primary.DSN(), 4).Pgx, Gated[0].Open(b, standby.DSN(), 4).Pgx
-	reads, err := fallback.NewPgx(main, fallback.Config[*pgxpool.Pool]{Replicas: []fallback.Replica[*pgxpool.Pool]{{DB: replica}}})
-	Must(b, err)
-	defer reads.Close()
-	testdb.Eventually(b, "a measurement", func() bool { return reads.Status()[0].Err == nil })
-
-	price := func(ctx context.Context, db *pgxpool.Pool, id int) (cents int, err error) {
-		err = db.QueryRow(ctx, "SELECT cents FROM prices WHERE id = $1", id).Scan(&cents)
-		return cents, err
+	// The usual loop keeps no order, and holds its connection while it delivers.
+	byHand := func(ctx context.Context, backlog int) (err error) {
+		for ; backlog > 0 && err == nil; backlog -= 32 {
+			err = (*txn.DB[T])(e.DB).Tx(ctx, func(ctx context.Context, tx txn.Open[T]) error {
+				var seqs []int64
+				if err := tx.Querier().Query(ctx, func(r txn.Row) error {
+					var d outbox.Delivery
+					err := r.Scan(&d.Seq, &d.ID, &d.Topic, &d.Payload)
+					seqs = append(seqs, d.Seq)
+					return err
+				}, "SELECT seq, id, topic, payload FROM poolgate_outbox ORDER BY seq LIMIT 32 FOR UPDATE SKIP LOCKED"); err != nil {
+					return err
+				}
+				query, args := e.Flavor.Numeric(e.Flavor.SQL("DELETE FROM poolgate_outbox WHERE seq {ids}"), seqs)
+				_, err := tx.Querier().Exec(ctx, query, args...)
+				return err
+			})
+		}
+		return err
 	}
-	read := func(ctx context.Context, db *pgxpool.Pool) error { _, err := price(ctx, db, 7); return err }
-	cache, err := fallback.NewCache(reads, fallback.CacheConfig{}, price)
-	Must(b, err)
-	get := func(maxAge time.Duration) func(context.Context) error {
-		return func(ctx context.Context) error {
-			_, err := cache.Get(ctx, 7, fallback.Freshness{MaxAge: maxAge})
-			return err
+	// The backlog built up at 5,000 messages a second.
+	added := e.Pick("{now} + (seq * 200 - 60000000) * interval '1 microsecond'", "{now} + INTERVAL CAST(seq AS SIGNED) * 200 - 60000000 MICROSECOND")
+	for _, backlog := range []int{10_000, 100_000} {
+		for _, c := range []struct {
+			name  string
+			keys  int
+			empty func(context.Context, int) error
+		}{{"by-hand", backlog, byHand}, {"one-key", 1, relay}, {"100-per-key", backlog / 100, relay}, {"1-per-key", backlog, relay}} {
+			b.Run(fmt.Sprint(backlog, "/", c.name), func(b *testing.B) {
+				for b.Loop() {
+					b.StopTimer()
+					e.Server.Exec(b, "TRUNCATE poolgate_outbox")
+					e.Server.Exec(b, e.Flavor.SQL(fmt.Sprintf("INSERT INTO poolgate_outbox (id, topic, msg_key, payload, created_at, due_at) "+
+						"SELECT 'id', '', concat(seq %% %d), 'payload', {now}, %s FROM %s", c.keys, added, numbers(e, backlog))))
+					b.StartTimer()
+					Must(b, c.empty(b.Context(), backlog))
+				}
+				b.ReportMetric(0, "ns/op")
+				b.ReportMetric(float64(backlog*b.N)/b.Elapsed().Seconds(), "messages/s")
+			})
 		}
 	}
-	onPrimary := func(ctx context.Context) error { return read(ctx, main) }
-
-	b.Run("replica", func(b *testing.B) {
-		versus(b,
-			func(ctx context.Context) error { return read(ctx, replica) },
-			func(ctx context.Context) error { return reads.Read(ctx, time.Minute, read) })
-	})
-	b.Run("miss", func(b *testing.B) { versus(b, onPrimary, get(0)) })
-	b.Run("hit", func(b *testing.B) { versus(b, onPrimary, get(time.Hour)) })
 }

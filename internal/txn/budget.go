@@ -37,8 +37,8 @@ func (b *budget) earn(tenths int64) {
 	}
 }
 
-// spend pays for one retry, if it can.
-func (b *budget) spend() bool {
+// spend pays for one retry, if that leaves at least keep.
+func (b *budget) spend(keep int64) bool {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	now := time.Now()
@@ -46,7 +46,7 @@ func (b *budget) spend() bool {
 		b.earn(int64(idle / trickle))
 		b.refilled = now
 	}
-	if b.spent.Load()+retryCost > budgetSize {
+	if b.spent.Load()+retryCost > budgetSize-keep {
 		return false
 	}
 	b.spent.Add(retryCost)

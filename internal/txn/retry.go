@@ -56,9 +56,18 @@ func (db *DB[T]) Do(ctx context.Context, fn func(context.Context) error) error {
 		return fn(ctx)
 	}
 	return db.policy.run(ctx, parent, func() verdict {
-		s := &scope{parent: parent}
+		s := &scope{parent: parent, harmless: db.opts.Idempotent || db.opts.ReadOnly}
 		defer s.ended.Store(true)
-		return s.judge(classify(fn(s.enter(ctx)), db.opts.Idempotent))
+		ctx := s.enter(ctx)
+		if db.policy.gate != nil {
+			ctx = s.countLeases(ctx)
+		}
+		v := classify(fn(ctx), db.opts.Idempotent)
+		// A lone statement that ends in a conflict has been rolled back.
+		if n := s.strays(); s.harmless || n == 1 && v.failure == dialect.FailureConflict {
+			s.excuse(s.request, n)
+		}
+		return s.judge(v)
 	})
 }
 
@@ -104,21 +113,31 @@ func (p *policy) run(ctx context.Context, parent *scope, attempt func() verdict)
 
 // credit rewards a call that got its answer. Conflicts that were overcome are
 // paid back, as they are the normal cost of contention and no sign of overload.
-// A request that is itself a repeat draws on the budget instead of adding to it.
+// A request that is itself a repeat earns nothing more.
 func (p *policy) credit(ctx context.Context, conflicts int64) {
-	if request := tags.From(ctx).Request; request != nil && request.Repeat {
-		p.budget.spend()
-		return
+	tenths := conflicts * retryCost
+	if !isRepeat(ctx) {
+		tenths++
 	}
-	p.budget.earn(1 + conflicts*retryCost)
+	p.budget.earn(tenths)
 }
 
-// allow reports whether a retry may start after delay, and pays for it.
+func isRepeat(ctx context.Context) bool {
+	request := tags.From(ctx).Request
+	return request != nil && request.Repeat
+}
+
+// allow reports whether a retry may start after delay, and pays for it. Retries
+// within a client's own retry multiply, so they get only half of the budget.
 func (p *policy) allow(ctx context.Context, delay time.Duration) bool {
 	if by := tags.From(ctx).Deadline(ctx); !by.IsZero() && time.Until(by) <= delay {
 		return false
 	}
-	if p.gate != nil && p.gate.Config().RetriesFrozen || !p.budget.spend() {
+	var keep int64
+	if isRepeat(ctx) {
+		keep = budgetSize / 2
+	}
+	if p.gate != nil && p.gate.Config().RetriesFrozen || !p.budget.spend(keep) {
 		p.denied.Add(1)
 		return false
 	}

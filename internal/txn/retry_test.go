@@ -157,7 +157,9 @@ func TestBudget(t *testing.T) {
 
 		db = newDB(t, quick)
 		repeat := tags.With(ctx, func(t *tags.Tags) { t.Request = &tags.Request{Repeat: true} })
-		total(repeat, db, 60, nil, 0)
-		check("after 60 repeats by clients", total(ctx, db, 100, errConflict, 99), 140)
+		total(repeat, db, 1000, nil, 0)
+		check("clients' repeats that always fail", total(repeat, db, 1000, errConflict, 99), 1050)
+		total(repeat, db, 1000, nil, 0)
+		check("after those repeats", total(ctx, db, 100, errConflict, 99), 150)
 	})
 }

@@ -32,7 +32,7 @@ var transfersFlag = flag.Int("transfers", 0, "transfers on each driver (default 
 
 const accounts = 200
 
-var quickOutbox = outbox.Config{Timeout: time.Second, Poll: 100 * time.Millisecond, BaseDelay: 10 * time.Millisecond, Logger: Quiet}
+var quickOutbox = outbox.Config{Timeout: time.Second, PollEvery: 100 * time.Millisecond, BaseDelay: 10 * time.Millisecond, Logger: Quiet}
 
 type transfer struct{ from, to, cents int }
 
@@ -140,7 +140,7 @@ func newBank[T any](t *testing.T, e *Env[T]) *bank[T] {
 // submit acts as a client that repeats its request until it has an answer. The
 // message carries the sender's count of transfers, which shows its order.
 func (b *bank[T]) submit(t *testing.T, i int, tr transfer) {
-	req := idempotent.Request{Key: strconv.Itoa(i), Payload: fmt.Append(nil, tr)}
+	req := idempotent.Request{Key: strconv.Itoa(i), Scope: "bank", Payload: fmt.Append(nil, tr)}
 	for giveUp := time.Now().Add(time.Minute); ; time.Sleep(10 * time.Millisecond) {
 		receipt, replayed, err := idempotent.Do(t.Context(), b.keys, req, func(ctx context.Context, tx T) (int, error) {
 			err := b.Exec(ctx, tx, `UPDATE accounts SET cents = cents + CASE id WHEN ? THEN -1 ELSE 1 END * ?,

@@ -91,7 +91,10 @@ func (db *DB[T]) joined(s *scope) (*session[T], int32) {
 }
 
 func (db *DB[T]) attempt(ctx context.Context, parent *scope, c *call, body Body[T]) verdict {
+	request := tags.From(ctx).Request
+	before := leases(request)
 	tx, err := db.driver.Begin(ctx, sql.TxOptions{Isolation: db.opts.Isolation, ReadOnly: db.opts.ReadOnly})
+	parent.excuse(request, min(leases(request)-before, 1))
 	if err != nil {
 		v := classify(err, true) // nothing has run
 		v.reconcile = c.doubt != nil
