@@ -8,6 +8,7 @@ import (
 	"cmp"
 	"context"
 	"net/http"
+	"reflect"
 	"time"
 
 	"github.com/poolgate/poolgate"
@@ -20,12 +21,12 @@ type Config struct {
 	// that the client is free to choose. A client can lower its own class, and
 	// only lower it, with the header Poolgate-Class.
 	Classify func(*http.Request) Work
-	// Timeout is the deadline budget of a request whose Work has none. It never
-	// extends a deadline that the request already has. Zero means none.
+	// Timeout gives a deadline to a request whose Work has none. It never
+	// extends one that the request already has. Zero means none.
 	Timeout time.Duration
-	// MaxInFlight bounds the handlers that run at once in each class. Retries
-	// and hedges may fill only three quarters of a bound. A class with no entry
-	// is bounded only by the gate's queue.
+	// MaxInFlight bounds the handlers that run at once in each class. Retries,
+	// hedges and clients that lowered their class may fill only three quarters
+	// of a bound. A class with no entry is bounded only by the gate's queue.
 	MaxInFlight map[poolgate.Class]int
 }
 
@@ -50,10 +51,17 @@ type Work struct {
 	Degrades bool
 }
 
-// Counts describes the requests of one class: InFlight, the totals of
-// Originals, Retries and Hedges, and those of RefusedEarly (the handler never
-// ran) and RefusedInside (it failed after a refusal).
-type Counts = inbound.Counts
+// ClassStats describes the requests of one class. Totals count from the start.
+type ClassStats struct {
+	// InFlight is how many handlers are running.
+	InFlight int
+	// Every request is one of an original, a retry, and a hedge: a copy that
+	// arrived while another with its idempotency key was in flight.
+	Originals, Retries, Hedges uint64
+	// RefusedEarly counts the requests whose handler never ran, and
+	// RefusedInside those whose handler failed after a refusal.
+	RefusedEarly, RefusedInside uint64
+}
 
 // Middleware guards handlers. All that it wraps share its bounds and counts.
 // It is safe for concurrent use, and starts no goroutine.
@@ -83,14 +91,18 @@ func (m *Middleware) Route(work Work) func(http.Handler) http.Handler {
 	return func(next http.Handler) http.Handler {
 		mux, _ := next.(*http.ServeMux)
 		return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-			// For CONNECT the mux may report a path of the client's choosing.
-			if mux != nil && r.Method != http.MethodConnect {
-				_, r.Pattern = mux.Handler(r)
+			if mux != nil {
+				// For a redirect the mux may report a path of the client's choosing.
+				if h, pattern := mux.Handler(r); reflect.TypeOf(h) != redirect {
+					r.Pattern = pattern
+				}
 			}
 			m.serve(w, r, m.describe(r, work), next)
 		})
 	}
 }
+
+var redirect = reflect.TypeOf(http.RedirectHandler("", 0))
 
 func (m *Middleware) describe(r *http.Request, route Work) inbound.Work {
 	var w Work
@@ -100,7 +112,6 @@ func (m *Middleware) describe(r *http.Request, route Work) inbound.Work {
 	return inbound.Work{
 		Class:      cmp.Or(route.Class, w.Class),
 		Operation:  cmp.Or(route.Operation, w.Operation),
-		Route:      r.Pattern,
 		Tenant:     cmp.Or(route.Tenant, w.Tenant),
 		Timeout:    cmp.Or(route.Timeout, w.Timeout, m.timeout),
 		Idempotent: route.Idempotent || w.Idempotent || changesNothing(r.Method),
@@ -114,7 +125,8 @@ func changesNothing(method string) bool {
 
 func (m *Middleware) serve(w http.ResponseWriter, r *http.Request, work inbound.Work, next http.Handler) {
 	rw := &writer{ResponseWriter: w}
-	ctx, err := m.door.Enter(r.Context(), &rw.call, work, func(name string) []string { return r.Header[name] })
+	ctx := &rw.call
+	err := m.door.Enter(r.Context(), ctx, work, r.Pattern, func(name string) []string { return r.Header[name] })
 	defer rw.call.End()
 	if err != nil {
 		writeError(ctx, w, err)
@@ -136,7 +148,7 @@ func (m *Middleware) serve(w http.ResponseWriter, r *http.Request, work inbound.
 }
 
 // Stats returns the counts of each class that has had a request.
-func (m *Middleware) Stats() map[poolgate.Class]Counts { return m.door.Stats() }
+func (m *Middleware) Stats() map[poolgate.Class]ClassStats { return inbound.Stats[ClassStats](m.door) }
 
 // MarkStarted says that the request of ctx is about to have an effect that the
 // gate cannot see, such as a call to a payment provider. From then on it counts

@@ -102,7 +102,7 @@ func TestOnlyARequestThatIsSafeToRepeatIsInvitedBack(t *testing.T) {
 				if w.Header().Get("Poolgate-Refusal") != "paused" || strings.Contains(w.Body.String(), "paying") {
 					t.Errorf("got %v and %q; want the reason, and none of the error's text", w.Header(), w.Body)
 				}
-				if got := r.Stats()[poolgate.Default]; got != (httpgate.Counts{Originals: 1, RefusedInside: 1}) {
+				if got := r.Stats()[poolgate.Default]; got != (httpgate.ClassStats{Originals: 1, RefusedInside: 1}) {
 					t.Errorf("got %+v", got)
 				}
 			})
@@ -261,7 +261,7 @@ func TestBoundOnRequestsInFlightIsPerClassAndRefusesRepeatsFirst(t *testing.T) {
 			}
 		}
 		wg.Wait()
-		if got := r.Stats()[poolgate.Default]; got != (httpgate.Counts{Originals: 6, Retries: 1, Hedges: 2, RefusedEarly: 4}) {
+		if got := r.Stats()[poolgate.Default]; got != (httpgate.ClassStats{Originals: 6, Retries: 1, Hedges: 2, RefusedEarly: 4}) {
 			t.Errorf("got %+v", got)
 		}
 		if s := r.gate.Stats(); s.Refused[poolgate.ReasonInFlight] != 4 || s.WouldRefuse[poolgate.ReasonInFlight] != 1 {
@@ -345,5 +345,38 @@ func TestBadConfigNamesTheField(t *testing.T) {
 	}
 	if _, err := httpgate.New(nil, httpgate.Config{}); err == nil {
 		t.Error("a nil gate was accepted")
+	}
+}
+
+func TestLoweredClientNeitherEscapesItsBoundNorFillsAnother(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		r := newRig(t, httpgate.Config{MaxInFlight: map[poolgate.Class]int{poolgate.Default: 4, poolgate.Batch: 100}})
+		// The route is guarded twice, as under a router that is guarded as a whole.
+		h := r.Wrap(r.Wrap(http.HandlerFunc(func(http.ResponseWriter, *http.Request) { time.Sleep(time.Second) })))
+		var wg sync.WaitGroup
+		defer wg.Wait()
+		for _, asked := range []string{"batch", "batch", "batch", "batch", "batch", ""} {
+			wg.Go(func() { send(h, "POST", "/", "Poolgate-Class", asked) })
+			synctest.Wait()
+		}
+		if got := r.Stats(); len(got) != 1 || got[poolgate.Default] != (httpgate.ClassStats{InFlight: 4, Originals: 6, RefusedEarly: 2}) {
+			t.Errorf("got %+v, want three lowered requests and the other one in flight, each counted once as default", got)
+		}
+	})
+}
+
+func TestClientCannotNameAnOperation(t *testing.T) {
+	r := newRig(t, httpgate.Config{Classify: func(req *http.Request) httpgate.Work {
+		if strings.Contains(req.Pattern, "secret") {
+			t.Errorf("%s %s has the pattern %q", req.Method, req.URL.Path, req.Pattern)
+		}
+		return httpgate.Work{}
+	}})
+	mux := http.NewServeMux()
+	mux.Handle("/reset/{token}/", http.NotFoundHandler())
+	for _, method := range []string{"GET", "CONNECT"} {
+		for _, path := range []string{"/reset/secret", "/reset//secret", "/reset/secret/"} {
+			send(r.Wrap(mux), method, path)
+		}
 	}
 }

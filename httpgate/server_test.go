@@ -3,19 +3,22 @@ package httpgate_test
 import (
 	"bufio"
 	"bytes"
+	"context"
+	"errors"
 	"io"
 	"math/rand/v2"
 	"mime/multipart"
 	"net/http"
 	"net/http/httptest"
 	"os"
-	"slices"
+	"strconv"
 	"strings"
 	"testing"
 	"time"
 
 	"github.com/poolgate/poolgate"
 	"github.com/poolgate/poolgate/httpgate"
+	"github.com/poolgate/poolgate/internal/versus"
 )
 
 func TestHandlersKeepTheServersFeatures(t *testing.T) {
@@ -72,9 +75,7 @@ func TestUploadsLeaveNoTemporaryFile(t *testing.T) {
 	}
 }
 
-// BenchmarkLoopback sends empty requests to one server, by turns past the
-// middleware and through it, so that drift in the machine's speed cancels out.
-// It reports the median over the pairs of turns.
+// BenchmarkLoopback sends empty requests to one server, past the middleware and through it.
 func BenchmarkLoopback(b *testing.B) {
 	configured := httpgate.Config{
 		Timeout: time.Second, MaxInFlight: map[poolgate.Class]int{poolgate.Critical: 1000},
@@ -83,55 +84,48 @@ func BenchmarkLoopback(b *testing.B) {
 		},
 	}
 	empty := func(http.ResponseWriter, *http.Request) {}
+	// A query asks for the channel.
+	waits := func(_ http.ResponseWriter, r *http.Request) { r.Context().Done() }
 	for _, tc := range []struct {
-		name    string
-		cfg     httpgate.Config
-		handler http.HandlerFunc
+		name            string
+		cfg             httpgate.Config
+		handler         http.HandlerFunc
+		routes, callers int
 	}{
-		{"defaults", httpgate.Config{}, empty},
-		{"configured", configured, empty},
-		// As a query would, this handler starts the deadline's timer.
-		{"configured-with-timer", configured, func(_ http.ResponseWriter, r *http.Request) { r.Context().Done() }},
+		{"defaults", httpgate.Config{}, empty, 1, 1},
+		{"configured", configured, empty, 1, 1},
+		{"waits", configured, waits, 1, 1},
+		{"waits-1000-routes", configured, waits, 1000, 1},
+		{"waits-80-callers", configured, waits, 1, 80},
 	} {
 		b.Run(tc.name, func(b *testing.B) {
 			mux := http.NewServeMux()
-			mux.HandleFunc("GET /{way}", tc.handler)
+			for i := range tc.routes {
+				mux.HandleFunc("GET /"+strconv.Itoa(i)+"/{way}", tc.handler)
+			}
 			guarded := newRig(b, tc.cfg).Wrap(mux)
 			server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-				if r.URL.Path == "/gated" {
+				if strings.HasSuffix(r.URL.Path, "/gated") {
 					guarded.ServeHTTP(w, r)
 				} else {
 					mux.ServeHTTP(w, r)
 				}
 			}))
 			defer server.Close()
-			turn := func(path string, requests int) float64 {
-				start := time.Now()
-				for range requests {
-					res, err := server.Client().Get(server.URL + path)
-					if err != nil || res.StatusCode != http.StatusOK {
-						b.Fatal(res, err)
+			client := &http.Client{Transport: &http.Transport{MaxIdleConnsPerHost: tc.callers}}
+			get := func(way string) versus.Call {
+				return func(context.Context, int) error {
+					res, err := client.Get(server.URL + "/" + strconv.Itoa(rand.N(tc.routes)) + way)
+					if err != nil {
+						return err
 					}
-					res.Body.Close()
+					if res.StatusCode != http.StatusOK {
+						err = errors.New(res.Status)
+					}
+					return errors.Join(err, res.Body.Close())
 				}
-				return float64(time.Since(start)) / float64(requests)
 			}
-			var plain, added []float64
-			for b.Loop() {
-				// A fixed rhythm would fall into step with the garbage collector.
-				var with, without float64
-				if requests := 5 + rand.N(20); rand.N(2) == 0 {
-					without, with = turn("/plain", requests), turn("/gated", requests)
-				} else {
-					with, without = turn("/gated", requests), turn("/plain", requests)
-				}
-				plain, added = append(plain, without), append(added, 100*(with/without-1))
-			}
-			slices.Sort(plain)
-			slices.Sort(added)
-			b.ReportMetric(0, "ns/op")
-			b.ReportMetric(plain[len(plain)/2], "ns/plain-request")
-			b.ReportMetric(added[len(added)/2], "%added")
+			versus.Run(b, tc.callers, get("/plain"), get("/gated"))
 		})
 	}
 }

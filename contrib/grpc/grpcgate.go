@@ -16,6 +16,7 @@ import (
 	"google.golang.org/grpc/metadata"
 
 	"github.com/poolgate/poolgate"
+	"github.com/poolgate/poolgate/httpgate"
 	"github.com/poolgate/poolgate/internal/inbound"
 )
 
@@ -26,37 +27,19 @@ type Config struct {
 	// client can lower its own class, and only lower it, with the metadata key
 	// poolgate-class.
 	Classify func(ctx context.Context, method string) Work
-	// Timeout is the deadline budget of a unary call that arrives without a
-	// deadline, and whose Work has no timeout. Zero means none.
+	// Timeout gives a deadline to a unary call that arrives without
+	// one, and whose Work has no timeout. Zero means none.
 	Timeout time.Duration
-	// MaxInFlight bounds the handlers that run at once in each class. Retries
-	// and hedges may fill only three quarters of a bound. A class with no entry
-	// is bounded only by the gate's queue.
+	// MaxInFlight is as in [httpgate.Config].
 	MaxInFlight map[poolgate.Class]int
 }
 
-// Work describes a call. A class, operation or tenant that is left empty keeps
-// the one in the call's context.
-type Work struct {
-	Class poolgate.Class
-	// Operation names the call in stats and limits. Empty means its method.
-	Operation string
-	Tenant    string
-	// Timeout limits the call, unary or streaming, unless the client's deadline
-	// is sooner. A negative one sets [Config.Timeout] aside.
-	Timeout time.Duration
-	// Idempotent says that a repeat is harmless: the method only reads, or it
-	// uses the idempotent package.
-	Idempotent bool
-	// Degrades says that the handler has an answer when the gate refuses, such
-	// as a cached one. It then runs even while its class is shedding.
-	Degrades bool
-}
+// Work describes a call. Its Operation is by default the method, and no method
+// is Idempotent unless it says so. Its Timeout limits streams too.
+type Work = httpgate.Work
 
-// Counts describes the calls of one class: InFlight, the totals of Originals,
-// Retries and Hedges, and those of RefusedEarly (the handler never ran) and
-// RefusedInside (it failed after a refusal).
-type Counts = inbound.Counts
+// ClassStats describes the calls of one class.
+type ClassStats = httpgate.ClassStats
 
 // Interceptor guards the methods of a server. Unary and streaming calls share
 // its bounds and counts. It is safe for concurrent use, and starts no goroutine.
@@ -110,25 +93,21 @@ func (i *Interceptor) serve(ctx context.Context, method string, timeout time.Dur
 	if i.classify != nil {
 		w = i.classify(ctx, method)
 	}
-	var call inbound.Call
-	inner, err := i.door.Enter(ctx, &call, inbound.Work{
-		Class: w.Class, Operation: w.Operation, Route: method, Tenant: w.Tenant,
-		Timeout: cmp.Or(w.Timeout, timeout), Idempotent: w.Idempotent, Degrades: w.Degrades,
-	}, func(name string) []string { return metadata.ValueFromIncomingContext(ctx, name) })
+	w.Timeout = cmp.Or(w.Timeout, timeout)
+	call := new(inbound.Call)
+	err := i.door.Enter(ctx, call, inbound.Work(w), method, func(name string) []string { return metadata.ValueFromIncomingContext(ctx, name) })
 	defer call.End()
 	if err == nil {
-		err = handle(inner)
+		err = handle(call)
 	}
 	if err != nil {
-		return explain(inner, err)
+		return explain(call, err)
 	}
 	return nil
 }
 
 // Stats returns the counts of each class that has had a call.
-func (i *Interceptor) Stats() map[poolgate.Class]Counts { return i.door.Stats() }
+func (i *Interceptor) Stats() map[poolgate.Class]ClassStats { return inbound.Stats[ClassStats](i.door) }
 
-// MarkStarted says that the call of ctx is about to have an effect that the
-// gate cannot see, such as a call to a payment provider. From then on it counts
-// as half done: it is not shed, and a refusal does not invite a repeat.
+// MarkStarted is [httpgate.MarkStarted]. Either serves both protocols.
 func MarkStarted(ctx context.Context) { inbound.MarkStarted(ctx) }

@@ -2,6 +2,7 @@
 package routers
 
 import (
+	"cmp"
 	"net/http"
 
 	"github.com/gin-gonic/gin"
@@ -16,10 +17,12 @@ func Chi(guard *httpgate.Middleware) func(http.Handler) http.Handler {
 	return func(next http.Handler) http.Handler {
 		guarded := guard.Wrap(next)
 		return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-			// chi has yet to route the request.
-			routes := chi.RouteContext(r.Context()).Routes
-			if pattern := routes.Find(chi.NewRouteContext(), r.Method, r.URL.Path); pattern != "" {
-				r.Pattern = r.Method + " " + pattern
+			// chi has yet to route the request. Going by any other path than it
+			// will would let a client pick the route that Classify sees.
+			route := chi.RouteContext(r.Context())
+			method, path := cmp.Or(route.RouteMethod, r.Method), cmp.Or(route.RoutePath, r.URL.RawPath, r.URL.Path)
+			if pattern := route.Routes.Find(chi.NewRouteContext(), method, path); pattern != "" {
+				r.Pattern = method + " " + pattern
 			}
 			guarded.ServeHTTP(w, r)
 		})

@@ -47,6 +47,7 @@ var setups = map[string]func(*httpgate.Middleware, pay) http.Handler{
 	"gin": func(guard *httpgate.Middleware, pay pay) http.Handler {
 		gin.SetMode(gin.TestMode)
 		r := gin.New()
+		r.UseRawPath = true // as the others do
 		r.Use(routers.Gin(guard, httpgate.Work{}))
 		r.POST("/orders/:id", func(c *gin.Context) {
 			if pay(c.Request.Context(), c.Param("id")) != nil {
@@ -91,7 +92,8 @@ func TestEveryRouterGivesTheSameAnswers(t *testing.T) {
 				}
 			}
 			expect("served", 200, 1)
-			expect("twice", 500, 2)
+			expect("a%2Fb", 200, 2) // one segment to every router
+			expect("twice", 500, 3)
 			if ops := gate.Stats().Operations; len(ops) != 1 || !strings.Contains(ops[0].Name, "/orders/") || !strings.Contains(ops[0].Name, "id") {
 				t.Errorf("want one operation named after the route, got %d, the first %q", len(ops), ops[0].Name)
 			}
@@ -99,10 +101,10 @@ func TestEveryRouterGivesTheSameAnswers(t *testing.T) {
 			if err != nil {
 				t.Fatal(err)
 			}
-			expect("refused", 503, 3)
+			expect("refused", 503, 4)
 			held.Release()
 			gate.Close()
-			expect("early", 503, 3)
+			expect("early", 503, 4)
 		})
 	}
 }

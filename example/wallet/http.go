@@ -39,7 +39,7 @@ func (s *Service) routes() (*http.ServeMux, error) {
 		metrics.Read(samples)
 		reply(w, http.StatusOK, struct {
 			Goroutines, MemoryBytes uint64
-			Requests                map[poolgate.Class]httpgate.Counts
+			Requests                map[poolgate.Class]httpgate.ClassStats
 		}{samples[0].Value.Uint64(), samples[1].Value.Uint64(), guard.Stats()})
 	})
 	return mux, nil

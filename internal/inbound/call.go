@@ -17,8 +17,8 @@ type Call struct {
 	deadline   deadlineContext
 	tags       tags.Tags
 	class      *class
-	request    *tags.Request
-	own        tags.Request
+	given      string       // the class before the client lowered it
+	request    tags.Request // unless one was begun further out
 	key        heldKey
 	idempotent bool
 	inFlight   bool
@@ -75,7 +75,7 @@ func Judge(ctx context.Context, err error) (Verdict, bool) {
 	var recorded error
 	c := callOf(ctx)
 	if c != nil {
-		recorded = c.request.Refusal()
+		recorded = c.tags.Request.Refusal()
 	}
 	refusal, ok := errors.AsType[*poolgate.Refusal](err)
 	if !ok {
@@ -87,7 +87,7 @@ func Judge(ctx context.Context, err error) (Verdict, bool) {
 	if c != nil {
 		// A refusal that is not on the record came from some other context,
 		// and nothing is known of what else was done with that.
-		v.Replayable = c.idempotent || recorded != nil && c.request.Leases() == 0
+		v.Replayable = c.idempotent || recorded != nil && c.tags.Request.Leases() == 0
 		if !c.counted.Swap(true) {
 			c.class.refusedInside.Add(1)
 		}
@@ -98,6 +98,6 @@ func Judge(ctx context.Context, err error) (Verdict, bool) {
 // MarkStarted makes the request of ctx count as one that has had a connection.
 func MarkStarted(ctx context.Context) {
 	if c := callOf(ctx); c != nil {
-		c.request.CountLease()
+		c.tags.Request.CountLease()
 	}
 }

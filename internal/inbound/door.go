@@ -20,28 +20,12 @@ import (
 	"github.com/poolgate/poolgate/internal/tags"
 )
 
-// Work is what the server says about a request. The public types of the same
-// name explain the fields.
+// Work has the fields of httpgate.Work, which explains them.
 type Work struct {
-	Class      poolgate.Class
-	Operation  string
-	Route      string // the operation, unless it or the context names another
-	Tenant     string
-	Timeout    time.Duration
-	Idempotent bool
-	Degrades   bool
-}
-
-// Counts describes the requests of one class. Totals count from the start.
-type Counts struct {
-	// InFlight is how many handlers are running.
-	InFlight int
-	// Every request is one of an original, a retry, and a hedge: a copy that
-	// arrived while another with its idempotency key was in flight.
-	Originals, Retries, Hedges uint64
-	// RefusedEarly counts the requests whose handler never ran, and
-	// RefusedInside those whose handler failed after a refusal.
-	RefusedEarly, RefusedInside uint64
+	Class                poolgate.Class
+	Operation, Tenant    string
+	Timeout              time.Duration
+	Idempotent, Degrades bool
 }
 
 // Door admits the requests of one server. It is safe for concurrent use.
@@ -50,6 +34,7 @@ type Door struct {
 	bounds  map[poolgate.Class]int
 	classes sync.Map // of *class by name, for classes that the gate knows
 	keys    keys
+	untied  untied
 }
 
 type class struct {
@@ -84,46 +69,62 @@ func New(pkg string, gate *poolgate.Gate, timeout time.Duration, bounds map[pool
 }
 
 // Enter starts c, which the caller allocates so that it can be part of
-// something larger. It returns the handler's context, or the refusal if the
-// handler must not run. Either way the caller must call c.End.
-func (d *Door) Enter(ctx context.Context, c *Call, w Work, header Header) (context.Context, error) {
+// something larger. The route names the operation unless w or ctx does. Unless
+// Enter returns a refusal, the handler runs with c for its context. Either way
+// the caller must call c.End.
+func (d *Door) Enter(ctx context.Context, c *Call, w Work, route string, header Header) error {
 	outer := tags.From(ctx)
-	w.Class = cmp.Or(w.Class, poolgate.Class(outer.Class))
-	w.Operation = cmp.Or(w.Operation, outer.Operation, w.Route)
-	w.Tenant = cmp.Or(w.Tenant, outer.Tenant)
-	w.Class, c.class = d.classOf(w.Class, first(header, classHeader))
-	c.idempotent = w.Idempotent
-
+	c.Context, c.tags, c.idempotent = ctx, *outer, w.Idempotent
 	// A request that was begun further out keeps its record, or what it has
 	// already done would be forgotten.
-	c.request = cmp.Or(outer.Request, &c.own)
-	kind := declaredAttempt(header)
-	if key := first(header, keyHeader); key != "" && (outer.Request == nil || callOf(ctx) == nil) {
-		kind = max(kind, d.keys.begin(&c.key, w.Tenant, w.Operation, key))
-	}
-	if kind != original {
-		c.request.Repeat = true
-	}
-	c.class.attempts[kind].Add(1)
+	c.tags.Request = cmp.Or(outer.Request, &c.request)
+	c.tags.Operation = cmp.Or(w.Operation, outer.Operation, route)
+	c.tags.Tenant = cmp.Or(w.Tenant, outer.Tenant)
+	c.given = cmp.Or(string(w.Class), outer.Class)
 
-	c.Context, c.tags = ctx, *outer
-	c.tags.Class, c.tags.Operation, c.tags.Tenant, c.tags.Request = string(w.Class), w.Operation, w.Tenant, c.request
+	var earlier *Call // of the same request, if it has been through a door already
+	if outer.Request != nil {
+		earlier = callOf(ctx)
+	}
+	if earlier != nil && w.Class == "" && outer.Class == earlier.tags.Class {
+		c.given = earlier.given
+	}
+	own := d.gate.Class(c.given)
+	c.class, c.tags.Class = d.class(own.Name), cmp.Or(d.lower(own, first(header, classHeader)), c.given)
+
+	kind := declaredAttempt(header)
+	if key := first(header, keyHeader); key != "" && earlier == nil {
+		kind = max(kind, d.keys.begin(&c.key, c.tags.Tenant, c.tags.Operation, key))
+	}
+	if kind != original && !c.tags.Request.Repeat {
+		c.tags.Request.Repeat = true
+	}
 	if w.Timeout > 0 {
-		c.deadline.start(c.Context, w.Timeout)
+		c.deadline.start(ctx, w.Timeout, &d.untied)
 		c.Context = &c.deadline
 	}
-	if err := d.admit(c, w.Degrades); err != nil {
+
+	var err error
+	if earlier == nil || earlier.class != c.class {
+		c.class.attempts[kind].Add(1)
+		err = d.place(c)
+	}
+	if err == nil && !w.Degrades {
+		err = d.gate.Shedding(c)
+	}
+	if err != nil {
 		c.class.refusedEarly.Add(1)
 		c.counted.Store(true)
-		return c, err
 	}
-	return c, nil
+	return err
 }
 
-func (d *Door) admit(c *Call, degrades bool) error {
+// place counts c as in flight. It counts in the class that the server gave it,
+// so a client that lowers its class neither escapes one bound nor fills another.
+func (d *Door) place(c *Call) error {
 	bound := c.class.bound
-	if c.request.Repeat {
-		// The last quarter is for originals.
+	if c.tags.Request.Repeat || c.tags.Class != c.given {
+		// These wait longest in the gate, so the last quarter is kept from them.
 		bound -= bound / 4
 	}
 	if !c.class.take(bound) {
@@ -134,10 +135,7 @@ func (d *Door) admit(c *Call, degrades bool) error {
 		c.class.inFlight.Add(1)
 	}
 	c.inFlight = true
-	if degrades {
-		return nil
-	}
-	return d.gate.Shedding(c)
+	return nil
 }
 
 // take claims a place unless bound are taken. Requests that are being turned
@@ -154,14 +152,11 @@ func (c *class) take(bound int64) bool {
 	}
 }
 
-// classOf returns the class for the gate, and the one that the request counts
-// in. A client gets the class it asks for only if that gains it nothing: no
-// priority, no reserve and no way round a bound, cap, pause or time limit.
-func (d *Door) classOf(given poolgate.Class, asked string) (poolgate.Class, *class) {
-	own := d.gate.Class(string(given))
-	counted := d.class(own.Name)
+// lower returns the class that a client asks for, or "" if that would gain it
+// anything: priority, a reserve, or a way round a cap, pause or time limit.
+func (d *Door) lower(own hook.Class, asked string) string {
 	if asked == "" {
-		return given, counted
+		return ""
 	}
 	other := d.gate.Class(asked)
 	if other.Name != asked {
@@ -170,12 +165,9 @@ func (d *Door) classOf(given poolgate.Class, asked string) (poolgate.Class, *cla
 	}
 	if other.Name != asked || other.Priority >= own.Priority || other.Reserve > 0 ||
 		own.Confined || looser(other.MaxStatement, own.MaxStatement) || looser(other.MaxHold, own.MaxHold) {
-		return given, counted
+		return ""
 	}
-	if lower := d.class(other.Name); lower.bound > 0 || counted.bound == 0 {
-		counted = lower
-	}
-	return poolgate.Class(other.Name), counted
+	return other.Name
 }
 
 // looser compares limits of which zero is none.
@@ -189,12 +181,16 @@ func (d *Door) class(name string) *class {
 	return c.(*class)
 }
 
-// Stats returns the counts of each class that has been named by a request.
-func (d *Door) Stats() map[poolgate.Class]Counts {
-	stats := map[poolgate.Class]Counts{}
+// Stats returns the counts of each class that has had a request. S is
+// httpgate.ClassStats, which explains the fields.
+func Stats[S ~struct {
+	InFlight                                                int
+	Originals, Retries, Hedges, RefusedEarly, RefusedInside uint64
+}](d *Door) map[poolgate.Class]S {
+	stats := map[poolgate.Class]S{}
 	for name, value := range d.classes.Range {
 		c := value.(*class)
-		stats[poolgate.Class(name.(string))] = Counts{
+		stats[poolgate.Class(name.(string))] = S{
 			InFlight:  int(c.inFlight.Load()),
 			Originals: c.attempts[original].Load(), Retries: c.attempts[retry].Load(), Hedges: c.attempts[hedge].Load(),
 			RefusedEarly: c.refusedEarly.Load(), RefusedInside: c.refusedInside.Load(),

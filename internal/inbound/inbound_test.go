@@ -51,7 +51,7 @@ func TestLateTimerCannotBeToldFromAnEarlyOne(t *testing.T) {
 				parent, cancel := context.WithCancelCause(t.Context())
 				defer cancel(nil)
 				c := new(deadlineContext)
-				c.start(parent, time.Second)
+				c.start(parent, time.Second, new(untied))
 				var ctx context.Context = c
 				if awaited {
 					child, stop := context.WithCancel(c)
@@ -62,6 +62,9 @@ func TestLateTimerCannotBeToldFromAnEarlyOne(t *testing.T) {
 					t.Fatal(err)
 				}
 				tc.happen(c, cancel)
+				if awaited {
+					time.Sleep(tieDelay)
+				}
 				synctest.Wait()
 				if !errors.Is(context.Cause(ctx), tc.cause) || !errors.Is(ctx.Err(), tc.err) {
 					t.Fatalf("%s, awaited %v: got %v because of %v", name, awaited, ctx.Err(), context.Cause(ctx))
