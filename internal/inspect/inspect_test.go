@@ -15,7 +15,7 @@ func TestStatementsLoseTheirValues(t *testing.T) {
 		postgres    bool
 		query, want string
 	}{
-		{true, "update t2 set a = 'it''s',\n\tb = -1.5e3 where \"c 1\" = $1", `update t2 set a = ??, b = -? where "c 1" = $1`},
+		{true, "update t2 set a = 'it''s',\n\tb = -1.5e3 where \"c 1\" = $1", `update t2 set a = ?, b = -? where "c 1" = $1`},
 		{true, "select 1 /* user=7 */ -- 'x\nfrom t", "select ? from t"},
 		{true, `select 'C:\', 'secret'`, "select …"},
 		{true, "select $a$secret$a$", "select …"},
@@ -24,6 +24,10 @@ func TestStatementsLoseTheirValues(t *testing.T) {
 		{false, "select \"secret\", 0xBEEF, `a'b` # secret\nfrom t", "select ?, ?, `a'b` from t"},
 		{false, "select 1--'a\nsecret'", "select ?--?"},
 		{false, "select --\n'a\nsecret'", "select …"},
+		{false, "select /**/ 'a*/secret', $$ secret $$", "select ?, …"},
+		{true, `select 'a\_b', E'{\"c\": 1}\\' from t`, "select ?, E? from t"},
+		{true, `SET LOCAL app.tenant TO secret`, "SET LOCAL app.tenant TO ?"},
+		{true, `set app.token="secret"`, "set app.token=?"},
 		{false, "select /*! '*/ secret' */", "select …"},
 	} {
 		if got := redact(c.query, c.postgres); got != c.want {
@@ -35,7 +39,7 @@ func TestStatementsLoseTheirValues(t *testing.T) {
 func TestNoValueSurvivesWhereverAStatementIsCut(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		postgres := rapid.Bool().Draw(t, "postgres")
-		parts := []string{"a", ",", "'Z'", "'Z''Z'", "'/*Z'", "'-- Z\nZ'", `'Z"Z'`, "/* ' Z */", "-- ' Z\n", "77"}
+		parts := []string{"a", ",", "'Z'", "'Z''Z'", "'/*Z'", "'-- Z\nZ'", `'Z"Z'`, "/* ' Z */", "-- ' Z\n", "77", "/**/", "'*/Z'", `'Z\\'`}
 		if postgres {
 			parts = append(parts, `'Z\'`, `E'Z\'Z'`, "$$Z'Z$$", "$q$Z$$Z$q$", `"a'b"`, "/* /* Z */ Z */")
 		} else {

@@ -62,7 +62,7 @@ func lockTree(sessions []*Backend) (roots []*Lock) {
 		}
 	}
 	slices.SortStableFunc(roots, func(a, b *Lock) int {
-		return cmp.Or(cmp.Compare(b.Blocks, a.Blocks), cmp.Compare(b.LongestWait, a.LongestWait))
+		return cmp.Or(cmp.Compare(b.Blocks, a.Blocks), cmp.Compare(b.LongestWait, a.LongestWait), cmp.Compare(b.InTx, a.InTx))
 	})
 	placed := map[uint64]bool{}
 	for _, root := range roots {

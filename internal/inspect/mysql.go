@@ -16,8 +16,15 @@ import (
 )
 
 // InnoDB refreshes its tables of transactions and locks only once they have
-// been left unread for 100 ms.
-const innoDBRest = 110 * time.Millisecond
+// been left unread for 100 ms. A refresh stops all locking on the server, for a
+// time that grows with the square of a lock's queue: half a second for a
+// thousand, and twice as many overflow the tables. So a slow one is followed by
+// a rest of several times its length, and past a thousand there is none.
+const (
+	innoDBRest      = 110 * time.Millisecond
+	restsPerRefresh = 4
+	mostRowWaits    = 1000
+)
 
 type mySQL struct {
 	db      *sql.DB
@@ -139,15 +146,16 @@ func scanAll(result *sql.Rows, err error) (rows []row, _ error) {
 
 const (
 	myStatus = `show %s status where variable_name in ('Connections', 'Threads_connected', 'Questions', 'Com_commit', 'Com_rollback',
-		'Connection_errors_max_connections', 'Created_tmp_disk_tables', 'Sort_merge_passes', 'Innodb_buffer_pool_reads')`
+		'Connection_errors_max_connections', 'Created_tmp_disk_tables', 'Sort_merge_passes', 'Innodb_buffer_pool_reads', 'Innodb_row_lock_current_waits')`
 	myProcesses = `select id, user, host, db, command, state, left(info, 1024) as info, %s
 		from information_schema.processlist where id <> connection_id()`
 	myTransactions = `select trx_mysql_thread_id as id, trx_id, trx_state, trx_started, trx_requested_lock_id, trx_rows_locked,
 		timestampdiff(second, trx_started, now()) as in_tx from information_schema.innodb_trx`
 	myConflicts = `select sum(count) as conflicts from information_schema.innodb_metrics where name in ('lock_deadlocks', 'lock_timeouts')`
 
-	mariaRowWaits = `select requested_lock_id as waiter, group_concat(blocking_trx_id) as blockers
-		from information_schema.innodb_lock_waits group by 1`
+	// MariaDB lists each lock that waits or is waited for as "transaction:place".
+	// Its innodb_lock_waits has a row for every pair in a queue.
+	mariaLocks = `select lock_id from information_schema.innodb_locks`
 	myRowWaits = `select w.processlist_id as waiter, group_concat(distinct b.processlist_id) as blockers from performance_schema.data_lock_waits
 		join performance_schema.threads w on w.thread_id = requesting_thread_id
 		join performance_schema.threads b on b.thread_id = blocking_thread_id group by 1`
@@ -172,7 +180,11 @@ func (m *mySQL) sample(ctx context.Context) (*Server, error) {
 	if m.isMariaDB() {
 		s.Product, timing = "MariaDB", "time_ms / 1000 as seconds, query_id"
 	}
-	time.Sleep(time.Until(m.rested))
+	select {
+	case <-time.After(time.Until(m.rested)):
+	case <-ctx.Done():
+		return nil, ctx.Err()
+	}
 	var sets [4][]row
 	for i, query := range []string{limitsQuery(dialect.MySQLSQL), fmt.Sprintf(myStatus, "global"), fmt.Sprintf(myStatus, "session"), fmt.Sprintf(myProcesses, timing)} {
 		var err error
@@ -190,12 +202,21 @@ func (m *mySQL) sample(ctx context.Context) (*Server, error) {
 		Spills: others("created_tmp_disk_tables") + others("sort_merge_passes"),
 	}
 	sessions, byID := make([]*Backend, len(sets[3])), map[uint64]*Backend{}
+	running := 0
 	for i, r := range sets[3] {
-		sessions[i] = myBackend(r)
-		byID[sessions[i].ID] = sessions[i]
+		b := myBackend(r)
+		if sessions[i], byID[b.ID] = b, b; b.State == Running {
+			running++
+		}
 	}
-	if err := m.addTransactions(ctx, s, byID); err != nil {
-		s.unseen = append(s.unseen, "other users' sessions, transactions and locks, which need PROCESS, and on MySQL SELECT on performance_schema: "+err.Error())
+	const erSpecificAccessDenied = 1227
+	if waits := min(all.int("innodb_row_lock_current_waits"), running); waits > mostRowWaits {
+		s.UnreadWaits = waits
+		s.unseen = append(s.unseen, fmt.Sprintf("transactions, and which %d sessions wait for a row lock: reading so many would stall the server", waits))
+	} else if err := m.addTransactions(ctx, s, byID); dialect.AccessDenied(err) || dialect.MySQLNumber(err) == erSpecificAccessDenied {
+		s.unseen = append(s.unseen, "other users' sessions, transactions and locks, which need PROCESS, and on MySQL SELECT on performance_schema")
+	} else if err != nil {
+		s.unseen = append(s.unseen, "transactions and row locks: "+explain(err))
 	}
 	m.addMetadataWaits(ctx, s, byID)
 	s.finish(sessions)
@@ -226,8 +247,10 @@ func myBackend(r row) *Backend {
 }
 
 func (m *mySQL) addTransactions(ctx context.Context, s *Server, byID map[uint64]*Backend) error {
-	defer func() { m.rested = time.Now().Add(innoDBRest) }()
+	start := time.Now()
 	transactions, err := m.query(ctx, myTransactions)
+	rest := max(innoDBRest, restsPerRefresh*time.Since(start))
+	defer func() { m.rested = time.Now().Add(rest) }()
 	if err != nil {
 		return err
 	}
@@ -269,22 +292,27 @@ func (m *mySQL) addTransactions(ctx context.Context, s *Server, byID map[uint64]
 }
 
 func (m *mySQL) addRowWaits(ctx context.Context, waiters map[string][]*Backend, owners map[uint64]uint64) error {
-	query := myRowWaits
-	if m.isMariaDB() {
-		query = mariaRowWaits
-	}
-	waits, err := m.query(ctx, query)
-	for _, r := range waits {
-		blockers := r.ids("blockers")
-		if m.isMariaDB() {
-			for i, tx := range blockers {
-				blockers[i] = owners[tx]
+	if !m.isMariaDB() {
+		waits, err := m.query(ctx, myRowWaits)
+		for _, r := range waits {
+			for _, b := range waiters[r["waiter"]] {
+				b.waitFor(r.ids("blockers"))
 			}
-			// A transaction that cannot be told may be only another waiter.
-			blockers = slices.DeleteFunc(blockers, func(id uint64) bool { return id == unknownBlocker })
 		}
-		for _, b := range waiters[r["waiter"]] {
-			b.blockers = slices.DeleteFunc(slices.Clone(blockers), func(id uint64) bool { return id == b.ID })
+		return err
+	}
+	locks, err := m.query(ctx, mariaLocks)
+	holders := map[string][]uint64{} // by place
+	for _, r := range locks {
+		tx, place, _ := strings.Cut(r["lock_id"], ":")
+		if owner := owners[parseID(tx)]; owner != unknownBlocker && waiters[r["lock_id"]] == nil {
+			holders[place] = append(holders[place], owner)
+		}
+	}
+	for lock, queue := range waiters {
+		_, place, _ := strings.Cut(lock, ":")
+		for _, b := range queue {
+			b.waitFor(holders[place])
 		}
 	}
 	return err
@@ -315,16 +343,22 @@ func (m *mySQL) addMetadataWaits(ctx context.Context, s *Server, byID map[uint64
 	}
 }
 
-// signal follows a fresh sample. MariaDB can also name the statement itself.
+// signal checks the backend in a fresh sample. MariaDB can also name the statement itself.
 func (m *mySQL) signal(ctx context.Context, b *Backend, how Signal) (bool, error) {
 	const noSuchThread, noSuchQuery = 1094, 1957
+	s, err := m.sample(ctx)
+	if err != nil || !slices.ContainsFunc(s.Backends, func(now *Backend) bool {
+		return now.Still(b.Ref, how) && (how == Terminate || now.Is(Running, Locked))
+	}) {
+		return false, err
+	}
 	kill := fmt.Sprint("kill connection ", b.ID)
 	if how == Cancel && m.isMariaDB() {
 		kill = fmt.Sprint("kill query id ", parseID(b.statement))
 	} else if how == Cancel {
 		kill = fmt.Sprint("kill query ", b.ID)
 	}
-	_, err := m.query(ctx, kill)
+	_, err = m.query(ctx, kill)
 	if n := dialect.MySQLNumber(err); n == noSuchThread || n == noSuchQuery {
 		return false, nil
 	}

@@ -103,16 +103,20 @@ const (
 	pgTotals = `select sum(xact_commit) as commits, sum(xact_rollback) as rollbacks, sum(deadlocks) as deadlocks,
 		sum(temp_files) as spills, sum(blks_read) as reads, sum((to_jsonb(d) ->> 'sessions')::bigint) as sessions
 		from pg_stat_database d`
-	// pg_blocking_pids holds up the lock manager, so it is called for waiters only.
-	pgActivity = `with waits as (select distinct on (pid) pid, (to_jsonb(l) ->> 'waitstart')::timestamptz as since,
+	// pg_blocking_pids holds up the lock manager, and lists everyone ahead in a
+	// queue. So it is called for the first eight waiters for each lock only, and
+	// the eighth stands in for the rest.
+	pgActivity = `with waits as (select distinct on (pid) pid, since, coalesce(nth_value(pid, 8) over queue, pid) as stand_in,
 			case when locktype in ('transactionid', 'tuple') then 'row'
 				when locktype = 'relation' and database = (select oid from pg_database where datname = current_database())
 					then mode || ' on ' || relation::regclass
 				else locktype end as lock
-			from pg_locks l where not granted)
+			from (select *, (to_jsonb(l) ->> 'waitstart')::timestamptz as since from pg_locks l where not granted) waiting
+			window queue as (partition by locktype, database, relation, page, tuple, virtualxid, transactionid::text, classid, objid, objsubid, mode
+				order by since, pid))
 		select a.pid, usename, datname, application_name, host(client_addr) as host, client_port, backend_type, rolsuper,
-			state, query, wait_event_type, wait_event, lock,
-			case when lock is not null then array_to_string(pg_blocking_pids(a.pid), ',') end as blockers,
+			state, query, wait_event_type, wait_event, lock, stand_in,
+			case when stand_in = a.pid then array_to_string(pg_blocking_pids(a.pid), ',') end as blockers,
 			extract(epoch from backend_start) as session, extract(epoch from xact_start) as tx, extract(epoch from query_start) as statement,
 			extract(epoch from clock_timestamp() - xact_start) as in_tx,
 			extract(epoch from clock_timestamp() - coalesce(since, case state when 'active' then query_start else state_change end)) as in_state
@@ -143,13 +147,13 @@ func (p *postgres) sample(ctx context.Context) (*Server, error) {
 		},
 	}
 	s.setLimits(first(sets[1]))
-	sessions := make([]*Backend, len(sets[3]))
+	sessions, blockers := make([]*Backend, len(sets[3])), pivot(sets[3], "pid", "blockers")
 	for i, r := range sets[3] {
-		sessions[i] = pgBackend(r)
+		sessions[i] = pgBackend(r, blockers.ids(r["stand_in"]))
 	}
 	s.finish(sessions)
 	s.Connections = len(s.Backends)
-	if s.hides() {
+	if slices.ContainsFunc(s.Backends, func(b *Backend) bool { return b.State == Hidden || b.Query == "" && b.State == Locked }) {
 		s.unseen = append(s.unseen, "what other roles' sessions are doing: grant pg_monitor to this role, and keep track_activities on")
 	}
 	if totals["sessions"] == "" {
@@ -158,21 +162,13 @@ func (p *postgres) sample(ctx context.Context) (*Server, error) {
 	return s, nil
 }
 
-func (s *Server) hides() bool {
-	for _, b := range s.Backends {
-		if b.State == Hidden || b.Query == "" && b.State == Locked {
-			return true
-		}
-	}
-	return false
-}
-
-func pgBackend(r row) *Backend {
+func pgBackend(r row, blockers []uint64) *Backend {
 	b := &Backend{
 		ID: r.id("pid"), User: r["usename"], Database: r["datname"], Application: r["application_name"], Superuser: r.bool("rolsuper"),
 		State: cmp.Or(pgStates[r["state"]], Hidden), InState: r.seconds("in_state"), InTx: r.seconds("in_tx"),
-		blockers: r.ids("blockers"), session: r["session"], tx: r["tx"], statement: r["statement"],
+		session: r["session"], tx: r["tx"], statement: r["statement"],
 	}
+	b.waitFor(blockers)
 	if b.State != Hidden {
 		b.Query = r["query"]
 	}
@@ -202,6 +198,9 @@ func (p *postgres) signal(ctx context.Context, b *Backend, how Signal) (bool, er
 		same("backend_start", b.session) + same("xact_start", b.tx)
 	if how == Cancel || b.tx == "" {
 		query += same("query_start", b.statement)
+	}
+	if how == Cancel {
+		query += " and state = 'active'"
 	}
 	sets, err := p.query(ctx, query)
 	if err != nil {

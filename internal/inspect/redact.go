@@ -8,12 +8,18 @@ import (
 
 const longestQuery = 300
 
+// quoted matches a string. Where one ends that has a backslash before a quote
+// depends on the session's settings, so that is no match.
+func quoted(q string) string { return `(?:` + q + `(?:[^` + q + `\\]|\\[^` + q + `])*` + q + `)+` }
+
 // A token is, by its group, kept, a value, a comment, or the start of something
-// whose end is not certain. Where a string with a backslash ends depends on the
-// session's settings, and a server cuts long statements short.
+// whose end is not certain, such as a string that the server has cut short.
 var (
-	pgToken = regexp.MustCompile(`(?s)([\pL_][\pL\pN_$]*|\$\d+|"[^"]*")|('[^'\\]*'|\d[\w.]*)|(--[^\r\n]*|/\*.*?\*/)|(['"$]|/\*)`)
-	myToken = regexp.MustCompile(`(?s)([\pL_][\pL\pN_$]*|` + "`[^`]*`" + `)|('[^'\\]*'|"[^"\\]*"|\d[\w.]*)|((?:--\s|#)[^\n]*|/\*[^!M].*?\*/)|(['"` + "`" + `]|/\*)`)
+	pgToken = regexp.MustCompile(`(?s)([\pL_][\pL\pN_$]*|\$\d+|"[^"]*")|(` + quoted(`'`) + `|\d[\w.]*)|(--[^\r\n]*|/\*.*?\*/)|(['"$]|/\*)`)
+	myToken = regexp.MustCompile(`(?s)([\pL_][\pL\pN_$]*|` + "`[^`]*`" + `)|(` + quoted(`'`) + `|` + quoted(`"`) + `|\d[\w.]*)` +
+		`|((?:--\s|#)[^\n]*|/\*\*/|/\*[^!M].*?\*/)|(['"$` + "`" + `]|/\*)`)
+	// SET takes values without quotes, and PostgreSQL's also in double quotes.
+	setValue = regexp.MustCompile(`(?i)^(set (?:session |local |global )?[\w.@"]+(?: ?= ?| to )).*`)
 )
 
 // redact returns a statement on one line, with ? for each value and without
@@ -46,7 +52,7 @@ func redact(query string, postgres bool) string {
 			out.WriteString(" ")
 		}
 	}
-	return strings.Join(strings.Fields(out.String()+more), " ")
+	return setValue.ReplaceAllString(strings.Join(strings.Fields(out.String()+more), " "), "$1?")
 }
 
 var digestSeed = maphash.MakeSeed()

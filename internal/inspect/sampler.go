@@ -4,43 +4,20 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"fmt"
 	"strings"
 	"sync"
 	"time"
 
-	"github.com/spf13/pflag"
-
 	"github.com/poolgate/poolgate/internal/adminapi"
-	"github.com/poolgate/poolgate/internal/anydb"
 	"github.com/poolgate/poolgate/internal/dialect"
 )
 
 const (
-	defaultTimeout = 2 * time.Second
 	// The server's own timeout comes this much before ours, which would cost the
 	// connection, and with it perhaps the last slot.
 	timeoutGrace = 500 * time.Millisecond
 	samplePeriod = 200 * time.Millisecond
 )
-
-// Sources says where to look. There is no default but $POOLGATE_ADMIN.
-type Sources struct {
-	DSN      string
-	Consoles []string
-	Targets  adminapi.Targets
-	Timeout  time.Duration
-}
-
-// AddFlags defines the flags that top, doctor and incident share.
-func (s *Sources) AddFlags(flags *pflag.FlagSet) {
-	flags.SortFlags = false
-	flags.StringVar(&s.DSN, "dsn", "", "connection `string` of the PostgreSQL or MySQL server, best not through a pooler")
-	flags.StringArrayVar(&s.Consoles, "pgbouncer", nil, "connection `string` of a PgBouncer, as one of its stats_users; repeat it for several")
-	flags.DurationVar(&s.Timeout, "timeout", defaultTimeout, "time for each login and query")
-	s.Targets.Timeout = defaultTimeout
-	s.Targets.AddFlags(flags)
-}
 
 // database is what differs between servers.
 type database interface {
@@ -58,52 +35,6 @@ type Sampler struct {
 	db       database
 	consoles []*pgSession
 	clients  []*adminapi.Client
-}
-
-// Open checks the sources, and connects to none yet. name is the command's, as
-// the server is to show it.
-func (s Sources) Open(ctx context.Context, name string) (*Sampler, error) {
-	timeout := cmp.Or(s.Timeout, defaultTimeout)
-	if timeout < time.Millisecond || timeout > time.Hour {
-		return nil, fmt.Errorf("--timeout is %v; want from 1ms to 1h", timeout)
-	}
-	clients, err := s.Targets.Clients(ctx)
-	if err != nil {
-		return nil, err
-	}
-	sampler := &Sampler{clients: clients}
-	for _, text := range s.Consoles {
-		if strings.TrimSpace(text) == "" {
-			return nil, errors.New("--pgbouncer is empty")
-		}
-		config, err := anydb.Parse(text)
-		if err != nil {
-			return nil, fmt.Errorf("--pgbouncer: %w", err)
-		}
-		if config.Postgres == nil {
-			return nil, errors.New("--pgbouncer wants a PostgreSQL connection string")
-		}
-		config.Postgres.ConnConfig.Database = consoleDatabase
-		sampler.consoles = append(sampler.consoles, newPgSession(config.Postgres, name, timeout))
-	}
-	if strings.TrimSpace(s.DSN) != "" {
-		switch config, err := anydb.Parse(s.DSN); {
-		case err != nil:
-			return nil, err
-		case config.MySQL != nil:
-			if sampler.db, err = newMySQL(config.MySQL, timeout); err != nil {
-				return nil, err
-			}
-		case config.Postgres.ConnConfig.Database == consoleDatabase:
-			sampler.consoles = append(sampler.consoles, newPgSession(config.Postgres, name, timeout))
-		default:
-			sampler.db = &postgres{pgSession: newPgSession(config.Postgres, name, timeout)}
-		}
-	}
-	if sampler.db == nil && len(sampler.consoles)+len(clients) == 0 {
-		return nil, errors.New("say where to look, with --dsn, --pgbouncer or --admin")
-	}
-	return sampler, nil
 }
 
 // Close closes the connections.
@@ -138,7 +69,7 @@ func (s *Sampler) sample(ctx context.Context, clients []*adminapi.Client) *Snaps
 
 	silent := func(source string, err error) {
 		snap.Silent++
-		snap.Unseen = append(snap.Unseen, source+": "+strings.Join(strings.Fields(err.Error()), " "))
+		snap.Unseen = append(snap.Unseen, source+": "+explain(err))
 	}
 	switch {
 	case s.db == nil:
@@ -176,6 +107,15 @@ func (s *Sampler) sample(ctx context.Context, clients []*adminapi.Client) *Snaps
 	}
 	tie(&snap)
 	return &snap
+}
+
+// explain puts a source's error on one line.
+func explain(err error) string {
+	text := strings.Join(strings.Fields(err.Error()), " ")
+	if errors.Is(err, context.DeadlineExceeded) {
+		return "no answer in time: " + text
+	}
+	return text
 }
 
 // Collect samples for about d. It asks the instances, whose totals cover the
@@ -217,21 +157,14 @@ func (s *Sampler) Memory(ctx context.Context) Memory {
 // ErrMovedOn means that a backend was left alone because it had changed.
 var ErrMovedOn = errors.New("it has ended or moved on to other work, and was left alone")
 
-// Signal stops the statement or the session that ref names, after checking that
-// the backend is still at it.
-func (s *Sampler) Signal(ctx context.Context, ref string, how Signal) error {
-	server, err := s.db.sample(ctx)
-	if err != nil {
-		return err
+// Signal stops the statement or the session of a backend from an earlier sample,
+// after checking that it is still at it.
+func (s *Sampler) Signal(ctx context.Context, b *Backend, how Signal) error {
+	sent, err := s.db.signal(ctx, b, how)
+	if err == nil && !sent {
+		return ErrMovedOn
 	}
-	for _, b := range server.Backends {
-		if b.Still(ref, how) && (how == Terminate || b.Is(Running, Locked)) {
-			if sent, err := s.db.signal(ctx, b, how); sent || err != nil {
-				return err
-			}
-		}
-	}
-	return ErrMovedOn
+	return err
 }
 
 // finish sorts sessions into clients and the lock tree.

@@ -8,6 +8,7 @@ package inspect
 import (
 	"fmt"
 	"hash/crc32"
+	"slices"
 	"time"
 
 	"github.com/poolgate/poolgate/internal/adminapi"
@@ -80,6 +81,9 @@ type Server struct {
 	// Locks is the root blockers, worst first.
 	Locks  []*Lock
 	Totals Totals
+	// UnreadWaits is how many of the Running backends wait for a row lock, where
+	// there are too many to read.
+	UnreadWaits int
 	// MayCancel and MayUseReserved are our role's rights over other roles'
 	// sessions and over the slots kept for administrators.
 	MayCancel, MayUseReserved bool
@@ -108,6 +112,9 @@ func (s *Server) Count(states ...State) (n int) {
 	}
 	return n
 }
+
+// Waiting returns how many backends wait for a lock.
+func (s *Server) Waiting() int { return s.Count(Locked) + s.UnreadWaits }
 
 // Totals are a server's counters, without our own work.
 type Totals struct {
@@ -170,13 +177,11 @@ type Backend struct {
 }
 
 // Is reports whether the backend is in one of the states.
-func (b *Backend) Is(states ...State) bool {
-	for _, s := range states {
-		if b.State == s {
-			return true
-		}
-	}
-	return false
+func (b *Backend) Is(states ...State) bool { return slices.Contains(states, b.State) }
+
+// waitFor takes the blockers of a queue that the backend is in.
+func (b *Backend) waitFor(blockers []uint64) {
+	b.blockers = slices.DeleteFunc(slices.Clone(blockers), func(id uint64) bool { return id == b.ID })
 }
 
 // The end of a Ref stands for the statement, and the rest for the transaction.

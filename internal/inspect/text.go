@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io"
 	"path"
+	"regexp"
 	"strings"
 	"text/tabwriter"
 
@@ -39,11 +40,21 @@ func Bullets(items []string) []string {
 	return lines
 }
 
-// WriteJSON writes a report as the commands' --json does.
-func WriteJSON[Report any](w io.Writer, report Report) error {
-	encoder := json.NewEncoder(w)
-	encoder.SetIndent("", "  ")
-	return encoder.Encode(report)
+// Terminals obey these too, and encoding/json leaves them as they are.
+var laterControls = regexp.MustCompile(`[\x{7f}-\x{9f}]`)
+
+// WriteJSON writes a report as the commands' --json does, on one line if indent is empty.
+func WriteJSON[Report any](w io.Writer, report Report, indent string) error {
+	var text strings.Builder
+	encoder := json.NewEncoder(&text)
+	encoder.SetIndent("", indent)
+	if err := encoder.Encode(report); err != nil {
+		return err
+	}
+	_, err := io.WriteString(w, laterControls.ReplaceAllStringFunc(text.String(), func(control string) string {
+		return fmt.Sprintf(`\u%04x`, []rune(control)[0])
+	}))
+	return err
 }
 
 // Count returns "1 session" or "3 sessions".

@@ -60,6 +60,20 @@ func (e *exam) lockChain() *finding {
 	return f
 }
 
+// unreadLocks is lockChain where the server's queues are too long to read.
+func (e *exam) unreadLocks() *finding {
+	if e.Server == nil || e.Server.UnreadWaits == 0 {
+		return nil
+	}
+	f := &finding{
+		Kind: lockChain, Severity: critical, weight: float64(e.Server.UnreadWaits),
+		Summary: fmt.Sprintf("A lock chain: %d sessions wait for row locks.", e.Server.UnreadWaits),
+		Next:    "Shrink the pools or lower innodb_lock_wait_timeout; with a shorter queue this names the root blocker. SHOW ENGINE INNODB STATUS lists the open transactions.",
+	}
+	f.show(e.where(func(b *inspect.Backend) bool { return b.State == inspect.Running }))
+	return f
+}
+
 func leaked(b *inspect.Backend) bool { return b.Holder != nil && b.Holder.Leaked }
 
 func (e *exam) idleInTx() *finding {
@@ -172,7 +186,7 @@ func (e *exam) slowStatements() (found []*finding) {
 	servers := e.window.Servers()
 	for _, s := range servers {
 		for _, b := range s.Backends {
-			if slow(b) {
+			if slow(b) && s.UnreadWaits == 0 {
 				seen = append(seen, b)
 			}
 		}

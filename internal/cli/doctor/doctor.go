@@ -68,7 +68,7 @@ Exits with 0 if there is nothing above a notice, 1 if there is, and 2 if nothing
 could be examined or a source gave no answer and the rest were well.`,
 		Example: `  poolgate doctor --dsn "$DATABASE_URL"
   poolgate doctor --dsn "$DATABASE_URL" -a http://wallet:9090/poolgate --plan plan.yaml --free-memory 6GiB`,
-		Args: cobra.NoArgs,
+		Args: inspect.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			r, err := o.examine(cmd.Context())
 			if err == nil {
@@ -172,7 +172,7 @@ func readPlan(name string) (func(*inspect.Server) (*plan.Report, error), error) 
 
 func (o options) write(w io.Writer, r *report) error {
 	if o.json {
-		return inspect.WriteJSON(w, r)
+		return inspect.WriteJSON(w, r, "  ")
 	}
 	var lines []string
 	say := func(format string, args ...any) {

@@ -17,6 +17,7 @@ import (
 
 	"github.com/poolgate/poolgate"
 	"github.com/poolgate/poolgate/httpgate"
+	"github.com/poolgate/poolgate/internal/inspect"
 	"github.com/poolgate/poolgate/internal/inspect/stage"
 	"github.com/poolgate/poolgate/internal/server"
 	"github.com/poolgate/poolgate/internal/testdb"
@@ -403,10 +404,29 @@ func TestARoleWithoutRightsIsToldWhatItCannotSee(t *testing.T) {
 	}
 }
 
+func TestQueuesTooLongToReadAreALockChainAndNoSlowOperation(t *testing.T) {
+	waiter := &inspect.Backend{State: inspect.Running, InState: 50, Query: "update items set note = ?"}
+	s := &inspect.Server{MaxConnections: 5000, UnreadWaits: 2000, Backends: slices.Repeat([]*inspect.Backend{waiter}, 2000)}
+	if found := newExam(inspect.Window{{Server: s}}, time.Second).findings(); len(found) != 1 || found[0].Kind != lockChain {
+		t.Errorf("got %+v", found)
+	}
+}
+
+func TestTheDSNOfTheEnvironmentIsUsedAndNotShown(t *testing.T) {
+	t.Setenv("POOLGATE_DSN", "postgres://me:"+stage.Secret+"@127.0.0.1:0/db")
+	cmd := Command()
+	if usage := cmd.UsageString(); strings.Contains(usage, stage.Secret) {
+		t.Error(usage)
+	}
+	cmd.SetContext(t.Context())
+	stage.Want(t, fmt.Sprint(cmd.RunE(cmd, nil)), "port: want a number")
+}
+
 func TestBadInputNamesItsCause(t *testing.T) {
 	t.Setenv("POOLGATE_ADMIN", "")
 	for want, args := range map[string][]string{
 		"say where to look":  nil,
+		"only flags":         {"postgres://me:" + stage.Secret + "@127.0.0.1/db"},
 		"want a size":        {"--free-memory=4096"},
 		"--for is 0s":        {"--for=0s"},
 		"servces":            {"--plan", stage.File(t, "servces: []")},

@@ -118,7 +118,7 @@ func (e *exam) where(match func(*inspect.Backend) bool) []*inspect.Backend {
 // findings runs every check, and ranks the results.
 func (e *exam) findings() []*finding {
 	prepared := e.prepared()
-	all := []*finding{e.lockChain(), e.leak(), e.pileUp(), e.idleInTx(), prepared, e.storm(), e.retries(prepared), e.overPlan(), e.headroom()}
+	all := []*finding{e.lockChain(), e.unreadLocks(), e.leak(), e.pileUp(), e.idleInTx(), prepared, e.storm(), e.retries(prepared), e.overPlan(), e.headroom()}
 	all = slices.Concat(all, e.slowStatements(), e.fullPoolers(), e.troubledInstances())
 	all = slices.DeleteFunc(all, func(f *finding) bool { return f == nil })
 	ranked := []*finding{}

@@ -25,7 +25,7 @@ func (w *walk) showRoots(s *step) {
 	switch {
 	case len(locks) > rootsShown:
 		s.note("And %d more; see poolgate top.", len(locks)-rootsShown)
-	case w.Server == nil:
+	case w.Server == nil || len(locks) == 0 && w.Server.UnreadWaits > 0:
 		s.note("Not known.")
 	case len(locks) == 0:
 		s.note("None.")
@@ -127,16 +127,17 @@ func (w *walk) pick(b *inspect.Backend, how inspect.Signal) {
 	}
 	w.chosen[b] = how
 	w.stop.Actions = append(w.stop.Actions, &action{What: fmt.Sprint(how, " ", b), Result: planned, do: func(ctx context.Context) error {
-		return w.sampler.Signal(ctx, b.Ref, how)
+		return w.sampler.Signal(ctx, b, how)
 	}})
 }
 
-// offerRoots asks about each root blocker, unless the flags have chosen.
+// offerRoots asks about each root blocker that was shown, unless the flags have chosen.
 func (w *walk) offerRoots(ctx context.Context, c console) error {
 	if w.undo || len(w.cancel)+len(w.terminate) > 0 {
 		return nil
 	}
-	for _, b := range w.roots() {
+	roots := w.roots()
+	for _, b := range roots[:min(len(roots), rootsShown)] {
 		question := "Cancel its statement?"
 		if b.Remedy() == inspect.Terminate {
 			question = "End its session, and roll its transaction back?"

@@ -48,7 +48,7 @@ it, by a reference such as 4711@0c1f5e77a2b9, a root blocker's id, "roots" or
 Exits with 1 if an action or a check failed.`,
 		Example: `  poolgate incident --dsn "$ADMIN_URL" -a wallet.internal:9090/poolgate --every-address
   poolgate incident --dsn "$ADMIN_URL" -a http://wallet:9090/poolgate --terminate roots --apply -m "checkout is down"`,
-		Args: cobra.NoArgs,
+		Args: inspect.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			var keyboard io.Reader
 			if f, ok := cmd.InOrStdin().(*os.File); ok && term.IsTerminal(int(f.Fd())) {
@@ -67,7 +67,7 @@ Exits with 1 if an action or a check failed.`,
 	flags.DurationVar(&o.lasts, "for", 15*time.Minute, "time after which the overrides expire")
 	flags.StringVar(&o.by.Owner, "owner", "", "who is to be asked about them (default $POOLGATE_OWNER, or your user name)")
 	flags.StringVarP(&o.by.Reason, "reason", "m", "incident", "why, for the instances' logs")
-	flags.BoolVar(&o.publish, "publish", false, "send them through the fleet's store, so that instances that start later get them")
+	flags.BoolVar(&o.publish, "publish", false, "also send them through the fleet's store, to every member and those that start later")
 	flags.DurationVar(&o.sample, "sample", 2*time.Second, "length of each measurement")
 	flags.DurationVar(&o.verify, "verify", 30*time.Second, "time to wait for a recovery")
 	flags.BoolVar(&o.undo, "undo", false, "plan to clear the overrides of earlier runs instead")
@@ -210,7 +210,7 @@ func (o options) run(ctx context.Context, keyboard io.Reader, out io.Writer) err
 		c.say("Nothing was changed, and the plan has no action.")
 	}
 	if o.json {
-		err = errors.Join(err, inspect.WriteJSON(out, w.report))
+		err = errors.Join(err, inspect.WriteJSON(out, w.report, "  "))
 	}
 	return err
 }

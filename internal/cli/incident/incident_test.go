@@ -6,16 +6,20 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"log/slog"
 	"regexp"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 
 	"github.com/poolgate/poolgate"
 	"github.com/poolgate/poolgate/config"
+	"github.com/poolgate/poolgate/fleet"
 	"github.com/poolgate/poolgate/internal/inspect"
 	"github.com/poolgate/poolgate/internal/inspect/stage"
 	"github.com/poolgate/poolgate/internal/testdb"
+	"github.com/poolgate/poolgate/sqlgate"
 )
 
 func run(s *stage.Stage, flags ...string) (string, error) {
@@ -166,9 +170,74 @@ func TestLimitsAreOverridesThatExpire(t *testing.T) {
 	if stage.Want(t, fmt.Sprint(err), `did you mean "batch"`); policy() != normal {
 		t.Error("a mistyped plan was partly applied")
 	}
+	_, err = run(s, append(flags, "--apply", "--publish")...)
+	if stage.Want(t, fmt.Sprint(err), "in a fleet"); policy() != normal {
+		t.Error("a plan that cannot be published was partly applied")
+	}
 	text, _ := run(s, append(flags, "--apply", "--for=1s", "--verify=0")...)
 	stage.Want(t, text, "done     pause class batch")
 	testdb.Eventually(t, "the overrides to expire", func() bool { return policy() == normal })
+}
+
+// flakyStore stands for a fleet's table in a database that is in trouble.
+type flakyStore struct {
+	fleet.Store
+	down atomic.Bool
+}
+
+func (s *flakyStore) Put(ctx context.Context, records ...fleet.Record) error {
+	if s.down.Load() {
+		return errors.New("the store is down")
+	}
+	return s.Store.Put(ctx, records...)
+}
+
+func TestPublishedLimitsReachLaterInstancesAndRaiseNoCap(t *testing.T) {
+	t.Parallel()
+	db := testdb.Postgres(t)
+	s := (&stage.Site{DB: db}).New(t)
+	store := &flakyStore{Store: fleet.NewTable(db.Observer)}
+	member := func(reports int) (*poolgate.Gate, []string) {
+		pool, err := sqlgate.Open(db.Driver(), db.DSN(), poolgate.Config{MaxConns: 40, Logger: slog.New(slog.DiscardHandler),
+			Classes: map[poolgate.Class]poolgate.ClassConfig{"reports": {Priority: 150, MaxConns: reports}}})
+		s.Must(err)
+		t.Cleanup(func() { s.Must(pool.Close()) })
+		manager := stage.Manage(t, pool.Gate())
+		m, err := fleet.Join(t.Context(), pool.Gate(), fleet.Config{Budget: 200, MaxInstances: 3, Floor: 40, Store: store, Manager: manager})
+		s.Must(err)
+		t.Cleanup(func() { _ = m.Close() }) // its store may be down
+		return pool.Gate(), stage.Serve(t, manager)
+	}
+	policy := func(gates ...*poolgate.Gate) (text string) {
+		for _, g := range gates {
+			c := g.Config()
+			text += fmt.Sprint(c.RetriesFrozen, c.Classes["reports"].MaxConns, c.Classes[poolgate.Batch].Paused, ";")
+		}
+		return text
+	}
+	await := func(want string, gates ...*poolgate.Gate) {
+		t.Helper()
+		testdb.Eventually(t, "the policies "+want, func() bool { return policy(gates...) == want })
+	}
+	apply := func(flags ...string) string {
+		text, err := stage.Run(t, Command(), append(flags, "--apply", "--sample=1s", "--verify=0", "--owner=ana")...)
+		return fmt.Sprint(text, err)
+	}
+	tight, flags := member(1)
+	wide, more := member(9)
+	flags = append(flags, more...)
+
+	store.down.Store(true)
+	stage.Want(t, apply(append(flags, "--publish")...), "failed   publish", "the store is down")
+	await("true 1 true;true 4 true;", tight, wide)
+
+	store.down.Store(false)
+	stage.Want(t, apply(append(flags, "--publish")...), `done     publish "cap class reports at 1"`)
+	later, _ := member(9)
+	await("true 1 true;true 1 true;true 1 true;", tight, wide, later)
+
+	stage.Want(t, apply(append(flags, "--undo")...), "done     clear pause_class batch on 2 instances")
+	await("false 1 false;false 9 false;false 9 false;", tight, wide, later)
 }
 
 func TestVerificationFailsOnEachKindOfHarm(t *testing.T) {

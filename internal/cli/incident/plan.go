@@ -2,11 +2,7 @@ package incident
 
 import (
 	"cmp"
-	"context"
-	"errors"
 	"fmt"
-	"hash/crc32"
-	"net/http"
 	"slices"
 	"strings"
 
@@ -17,10 +13,6 @@ import (
 	"github.com/poolgate/poolgate/internal/strictyaml"
 )
 
-// idPrefix marks our overrides. Their ids are the same in every run, so that a
-// second run extends the first and --undo finds them.
-const idPrefix = "incident-"
-
 // walk is one run, with the snapshot that its plan rests on.
 type walk struct {
 	options
@@ -30,8 +22,9 @@ type walk struct {
 	memory  inspect.Memory
 	report  report
 
-	stop   *step
-	chosen map[*inspect.Backend]inspect.Signal
+	overrides []config.Override // each that is planned for any instance
+	stop      *step
+	chosen    map[*inspect.Backend]inspect.Signal
 }
 
 func (w *walk) add(title string) *step {
@@ -56,50 +49,13 @@ func (w *walk) plan() error {
 	if err := w.choose(); err != nil {
 		return err
 	}
+	if w.publish {
+		if err := w.planPublish(w.add("Publish the overrides")); err != nil {
+			return err
+		}
+	}
 	w.add("Verify").note("For up to %v: refusals, waiting, completions, the admin path, and memory and I/O.", w.verify)
 	return nil
-}
-
-// everywhere adds an action that calls the instances side by side.
-func (s *step) everywhere(what string, instances []*inspect.Instance, call func(*adminapi.Client, context.Context) (adminapi.Change, error)) {
-	clients := make([]*adminapi.Client, len(instances))
-	for i, instance := range instances {
-		clients[i] = instance.Client
-	}
-	s.Actions = append(s.Actions, &action{What: what, Result: planned, do: func(ctx context.Context) error {
-		var errs []error
-		for _, r := range adminapi.Each(ctx, clients, call) {
-			if r.Err != nil {
-				errs = append(errs, fmt.Errorf("%s: %w", r.Client.Name, r.Err))
-			}
-		}
-		return errors.Join(errs...)
-	}})
-}
-
-// override plans the overrides that each instance needs, alike ones together.
-func (w *walk) override(s *step, needs func(*inspect.Instance) []config.Override) {
-	var order []config.Override
-	where := map[config.Override][]*inspect.Instance{}
-	for _, i := range w.Instances {
-		for _, o := range needs(i) {
-			if where[o] = append(where[o], i); len(where[o]) == 1 {
-				order = append(order, o)
-			}
-		}
-	}
-	for _, o := range order {
-		// A class's name may hold what an id may not.
-		kind, _, _ := strings.Cut(string(o.Kind), "_")
-		request := adminapi.OverrideRequest{
-			ID: fmt.Sprintf("%s%s-%08x", idPrefix, kind, crc32.ChecksumIEEE([]byte(o.Target))), Kind: o.Kind, Target: o.Target, Conns: o.Conns,
-			For: adminapi.SecondsOf(w.lasts), Publish: w.publish, Author: w.by,
-		}
-		what := fmt.Sprintf("%v on %s, for %v, owned by %s", o, inspect.Count(len(where[o]), "instance"), w.lasts, w.by.Owner)
-		s.everywhere(what, where[o], func(c *adminapi.Client, ctx context.Context) (adminapi.Change, error) {
-			return c.Override(ctx, request)
-		})
-	}
 }
 
 func (w *walk) freeze(s *step) {
@@ -200,35 +156,6 @@ func (w *walk) pauseClasses(s *step) error {
 	s.note("By hand: stop cron jobs, backfills and migration runners that do not use poolgate.")
 	for _, b := range w.migrations() {
 		s.note("A migration or maintenance (--cancel migrations): %v", b)
-	}
-	return nil
-}
-
-func (w *walk) planUndo(s *step) error {
-	if len(w.Instances) == 0 {
-		return errors.New("--undo needs an instance that answers; give --admin")
-	}
-	var order []config.Override
-	where := map[string][]*inspect.Instance{}
-	for _, i := range w.Instances {
-		for _, active := range i.Config.Overrides {
-			if o := active.Override; strings.HasPrefix(o.ID, idPrefix) {
-				if where[o.ID] = append(where[o.ID], i); len(where[o.ID]) == 1 {
-					order = append(order, o)
-				}
-			}
-		}
-	}
-	// The pauses end before the caps, and the freeze last.
-	for _, o := range slices.Backward(order) {
-		what := fmt.Sprintf("clear %q on %s, set by %s", o, inspect.Count(len(where[o.ID]), "instance"), o.Owner)
-		s.everywhere(what, where[o.ID], func(c *adminapi.Client, ctx context.Context) (adminapi.Change, error) {
-			change, err := c.Clear(ctx, adminapi.ClearRequest{ID: o.ID, Author: w.by})
-			if refusal, ok := errors.AsType[*adminapi.Error](err); ok && refusal.Status == http.StatusNotFound {
-				return change, nil // it expired, or the fleet withdrew it
-			}
-			return change, err
-		})
 	}
 	return nil
 }

@@ -50,7 +50,7 @@ func (w *walk) measure(window inspect.Window, memory inspect.Memory) figures {
 	f := figures{Snapshot: window.Last(), flow: window.Flow(w.unlimited), memory: memory}
 	rates, seconds := window.Rates()
 	f.rates, f.counted = rates, seconds > 0
-	f.waiting = float64(f.flow.Waiting) + window.Mean(func(s *inspect.Server) int { return s.Count(inspect.Locked) })
+	f.waiting = float64(f.flow.Waiting) + window.Mean((*inspect.Server).Waiting)
 	for _, s := range window {
 		for _, p := range s.Poolers {
 			for _, pool := range p.Pools {

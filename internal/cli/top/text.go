@@ -9,6 +9,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/poolgate/poolgate/internal/adminapi"
 	"github.com/poolgate/poolgate/internal/inspect"
 )
 
@@ -31,14 +32,14 @@ type line struct {
 
 // layout bounds the parts of a view that could push the rest off the screen.
 type layout struct {
-	instances, roots, waiters, ownerWidth int
-	idle                                  bool
+	instances, unseen, roots, waiters, ownerWidth int
+	idle                                          bool
 }
 
 func (v *view) print(w io.Writer, idle bool) error {
 	var text strings.Builder
 	fmt.Fprintln(&text, v.title())
-	for _, l := range v.lines(layout{math.MaxInt, math.MaxInt, 10, math.MaxInt, idle}) {
+	for _, l := range v.lines(layout{math.MaxInt, math.MaxInt, math.MaxInt, 10, math.MaxInt, idle}) {
 		fmt.Fprintln(&text, l.text)
 	}
 	_, err := io.WriteString(w, text.String())
@@ -51,8 +52,12 @@ func (v *view) title() string {
 
 func (v *view) lines(l layout) []line {
 	lines := v.layerLines(l)
-	for _, text := range inspect.Table(unseenRows(v.Unseen)) {
-		lines = append(lines, line{text, faint})
+	for i, text := range v.Unseen {
+		if i == l.unseen {
+			lines = append(lines, line{fmt.Sprintf("not seen: %d more, which --once lists", len(v.Unseen)-i), faint})
+			break
+		}
+		lines = append(lines, line{"not seen: " + adminapi.Printable(text), faint})
 	}
 	for _, section := range [][]line{v.lockLines(l), v.backendLines(l), v.holderLines()} {
 		if len(section) > 0 {
@@ -60,13 +65,6 @@ func (v *view) lines(l layout) []line {
 		}
 	}
 	return lines
-}
-
-func unseenRows(unseen []string) (rows [][]string) {
-	for _, text := range unseen {
-		rows = append(rows, []string{"not seen: " + text})
-	}
-	return rows
 }
 
 // table gathers rows with their styles beneath a heading.

@@ -4,7 +4,6 @@ package top
 
 import (
 	"context"
-	"encoding/json"
 	"fmt"
 	"io"
 	"os"
@@ -38,7 +37,7 @@ Any one source is enough. It changes nothing, and shows no value of any statemen
 Keys: q quits, space freezes the view, i shows idle backends, arrows scroll.`,
 		Example: `  poolgate top --dsn "$DATABASE_URL"
   poolgate top --dsn "$DATABASE_URL" --pgbouncer postgres://stats@pooler:6432 -a http://wallet:9090/poolgate --once`,
-		Args: cobra.NoArgs,
+		Args: inspect.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			return o.run(cmd.Context(), cmd.InOrStdin(), cmd.OutOrStdout())
 		},
@@ -74,7 +73,7 @@ func (o options) run(ctx context.Context, in io.Reader, out io.Writer) error {
 	// Rates need a second sample.
 	for v = f.next(ctx); v != nil; v = f.next(ctx) {
 		if o.json {
-			err = json.NewEncoder(out).Encode(v)
+			err = inspect.WriteJSON(out, v, "")
 		} else {
 			err = v.print(out, o.idle)
 		}

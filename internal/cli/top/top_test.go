@@ -76,6 +76,20 @@ func TestTheLockTreeLeadsToTheCallSite(t *testing.T) {
 				stage.Want(t, text, "blocks 1: ", "table metadata lock", "not seen: who holds a table")
 			}
 		})
+		t.Run("long queues", func(t *testing.T) {
+			s := site.New(t)
+			db := s.Pool(s.App)
+			for id, waiters := range map[int]int{1: 12, 2: 10} {
+				s.Begin(db, stage.Update(id))
+				for range waiters {
+					s.Start(db, stage.Update(id))
+				}
+			}
+			testdb.Eventually(t, "each queue behind its own root", func() bool {
+				v, _ := once(s)
+				return len(v.Locks) == 2 && v.Locks[0].Blocks == 12 && v.Locks[1].Blocks == 10 && queues(v) == "0/22 "
+			})
+		})
 		t.Run("no rights", func(t *testing.T) {
 			s := site.New(t)
 			s.Begin(s.Pool(s.App), "select 1")
@@ -101,7 +115,7 @@ func TestTheLockTreeLeadsToTheCallSite(t *testing.T) {
 		})
 		t.Run("hostile names", func(t *testing.T) {
 			s := site.New(t)
-			s.Begin(s.Pool(s.App), "select 1 as \"\x1b[2J\t\"")
+			s.Begin(s.Pool(s.App), "select 1 as \"\x1b[2J\t\u009b\"")
 			_, text := once(s)
 			stage.Want(t, text, `\x1b[2J`)
 		})
@@ -146,6 +160,7 @@ func TestAFrameFitsAnyTerminal(t *testing.T) {
 	v := &view{}
 	for i := range 100 {
 		v.Layers = append(v.Layers, layer{Kind: instanceKind, Admitted: new(1.0), Refused: new(0.0), Waiting: 1})
+		v.Unseen = append(v.Unseen, "an instance")
 		v.Backends = append(v.Backends, &inspect.Backend{ID: uint64(1000 + i), State: inspect.Running, Query: strings.Repeat("é", 300)})
 	}
 	rowStart, sequence := regexp.MustCompile(`\x1b\[\d+;1H`), regexp.MustCompile(`\x1b\[\w*?[Km]`)
@@ -162,7 +177,7 @@ func TestAFrameFitsAnyTerminal(t *testing.T) {
 		}
 	}
 	s := &screen{view: v, width: 80, height: 24}
-	stage.Want(t, s.frame(), "96 others", "1000")
+	stage.Want(t, s.frame(), "96 others", "97 more", "1000")
 	s.down = 1000
 	stage.Want(t, s.frame(), "1099")
 }

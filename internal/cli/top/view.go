@@ -135,7 +135,7 @@ func poolerLayers(w inspect.Window, p *inspect.Pooler) (layers []layer) {
 
 func serverLayer(w inspect.Window, s *inspect.Server) layer {
 	l := layer{
-		Kind: s.Product, Name: s.Addr, Running: s.Count(inspect.Running), Waiting: s.Count(inspect.Locked),
+		Kind: s.Product, Name: s.Addr, Running: s.Count(inspect.Running) - s.UnreadWaits, Waiting: s.Waiting(),
 		Connections: s.Connections, Limit: s.Slots(), Note: fmt.Sprint(s.Count(inspect.IdleInTx, inspect.Aborted), " idle in tx"),
 	}
 	if rates, seconds := w.Rates(); seconds > 0 {

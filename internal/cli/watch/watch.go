@@ -3,7 +3,6 @@ package watch
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
@@ -13,6 +12,7 @@ import (
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
+	"github.com/poolgate/poolgate/internal/inspect"
 	"github.com/poolgate/poolgate/internal/watch"
 )
 
@@ -48,7 +48,12 @@ connections alone, and is gone when the command ends or dies.`,
 		Example: `  sudo poolgate watch --to 5432
   sudo poolgate watch --dsn "$DATABASE_URL" --for 1m --json
   sudo poolgate watch --cgroup system.slice/api.service --to db:5432 --max-open 50 --for 10m`,
-		Args: cobra.NoArgs,
+		Args: func(_ *cobra.Command, args []string) error {
+			if len(args) > 0 {
+				return errors.New("it takes only flags; give a destination with --to or --dsn")
+			}
+			return nil
+		},
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			config, err := o.config(cmd.Context(), cmd.Flags())
 			if err != nil {
@@ -148,7 +153,7 @@ func (o options) run(ctx context.Context, w *watch.Watcher, out io.Writer) error
 			return err
 		}
 		if o.json {
-			err = json.NewEncoder(out).Encode(report)
+			err = inspect.WriteJSON(out, report, "")
 		} else {
 			_, err = io.WriteString(out, render(report))
 		}

@@ -160,13 +160,21 @@ func (s *Stage) Instance(e server.Endpoint, cfg poolgate.Config) (*sqlgate.Pool,
 }
 
 // Admin serves a gate's admin handler, and returns the flags that lead to it.
-func Admin(t testing.TB, gate *poolgate.Gate) []string {
-	const token = "0123456789abcdef"
+func Admin(t testing.TB, gate *poolgate.Gate) []string { return Serve(t, Manage(t, gate)) }
+
+// Manage returns a manager of the gate.
+func Manage(t testing.TB, gate *poolgate.Gate) *config.Manager {
 	manager, err := config.Manage(gate, config.Options{})
 	if err != nil {
 		t.Fatal(err)
 	}
 	t.Cleanup(manager.Close)
+	return manager
+}
+
+// Serve is Admin for a gate that has a manager.
+func Serve(t testing.TB, manager *config.Manager) []string {
+	const token = "0123456789abcdef"
 	handler, err := admin.New(manager, admin.Config{Token: token, Instance: "shop"})
 	if err != nil {
 		t.Fatal(err)
@@ -193,9 +201,9 @@ func Run(t testing.TB, cmd *cobra.Command, args ...string) (string, error) {
 	cmd.SilenceErrors, cmd.SilenceUsage = true, true
 	cmd.SetIn(strings.NewReader(""))
 	cmd.SetOut(&out)
-	cmd.SetArgs(append([]string{"--timeout=30s"}, args...))
+	cmd.SetArgs(append([]string{"--timeout=30s", "--dsn="}, args...))
 	err := cmd.ExecuteContext(t.Context())
-	if all := fmt.Sprint(out.String(), err); strings.Contains(all, Secret) || strings.Contains(all, "\x1b") {
+	if all := fmt.Sprint(out.String(), err); strings.Contains(all, Secret) || strings.ContainsAny(all, "\x1b\u009b") {
 		t.Errorf("the output has a value or an escape:\n%q", all)
 	}
 	return out.String(), err
