@@ -20,6 +20,7 @@ import (
 	"github.com/poolgate/poolgate"
 	"github.com/poolgate/poolgate/config"
 	promgate "github.com/poolgate/poolgate/contrib/prometheus"
+	"github.com/poolgate/poolgate/internal/tags"
 )
 
 func newGate(t *testing.T, cfg poolgate.Config) *poolgate.Gate {
@@ -71,7 +72,8 @@ func eventful(t *testing.T) *promgate.Collector {
 	ctx := poolgate.WithOperation(t.Context(), "x"+strings.Repeat("é", 200))
 	go hold(ctx, gate, 2*time.Second)
 	synctest.Wait()
-	hold(poolgate.WithOperation(t.Context(), "read"), gate, 20*time.Millisecond)
+	repeat := tags.With(t.Context(), func(t *tags.Tags) { t.Request = &tags.Request{Repeat: true} })
+	hold(poolgate.WithOperation(repeat, "read"), gate, 20*time.Millisecond)
 	if _, err := manager.Override(config.Override{Kind: config.Resize, Conns: 3, Author: config.Author{Owner: "o", Reason: "r"}, Expires: time.Now().Add(time.Hour)}); err != nil {
 		t.Fatal(err)
 	}
@@ -87,6 +89,7 @@ func TestMetricsSayWhatHappened(t *testing.T) {
 			`poolgate_max_conns{pool="main"} 3`,
 			`poolgate_admitted_total{class="default",pool="main"} 2`,
 			`poolgate_admitted_total{class="default",pool="default"} 0`,
+			`poolgate_repeats_total{class="default",pool="main"} 1`,
 			`poolgate_refused_total{class="default",pool="main",reason="shedding"} 0`,
 			`poolgate_wait_seconds_bucket{class="default",pool="main",le="1"} 1`,
 			`poolgate_wait_seconds_sum{class="default",pool="main"} 2`,
