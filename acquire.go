@@ -230,7 +230,6 @@ func (l *lease) Decided(t *sched.Ticket) {
 		return
 	}
 	l.op.running++
-	l.mark.Store(int64(t.Granted) << stateBits)
 	g.holders.add(l)
 	if l.policy.breaks {
 		g.watch.breaker.granted(l)

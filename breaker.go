@@ -32,7 +32,7 @@ type BreakerConfig struct {
 func (c BreakerConfig) validate() error {
 	errs := []error{checkDuration("Config.Breaker.Wait", c.Wait), checkDuration("Config.Breaker.For", c.For)}
 	if c.Force != "" && c.Force != BreakerOpen && c.Force != BreakerClosed {
-		errs = append(errs, fmt.Errorf("poolgate: Config.Breaker.Force is %q; want open, closed or none", c.Force))
+		errs = append(errs, fmt.Errorf("poolgate: Config.Breaker.Force is %q; want open, closed or empty", c.Force))
 	}
 	if c.For > 0 && c.Wait == 0 {
 		errs = append(errs, errors.New("poolgate: Config.Breaker.For is set without Config.Breaker.Wait; want the wait that opens the breaker"))

@@ -166,3 +166,16 @@ func TestABudgetHoldsInEveryMode(t *testing.T) {
 		})
 	}
 }
+
+func TestACallerWhoseContextEndsInAPausedClassIsToldOfThePause(t *testing.T) {
+	withGate(t, poolgate.Config{Classes: classes{poolgate.Batch: {Paused: true}}}, func(t *testing.T, r *rig) {
+		leaves, cancel := context.WithCancel(as(poolgate.Batch))
+		time.AfterFunc(time.Second, cancel)
+		if err := r.refused(r.start(leaves), poolgate.ReasonPaused, time.Second); !errors.Is(&err, context.Canceled) {
+			t.Errorf("%v does not match the context's error", &err)
+		}
+		if err := r.refused(r.start(r.within(as(poolgate.Batch), time.Second)), poolgate.ReasonPaused, time.Second); !errors.Is(&err, context.DeadlineExceeded) {
+			t.Errorf("%v does not match the context's error", &err)
+		}
+	})
+}

@@ -36,14 +36,15 @@ type Gate struct {
 	base     Config        // guarded by updating; the policy beneath the overlay
 	overlay  func(*Config) // guarded by updating; a config manager's phase and overrides
 
+	// What every call writes lies next to the lock, in few cache lines.
 	mu          sync.Mutex
+	waiters     leaseList
+	wake        []*lease // decided, and to be told once mu is released
+	holders     holders
 	sched       sched.Scheduler
 	operations  operations
 	requests    requests
-	holders     holders
 	watch       watch
-	waiters     leaseList
-	wake        []*lease // decided, and to be told once mu is released
 	pools       []hook.Pool
 	closedPools ConnStats // their totals, so that the gate's never fall
 	life        life

@@ -24,15 +24,16 @@ var leaseStates = [...]LeaseState{
 type holders struct {
 	leaseList
 	count int
-	// byGoroutine counts leases by their goroutine's id, modulo its length,
-	// which spares nearly every call a search.
-	byGoroutine [2048]int32
+
+	peak, lastPeak int
+	peakSince      sched.Time
 
 	named   []Holder
 	namedAt sched.Time
 
-	peak, lastPeak int
-	peakSince      sched.Time
+	// byGoroutine counts leases by their goroutine's id, modulo its length,
+	// which spares nearly every call a search.
+	byGoroutine [2048]int32
 }
 
 func (h *holders) counter(goroutine uint64) *int32 {

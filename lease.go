@@ -29,6 +29,7 @@ type lease struct {
 	op        *operation
 	ready     chan struct{} // set if it had to wait
 	refusal   *Refusal
+	inherited *hook.Backend
 
 	// The holder writes these without the gate's lock.
 	mark       atomic.Int64 // the state, and above it the time since which it has held
@@ -50,9 +51,10 @@ type lease struct {
 
 const stateBits = 3
 
+// state returns what the holder is doing, and since when. It needs mu.
 func (l *lease) state() (hook.State, sched.Time) {
 	mark := l.mark.Load()
-	return hook.State(mark & (1<<stateBits - 1)), sched.Time(mark >> stateBits)
+	return hook.State(mark & (1<<stateBits - 1)), max(sched.Time(mark>>stateBits), l.ticket.Granted)
 }
 
 func (l *lease) SetState(s hook.State) { l.setState(l.gate.now(), s) }
@@ -68,6 +70,7 @@ func (l *lease) setState(now sched.Time, s hook.State) {
 }
 
 func (l *lease) SetBackend(b *hook.Backend) { l.backend.Store(b) }
+func (l *lease) Inherited() *hook.Backend   { return l.inherited }
 
 func (l *lease) Abandon()     { l.abandoned.Store(true) }
 func (l *lease) RolledBack()  { l.rolledBack.Store(true) }
@@ -178,10 +181,7 @@ func (l *lease) Release() {
 	if state, since := l.state(); state == hook.InSQL {
 		inSQL += now - since
 	}
-	op.admitted++
-	op.times.wait.record(t.Granted - t.Arrived)
-	op.times.hold.record(now - t.Granted)
-	op.times.sql.record(inSQL)
+	g.operations.record(finished{op, t.Granted - t.Arrived, now - t.Granted, inSQL})
 	if l.rolledBack.Load() {
 		op.rolledBack++
 	}
@@ -209,6 +209,9 @@ func (l *lease) endLocked(now sched.Time, outcome sched.Outcome) {
 	l.op.running--
 	l.gate.holders.remove(l)
 	l.gate.sched.Release(now, &l.ticket, outcome)
+	for _, next := range l.gate.wake {
+		next.inherited = l.backend.Load()
+	}
 }
 
 // takeBack turns a grant on which nothing was sent into a refusal.

@@ -68,6 +68,34 @@ type operations struct {
 	sites     map[uint64]*site
 	byKey     map[operationKey]*operation
 	nextPurge sched.Time
+
+	// Leases are added to the totals in batches. One at a time, each would pull
+	// seven cache lines over from the core that ended the last.
+	batched int
+	batch   [64]finished
+}
+
+type finished struct {
+	op              *operation
+	wait, hold, sql time.Duration
+}
+
+func (o *operations) record(f finished) {
+	o.batch[o.batched] = f
+	if o.batched++; o.batched == len(o.batch) {
+		o.flush()
+	}
+}
+
+// flush must come before any reading of the totals.
+func (o *operations) flush() {
+	for _, f := range o.batch[:o.batched] {
+		f.op.admitted++
+		f.op.times.wait.record(f.wait)
+		f.op.times.hold.record(f.hold)
+		f.op.times.sql.record(f.sql)
+	}
+	o.batched = 0
 }
 
 func (o *operations) addSite(fingerprint uint64, resolved stack.Site) *site {
@@ -129,6 +157,7 @@ func (o *operations) get(key operationKey, site string) *operation {
 func (o *operations) full(now sched.Time) bool {
 	if len(o.byKey) >= maxOperations && now >= o.nextPurge {
 		o.nextPurge = now + operationIdle/5
+		o.flush()
 		for key, op := range o.byKey {
 			if key.name != otherOperations && op.running+op.waiting == 0 && now-op.used > operationIdle {
 				other := o.get(operationKey{otherOperations, key.class}, "")

@@ -74,7 +74,7 @@ func (l *lease) refused(ctx context.Context) error {
 	r := l.refusal
 	switch {
 	case r.Cause != nil:
-	case r.Reason == ReasonExpired:
+	case r.Reason == ReasonExpired, r.Reason == ReasonPaused && ctx.Err() != nil:
 		r.Cause = cmp.Or(ctx.Err(), context.DeadlineExceeded) // a budget does not end its context
 	case r.Reason == ReasonDeadline, r.Reason == ReasonPaused && r.Waited < max(sched.StallLimit, l.class.MaxWait) && l.deadlineBinds():
 		r.Cause = context.DeadlineExceeded

@@ -67,6 +67,7 @@ func (g *Gate) snapshot() (Stats, []operationTotals, []hook.Pool) {
 	g.mu.Lock()
 	defer g.unlock()
 	g.sched.Tick(g.now())
+	g.operations.flush()
 	p := g.policy.Load()
 	stats := Stats{
 		Mode: p.Mode, MaxConns: p.maxConns, Limit: g.sched.Limit(), Draining: p.Draining || g.life != open,
@@ -86,8 +87,11 @@ func (g *Gate) snapshot() (Stats, []operationTotals, []hook.Pool) {
 	}
 	ops := make([]operationTotals, 0, len(g.operations.byKey))
 	for _, op := range g.operations.byKey {
-		ops = append(ops, operationTotals{op.operationKey, op.site, op.totals})
-		ops[len(ops)-1].admitted += inUse[op]
+		// The middleware's question about a request makes an operation with no call.
+		if op.totals != (totals{times: op.times}) {
+			ops = append(ops, operationTotals{op.operationKey, op.site, op.totals})
+			ops[len(ops)-1].admitted += inUse[op]
+		}
 	}
 	return stats, ops, slices.Clone(g.pools)
 }

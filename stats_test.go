@@ -151,3 +151,12 @@ func TestAPrintedConfigHidesTheControlDSN(t *testing.T) {
 		t.Errorf("got %s", text)
 	}
 }
+
+func TestAskingAboutARequestListsNoOperation(t *testing.T) {
+	withGate(t, poolgate.Config{RetriesFrozen: true}, func(t *testing.T, r *rig) {
+		r.must(hook.Of(r.Gate).Shedding(named("GET /")))
+		if ops := r.Stats().Operations; len(ops) > 0 {
+			t.Errorf("got %d operations; want none", len(ops))
+		}
+	})
+}

@@ -10,7 +10,6 @@ import (
 
 	"github.com/poolgate/poolgate/internal/conns"
 	"github.com/poolgate/poolgate/internal/hook"
-	"github.com/poolgate/poolgate/internal/virtual"
 )
 
 // failed is a context that has ended with err. pgxpool returns its Err as it
@@ -55,7 +54,7 @@ func (a *acquisition) await() error {
 	e := a.engine
 	err := e.conns.Await(a.Context, &a.ticket, func() bool {
 		e.popMu.Lock()
-		if e.pool.Stat().IdleConns() == 0 {
+		if !e.hasIdle() && (!e.endPassing() || !e.hasIdle()) {
 			e.popMu.Unlock()
 			return false
 		}
@@ -66,14 +65,13 @@ func (a *acquisition) await() error {
 	return err
 }
 
+func (e *engine) hasIdle() bool { return e.pool.Stat().IdleConns() > 0 }
+
 func (a *acquisition) unlock() {
 	if a.locked.Swap(false) {
 		a.engine.popMu.Unlock()
 	}
 }
-
-// sqlCall is the context with which the *sql.DB enters Acquire, already admitted.
-type sqlCall struct{ acquisition }
 
 // TraceAcquireStart blocks until the caller is admitted and a connection is idle.
 func (e *engine) TraceAcquireStart(ctx context.Context, pool *pgxpool.Pool, data pgxpool.TraceAcquireStartData) context.Context {
@@ -197,40 +195,9 @@ func (a *acquisition) prepare(l *link) (bool, error) {
 	return true, nil
 }
 
-// Get implements virtual.Source.
-func (e *engine) Get(ctx context.Context, lease hook.Lease) (*virtual.Real, error) {
-	for {
-		held, err := e.pool.Acquire(&sqlCall{acquisition{Context: ctx, engine: e, ticket: conns.Ticket{Lease: lease}, forSQL: true}})
-		if err == nil {
-			l := linkOf(held.Conn().PgConn())
-			l.held = held
-			return &l.Real, nil
-		}
-		if !errors.Is(err, errStray) {
-			return nil, err
-		}
-	}
-}
-
-// Put implements virtual.Source.
-func (*engine) Put(r *virtual.Real) {
-	l, _ := r.Link().(*link)
-	held := l.held
-	l.held = nil
-	held.Release()
-}
-
-// Dispose implements virtual.Source.
-func (e *engine) Dispose(r *virtual.Real) {
-	l, _ := r.Link().(*link)
-	_ = l.conn.Close(context.Background()) // its socket is closed
-	e.Put(r)
-}
-
 // TraceRelease runs just before pgxpool stores or destroys the connection.
 func (e *engine) TraceRelease(pool *pgxpool.Pool, data pgxpool.TraceReleaseData) {
-	pg := data.Conn.PgConn()
-	l := linkOf(pg)
+	l := linkOf(data.Conn.PgConn())
 	if l != nil && l.storing {
 		l.storing, l.skipHook = false, true
 		return
@@ -242,7 +209,7 @@ func (e *engine) TraceRelease(pool *pgxpool.Pool, data pgxpool.TraceReleaseData)
 	l.endStatement()
 	l.lease, l.skipHook = nil, false
 	l.lent.Store(0)
-	if pg.IsClosed() || pg.IsBusy() || pg.TxStatus() != 'I' {
+	if !l.reusable() {
 		l.SetState(hook.Stopping) // BeforeClose is next
 		return
 	}

@@ -33,6 +33,9 @@ type engine struct {
 	// that release would dial one connection too many.
 	popMu sync.Mutex
 
+	// passing holds connections on their way from one caller of the *sql.DB to the next.
+	passing conns.Stack
+	mayPass bool // no hook would miss that
 	hijacks hijacks
 }
 
@@ -42,6 +45,7 @@ func newEngine(ctx context.Context, r recipe, gate *poolgate.Gate, ownGate bool,
 		return nil, fmt.Errorf("poolgate: Config.Conns.ControlDSN: %w", err)
 	}
 	e := &engine{user: r.user, tracers: tracersOf(r.user.ConnConfig.Tracer)}
+	e.mayPass = !e.watchesPool()
 	e.conns = conns.New(conns.Options{Gate: gate, OwnGate: ownGate, Source: e, Limits: r.limits(), Control: control})
 	if e.pool, err = r.build(ctx, e); err != nil {
 		e.conns.Abort()
@@ -107,12 +111,13 @@ func (e *engine) takeIdleLocked() []*link {
 
 func putBack(idle []*link) {
 	for _, l := range slices.Backward(idle) {
-		l.Store()
+		l.giveBack()
 	}
 }
 
 // Withdraw implements conns.Source.
 func (e *engine) Withdraw(pick func(*conns.Conn) bool) {
+	e.passing.Withdraw(pick)
 	e.popMu.Lock()
 	defer e.popMu.Unlock()
 	putBack(slices.DeleteFunc(e.takeIdleLocked(), func(l *link) bool { return pick(l.Conn) }))
@@ -162,8 +167,12 @@ var errFoundIdle = errors.New("poolgate: found an idle connection")
 // Tend implements conns.Source.
 func (e *engine) Tend() {
 	e.db.Tend()
+	e.endPassing()
 	e.hijacks.look(e.pool)
 }
 
 // Close implements conns.Source. pgxpool's Close waits for every holder.
-func (e *engine) Close() { go e.pool.Close() }
+func (e *engine) Close() {
+	giveBack(e.passing.Close())
+	go e.pool.Close()
+}

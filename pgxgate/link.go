@@ -44,6 +44,8 @@ type link struct {
 	storing   bool          // the engine is putting it back, which is no release
 	skipHook  bool
 	forSQL    bool
+	passes    bool       // it may go to the next caller directly,
+	passUntil time.Time  // until then
 	lease     hook.Lease // of a holder that came through Pgx()
 	statement statement
 	abandoned bool
@@ -68,13 +70,34 @@ func (l *link) ReadOnly(ctx context.Context) (bool, error) {
 
 // Store has nothing to do after a holder's release, which pgxpool completes itself.
 func (l *link) Store() {
+	if !l.passes || !l.engine.passing.Push(l.Conn) {
+		l.giveBack()
+	}
+}
+
+// giveBack returns the connection to the pgxpool, unseen by the user's hooks.
+func (l *link) giveBack() {
+	if l.held != nil || l.fresh {
+		l.storing = true
+		l.release()
+	}
+}
+
+// release returns the connection to the pgxpool as a holder does.
+func (l *link) release() {
 	if held := l.held; held != nil {
-		l.held, l.storing = nil, true
+		l.held, l.passes = nil, false
 		held.Release()
 	} else if l.fresh {
-		l.fresh, l.storing = false, true
+		l.fresh = false
 		_ = l.Driver.Close() // only releases, and only this once
 	}
+}
+
+// reusable is pgxpool's test of a connection that comes back.
+func (l *link) reusable() bool {
+	pg := l.conn.PgConn()
+	return !pg.IsClosed() && !pg.IsBusy() && pg.TxStatus() == 'I'
 }
 
 func (l *link) Close(ctx context.Context) {
@@ -99,7 +122,7 @@ func (l *link) Close(ctx context.Context) {
 	if l.held != nil && l.forSQL && l.Lease() != nil {
 		l.engine.tracers.TraceRelease(l.engine.pool, pgxpool.TraceReleaseData{Conn: l.conn})
 	}
-	l.Store() // pgxpool destroys it
+	l.giveBack() // pgxpool destroys it
 }
 
 // farewell runs the user's BeforeClose, once.

@@ -41,14 +41,7 @@ func parseConfig(text string) (*pgxpool.Config, error) {
 	if err != nil {
 		return nil, err
 	}
-	config, err := pgxpool.ParseConfig(parsed.Text())
-	if err != nil {
-		return nil, parsed.Explain(func(masked string) error {
-			_, err := pgxpool.ParseConfig(masked)
-			return err
-		})
-	}
-	return config, nil
+	return dsn.Parse(parsed, pgxpool.ParseConfig)
 }
 
 func fromConfig(config *pgxpool.Config) (recipe, error) {

@@ -59,14 +59,7 @@ func connectorOf(d driver.Driver, text string) (driver.Connector, error) {
 	if err != nil {
 		return nil, err
 	}
-	connector, err := open(d, parsed.Text())
-	if err != nil {
-		return nil, parsed.Explain(func(masked string) error {
-			_, err := open(d, masked)
-			return err
-		})
-	}
-	return connector, nil
+	return dsn.Parse(parsed, func(text string) (driver.Connector, error) { return open(d, text) })
 }
 
 func postgresDSN(known *dialect.Dialect, text string) (dsn.DSN, error) {

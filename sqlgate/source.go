@@ -6,9 +6,7 @@ import (
 	"errors"
 	"log/slog"
 	"reflect"
-	"slices"
 	"strconv"
-	"sync"
 	"time"
 
 	"github.com/poolgate/poolgate/internal/conns"
@@ -19,16 +17,12 @@ import (
 	"github.com/poolgate/poolgate/internal/virtual"
 )
 
-// source dials a driver's connections and keeps the idle ones on a stack, so
-// that those above the need stay unused.
+// source dials a driver's connections and keeps the idle ones.
 type source struct {
 	connector driver.Connector
 	pool      *conns.Pool
 	db        *virtual.DB
-
-	mu     sync.Mutex
-	idle   []*link
-	closed bool
+	idle      conns.Stack
 }
 
 // link is one real connection.
@@ -109,21 +103,12 @@ func liveness(c driver.Conn) func() bool {
 
 func (s *source) Get(ctx context.Context, lease hook.Lease) (*virtual.Real, error) {
 	ticket := conns.Ticket{Lease: lease}
-	var l *link
-	pop := func() bool {
-		s.mu.Lock()
-		defer s.mu.Unlock()
-		last := len(s.idle) - 1
-		if last >= 0 {
-			l, s.idle[last], s.idle = s.idle[last], nil, s.idle[:last]
-		}
-		return last >= 0
-	}
 	for {
-		if err := s.pool.Await(ctx, &ticket, pop); err != nil {
+		c, err := s.idle.Take(ctx, s.pool, &ticket)
+		if err != nil {
 			return nil, err
 		}
-		if l.Take(ctx, &ticket) && l.reset(ctx) {
+		if l, _ := c.Link().(*link); l.reset(ctx) {
 			l.Lend(&ticket, hook.InSQL)
 			return &l.Real, nil
 		}
@@ -155,33 +140,18 @@ func (s *source) Put(r *virtual.Real) {
 
 func (*source) Dispose(r *virtual.Real) { _ = r.Driver.Close() } // its socket is closed
 
-func (s *source) Withdraw(pick func(*conns.Conn) bool) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.idle = slices.DeleteFunc(s.idle, func(l *link) bool { return pick(l.Conn) })
-}
+func (s *source) Withdraw(pick func(*conns.Conn) bool) { s.idle.Withdraw(pick) }
 
 func (s *source) Tend() { s.db.Tend() }
 
 func (s *source) Close() {
-	s.mu.Lock()
-	idle := s.idle
-	s.idle, s.closed = nil, true
-	s.mu.Unlock()
-	for _, l := range idle {
-		l.Dismiss()
+	for _, c := range s.idle.Close() {
+		c.Dismiss()
 	}
 }
 
 func (l *link) Store() {
-	s := l.source
-	s.mu.Lock()
-	closed := s.closed
-	if !closed {
-		s.idle = append(s.idle, l)
-	}
-	s.mu.Unlock()
-	if closed {
+	if !l.source.idle.Push(l.Conn) {
 		l.Dismiss()
 	}
 }

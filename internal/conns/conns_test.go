@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"log/slog"
-	"slices"
 	"sync"
 	"testing"
 	"testing/synctest"
@@ -20,10 +19,9 @@ import (
 type fake struct {
 	*conns.Pool
 	dialect *dialect.Dialect
+	idle    conns.Stack
 
 	mu              sync.Mutex
-	idle            []*conns.Conn
-	closed          bool
 	down            error
 	handshake, exit time.Duration
 	dials, closes   []time.Time
@@ -74,19 +72,14 @@ func (f *fake) Dial(ctx context.Context, c *conns.Conn) (err error) {
 	return err
 }
 
-func (f *fake) Withdraw(pick func(*conns.Conn) bool) {
-	f.with(func() { f.idle = slices.DeleteFunc(f.idle, pick) })
-}
+func (f *fake) Withdraw(pick func(*conns.Conn) bool) { f.idle.Withdraw(pick) }
 
 func (*fake) Tend() {}
 
 func (f *fake) Close() {
-	f.with(func() {
-		for _, c := range f.idle {
-			c.Dismiss()
-		}
-		f.idle, f.closed = nil, true
-	})
+	for _, c := range f.idle.Close() {
+		c.Dismiss()
+	}
 }
 
 func (link) Stale(context.Context, time.Duration) bool { return false }
@@ -95,11 +88,9 @@ func (link) ReadOnly(context.Context) (bool, error)    { return false, nil }
 func (l link) Sever()                                  { l.conn.Retire() }
 
 func (l link) Store() {
-	l.with(func() {
-		if l.idle = append(l.idle, l.conn); l.closed {
-			l.conn.Dismiss()
-		}
-	})
+	if !l.idle.Push(l.conn) {
+		l.conn.Dismiss()
+	}
 }
 
 func (l link) Close(context.Context) {
@@ -108,26 +99,21 @@ func (l link) Close(context.Context) {
 	time.Sleep(exit)
 }
 
-func (f *fake) get(ctx context.Context) (c *conns.Conn, err error) {
-	ticket := &conns.Ticket{}
-	if ticket.Lease, err = f.Group().Acquire(ctx); err != nil {
+func (f *fake) get(ctx context.Context) (*conns.Conn, error) {
+	lease, err := f.Group().Acquire(ctx)
+	if err != nil {
 		return nil, err
 	}
-	for c == nil || !c.Take(ctx, ticket) {
-		err := f.Await(ctx, ticket, func() (found bool) {
-			f.with(func() {
-				if found = len(f.idle) > 0; found {
-					c, f.idle = f.idle[len(f.idle)-1], f.idle[:len(f.idle)-1]
-				}
-			})
-			return found
-		})
-		if err != nil {
-			return nil, err
-		}
+	return f.take(ctx, lease)
+}
+
+func (f *fake) take(ctx context.Context, lease hook.Lease) (*conns.Conn, error) {
+	ticket := &conns.Ticket{Lease: lease}
+	c, err := f.idle.Take(ctx, f.Pool, ticket)
+	if err == nil {
+		c.Lend(ticket, hook.InSQL)
 	}
-	c.Lend(ticket, hook.InSQL)
-	return c, nil
+	return c, err
 }
 
 // use has n callers hold a connection each, all at once.
@@ -293,4 +279,25 @@ func TestSlotCountsUntilTheBackendStopsOrIsWrittenOff(t *testing.T) {
 			}
 		})
 	}
+}
+
+func TestAWaiterGetsTheConnectionWhoseReleaseLetItIn(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		f := newFake(t, dialect.Pgx, poolgate.Config{MaxConns: 2})
+		first, _ := f.get(t.Context())
+		second, _ := f.get(t.Context())
+		admitted := make(chan hook.Lease)
+		go func() {
+			lease, _ := f.Group().Acquire(t.Context())
+			admitted <- lease
+		}()
+		synctest.Wait()
+		first.Put()
+		second.Put()
+		got, err := f.take(t.Context(), <-admitted)
+		if err != nil || got != first {
+			t.Fatalf("got %p, %v; want %p, not the newest, %p", got, err, first, second)
+		}
+		got.Put()
+	})
 }

@@ -41,7 +41,9 @@ func Setting(query string) string {
 
 // startsLikeSet spares ordinary statements the regular expression.
 func startsLikeSet(query string) bool {
-	query = strings.TrimLeft(query, " \t\r\n")
+	for query != "" && query[0] <= ' ' {
+		query = query[1:]
+	}
 	if len(query) < 4 {
 		return false
 	}

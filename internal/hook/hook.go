@@ -132,6 +132,8 @@ type Lease interface {
 	// WaitBy returns when the caller's wait for a real connection must end,
 	// whatever its context says.
 	WaitBy() time.Time
+	// Inherited returns the backend of the lease whose end let this one in, or nil.
+	Inherited() *Backend
 	// Connected ends a wait for a dial: the time so far counts as wait, not as
 	// hold. A lease that found an idle connection does not call it.
 	Connected()

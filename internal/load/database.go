@@ -35,6 +35,8 @@ const (
 	hashedItems = 10_000
 	// chore limits each statement of the set-up and the clean-up.
 	chore = 20 * time.Second
+	// Filling a table takes far longer on a small or busy server.
+	fillChore = 2 * time.Minute
 )
 
 // Database is a server and a scratch schema on it. Nothing outside that schema
@@ -118,7 +120,7 @@ func (db *Database) Prepare(ctx context.Context, s scenario.Scenario) error {
 		if db.seeded || (st.Work != scenario.CPU && st.Work != scenario.PointRead) {
 			continue
 		}
-		err := db.exec(ctx,
+		err := db.execWithin(ctx, fillChore,
 			"create table "+in+"digits (d integer)", "insert into "+in+"digits values (0), (1), (2), (3), (4), (5), (6), (7), (8), (9)",
 			"create table "+in+"items (id integer primary key, n integer, body varchar(100))",
 			fmt.Sprintf(`insert into %[1]sitems select id, id, concat('item ', id) from (
@@ -138,7 +140,11 @@ func (db *Database) Prepare(ctx context.Context, s scenario.Scenario) error {
 // exec runs statements to their end even if ctx is cancelled, so that the drop
 // in Close cannot overtake a create.
 func (db *Database) exec(ctx context.Context, statements ...string) error {
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), chore)
+	return db.execWithin(ctx, chore, statements...)
+}
+
+func (db *Database) execWithin(ctx context.Context, limit time.Duration, statements ...string) error {
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), limit)
 	defer cancel()
 	for _, statement := range statements {
 		if statement == "" {

@@ -341,7 +341,7 @@ func (s *Scheduler) grant(now Time, t *Ticket, l *lane) {
 
 func (s *Scheduler) refuse(now Time, t *Ticket, reason Reason) {
 	s.stopWaiting(t)
-	if t.Class.Paused && !s.passive && (reason == Doomed || reason == Stalled || reason == MaxWait) {
+	if t.Class.Paused && !s.passive && (reason == Doomed || reason == Stalled || reason == MaxWait || reason == Expired) {
 		reason = Paused
 	}
 	t.State, t.Reason, t.lane, t.tenant = Refused, reason, nil, nil

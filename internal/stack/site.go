@@ -23,6 +23,11 @@ var mainModule = func() string {
 	return ""
 }()
 
+var sourceRoot = func() string {
+	_, file, _, _ := runtime.Caller(0)
+	return path.Join(file, "../../..") + "/"
+}()
+
 // plumbing lists the packages that carry a call to the gate and never start one.
 var plumbing = []string{
 	"context", "database/sql", "iter", "maps", "reflect", "runtime", "slices", "sync", "testing",
@@ -87,12 +92,21 @@ func packageOf(f runtime.Frame) string {
 	name, _, _ := strings.Cut(f.Function, "[") // type arguments can hold slashes
 	dir, last := path.Split(name)
 	pkg, _, _ := strings.Cut(last, ".")
-	return dir + strings.ReplaceAll(pkg, "%2e", ".")
+	return dir + pkg
 }
 
+// isPlumbing goes by the file too: a closure in a function that was inlined
+// bears the name of the caller's package.
 func isPlumbing(f runtime.Frame) bool {
-	return slices.Contains(plumbing, packageOf(f)) && !strings.HasSuffix(f.File, "_test.go")
+	pkg := packageOf(f)
+	if file, ours := strings.CutPrefix(f.File, sourceRoot); ours {
+		pkg = path.Join(module, path.Dir(file))
+	}
+	return slices.Contains(plumbing, pkg) && !strings.HasSuffix(f.File, "_test.go")
 }
+
+// folded hides the module cache's way of writing capitals.
+func folded(name string) string { return strings.ToLower(strings.ReplaceAll(name, "!", "")) }
 
 // isLibrary knows a dependency by its version in the module cache's paths.
 func isLibrary(f runtime.Frame) bool {
@@ -100,7 +114,7 @@ func isLibrary(f runtime.Frame) bool {
 		return !strings.HasSuffix(f.File, "_test.go") &&
 			!slices.ContainsFunc(ownPrograms, func(p string) bool { return strings.HasPrefix("/"+own, p) })
 	}
-	if pkg := packageOf(f); pkg == "main" || strings.HasPrefix(pkg+"/", mainModule+"/") {
+	if mainModule != "" && strings.Contains(folded(f.File), folded(mainModule)+"@v") {
 		return false // `go install` builds the program itself in the module cache
 	}
 	return strings.Contains(f.File, "@v") || strings.Contains(f.File, "/vendor/") || packageOf(f) == "net/http"

@@ -57,15 +57,17 @@ func TestTheSiteIsTheUsersOwnCode(t *testing.T) {
 	below := []runtime.Frame{
 		frame(module+".(*Gate).acquire", "/src/poolgate/acquire.go"),
 		frame("database/sql.(*DB).retry", "/go/src/database/sql/sql.go"),
+		frame("main.run.Raw.func1", sourceRoot+"sqlgate/sqlgate.go"),
 		frame("gorm.io/gorm.(*DB).Find", "/mod/gorm.io/gorm@v1.31.2/finisher_api.go"),
+		frame("main.run.Transaction.func2", "/mod/gorm.io/gorm@v1.31.2/finisher_api.go"),
 		frame(module+"/retry.Do[...]", "/src/poolgate/retry/retry.go"),
 	}
 	defer func(was string) { mainModule = was }(mainModule)
-	mainModule = "example.com/shop.v2"
+	mainModule = "example.com/Shop"
 	for want, top := range map[string]runtime.Frame{
 		"orders.List (list.go:7)":             frame("shop/orders.List", "/home/shop/orders/list.go"),
-		"main.run (main.go:7)":                frame("main.run", "/mod/example.com/shop.v2@v2.0.1/main.go"),
-		"cart.Add (add.go:7)":                 frame("example.com/shop.v2/cart.Add", "/mod/example.com/shop.v2@v2.0.1/cart/add.go"),
+		"main.run (main.go:7)":                frame("main.run", "/mod/example.com/!shop@v1.0.1/main.go"),
+		"cart.Add (add.go:7)":                 frame("example.com/Shop/cart.Add", "example.com/Shop@v1.0.1/cart/add.go"),
 		"gorm.(*DB).Find (finisher_api.go:7)": frame("runtime.goexit", "/go/src/runtime/asm.s"),
 	} {
 		if got := describe(append(below[:len(below):len(below)], top)).Short; got != want {
