@@ -4,7 +4,6 @@ package anydb
 
 import (
 	"database/sql"
-	"regexp"
 
 	"github.com/go-sql-driver/mysql"
 	"github.com/jackc/pgx/v5"
@@ -20,12 +19,9 @@ type Config struct {
 	MySQL    *mysql.Config
 }
 
-// mySQLForm matches a MySQL URL, and the driver's own user:password@tcp(host)/db.
-var mySQLForm = regexp.MustCompile(`(?i)^\W*((mysql|mariadb)://|[^=/]*@/)|(^|@)(tcp[46]?|unix)\(`)
-
 // Parse reads a connection string. Its error holds no password.
 func Parse(text string) (c Config, err error) {
-	if mySQLForm.MatchString(text) {
+	if dsn.IsMySQL(text) {
 		c.MySQL, err = parse(text, dsn.MySQL, mysql.ParseDSN)
 	} else {
 		c.Postgres, err = parse(text, dsn.Postgres, pgxpool.ParseConfig)
@@ -38,14 +34,7 @@ func parse[C mysql.Config | pgxpool.Config](text string, read func(string) (dsn.
 	if err != nil {
 		return nil, err
 	}
-	config, err := driver(d.Text())
-	if err != nil {
-		return nil, d.Explain(func(masked string) error {
-			_, err := driver(masked)
-			return err
-		})
-	}
-	return config, nil
+	return dsn.Parse(d, driver)
 }
 
 // Open returns a plain handle, which works through PgBouncer too. It connects

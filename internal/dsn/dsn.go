@@ -12,8 +12,8 @@ import (
 	"strings"
 )
 
-// MaxLength leaves room for inline certificates.
-const MaxLength = 64 << 10
+// maxLength leaves room for inline certificates.
+const maxLength = 64 << 10
 
 const mask = "xxxxx"
 
@@ -35,13 +35,17 @@ func (d DSN) Param(key string) (string, bool) {
 	return value, ok
 }
 
-// Explain returns an error that is safe to print for a string that parse, the
-// driver's parser, has rejected. It shows parse the masked string.
-func (d DSN) Explain(parse func(string) error) error {
-	if err := parse(d.redacted); err != nil {
-		return problem("%w", Unquote(err))
+// Parse hands d to parse, the driver's parser. Its error is safe to print: it is
+// what parse says of the masked string.
+func Parse[Config any](d DSN, parse func(string) (Config, error)) (Config, error) {
+	config, err := parse(d.text)
+	if err == nil {
+		return config, nil
 	}
-	return problem("password: the driver rejects it; check its quoting and %%-escapes, and sslpassword if there is one")
+	if _, err := parse(d.redacted); err != nil {
+		return config, problem("%w", Unquote(err))
+	}
+	return config, problem("password: the driver rejects it; check its quoting and %%-escapes, and sslpassword if there is one")
 }
 
 // Unquote drops the connection string from an error of pgx's parser, which
@@ -60,8 +64,8 @@ func problem(format string, args ...any) error {
 
 // tidy removes what a file or a shell leaves around a value.
 func tidy(s string) (string, error) {
-	if len(s) > MaxLength {
-		return "", problem("it is %d bytes long; want at most %d", len(s), MaxLength)
+	if len(s) > maxLength {
+		return "", problem("it is %d bytes long; want at most %d", len(s), maxLength)
 	}
 	if strings.ContainsRune(s, 0) {
 		return "", problem("it holds a NUL byte; save it as UTF-8")
@@ -77,18 +81,4 @@ func isSecret(key string) bool {
 	key = strings.ToLower(key)
 	return strings.Contains(key, "pass") && key != "passfile" && !strings.HasPrefix(key, "allow") ||
 		strings.Contains(key, "secret") || strings.Contains(key, "token") || key == "pwd"
-}
-
-// Redact returns any connection string in a form that is safe to print.
-func Redact(s string) string {
-	parse := Postgres
-	if strings.Contains(s, "@tcp(") || strings.Contains(s, "@unix(") || strings.Contains(s, "@/") && !strings.Contains(s, "://") ||
-		strings.HasPrefix(s, "mysql://") || strings.HasPrefix(s, "mariadb://") {
-		parse = MySQL
-	}
-	d, err := parse(s)
-	if err != nil {
-		return "(a DSN that cannot be shown safely)"
-	}
-	return d.String()
 }

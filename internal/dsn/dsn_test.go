@@ -2,6 +2,7 @@ package dsn
 
 import (
 	"fmt"
+	"net/url"
 	"strings"
 	"testing"
 
@@ -40,40 +41,47 @@ func TestValidStringsAreKeptAndMasked(t *testing.T) {
 		"": "",
 		"postgresql://u:pw@h1:1,[::1]:2/d?target_session_attrs=any": "postgresql://u:xxxxx@h1:1,[::1]:2/d?target_session_attrs=any",
 		"postgres://h:5/d?user=a@b&password=pw":                     "postgres://h:5/d?user=a@b&password=xxxxx",
+		"postgres://h/d?password=a+b%2Bc":                           "postgres://h/d?password=xxxxx",
+		"host=h password=a@tcp(b)/c":                                "host=h password=xxxxx",
 		"postgres:///d?host=/run/postgresql":                        "postgres:///d?host=/run/postgresql",
 		`host=h password = 'a \' b' options='-c a=b' passfile=/p`:   `host=h password=xxxxx options='-c a=b' passfile=/p`,
-		"host=h password=": "host=h password=xxxxx",
-		"u:p/w@x@tcp(h:1)/d?allowNativePasswords=true": "u:xxxxx@tcp(h:1)/d?allowNativePasswords=true",
-		"u:pw@unix(/run/my.sock)/":                     "u:xxxxx@unix(/run/my.sock)/",
-		"u:pw@/d":                                      "u:xxxxx@/d",
+		"host=h password=":                                          "host=h password=xxxxx",
+		"u:p/w@x@tcp(h:1)/d?allowNativePasswords=true":              "u:xxxxx@tcp(h:1)/d?allowNativePasswords=true",
+		"u:pw@unix(/run/my.sock)/":                                  "u:xxxxx@unix(/run/my.sock)/",
+		"u:pw@/d":                                                   "u:xxxxx@/d",
 	} {
-		if got := Redact(text); got != want {
-			t.Errorf("Redact(%q) = %q; want %q", text, got, want)
-		}
-		parse := Postgres
-		if strings.HasPrefix(text, "u:") {
-			parse = MySQL
-		}
-		if d, err := parse(text); err != nil || d.Text() != text {
-			t.Errorf("%q became %q, %v", text, d.Text(), err)
+		if d, err := reader(IsMySQL(text))(text); err != nil || d.Text() != text || d.String() != want {
+			t.Errorf("%q became %q, shown as %q, %v; want %q", text, d.Text(), d, err, want)
 		}
 	}
 }
 
-// outcome returns all that would be printed about a string.
-func outcome(isMySQL bool, text string) string {
-	parse, driver := Postgres, func(s string) error { _, err := pgconn.ParseConfig(s); return err }
+func reader(isMySQL bool) func(string) (DSN, error) {
 	if isMySQL {
-		parse, driver = MySQL, func(s string) error { _, err := mysql.ParseDSN(s); return err }
+		return MySQL
 	}
-	d, err := parse(text)
-	if err == nil && driver(d.Text()) != nil {
-		err = d.Explain(driver)
-	}
+	return Postgres
+}
+
+// outcome returns all that could be printed about a string, and the password
+// that its driver would send. Errors of a connection name its user and place.
+func outcome(isMySQL bool, text string) (printed, password string, err error) {
+	d, err := reader(isMySQL)(text)
 	if err != nil {
-		return err.Error()
+		return err.Error(), "", err
 	}
-	return d.String()
+	if isMySQL {
+		c, err := Parse(d, mysql.ParseDSN)
+		if err != nil {
+			return err.Error(), "", err
+		}
+		return fmt.Sprint(d, c.User, c.Net, c.Addr, c.DBName, c.Params), c.Passwd, nil
+	}
+	c, err := Parse(d, pgconn.ParseConfig)
+	if err != nil {
+		return err.Error(), "", err
+	}
+	return fmt.Sprint(d, c.User, c.Host, c.Database, c.RuntimeParams), c.Password, nil
 }
 
 func TestErrorsNameTheField(t *testing.T) {
@@ -97,7 +105,7 @@ func TestErrorsNameTheField(t *testing.T) {
 		{false, "host=h;password=SECRET", "spaces"},
 		{false, "password = 'SEC \\' RET' target_session_attrs=x", "target_session_attrs"},
 		{false, "h\x00o\x00", "UTF-8"},
-		{false, "password=SECRET" + strings.Repeat(" ", MaxLength), "at most"},
+		{false, "password=SECRET" + strings.Repeat(" ", maxLength), "at most"},
 		{true, "u:SECRET@localhost/d", "tcp(host:port)"},
 		{true, "u:SEC/RET@tcp(h)", "/database"},
 		{true, "u:SECRET/d", "tcp(host:port)"},
@@ -105,30 +113,40 @@ func TestErrorsNameTheField(t *testing.T) {
 		{true, "mysql://u:SECRET@h/d?ssl-mode=REQUIRED", "tls"},
 		{true, "postgres://u:SECRET@h/d", "pgxgate"},
 	} {
-		got := outcome(c.mysql, c.text)
+		got, _, _ := outcome(c.mysql, c.text)
 		if !strings.HasPrefix(got, "poolgate: DSN: ") || !strings.Contains(got, c.want) || strings.Contains(got, "SEC") || strings.Contains(got, "RET") {
 			t.Errorf("%.60q: %s; want an error with %q and no password", c.text, got, c.want)
 		}
 	}
 }
 
-// The password is whatever the fuzzer makes, between two markers.
-func FuzzNoPartOfAPasswordIsPrinted(f *testing.F) {
-	for _, seed := range []string{"", "@", "/", "?", "#", "%", "%zz", ":", "'", `\`, " ", "@h/", "@h:1/d?", "@tcp(x)/", "?user=", "@/?host=", "(/)", "@/?a="} {
+// The password is whatever the fuzzer makes, between two markers. The driver gets
+// all of it or the string is refused, and neither end is ever printed.
+func FuzzAPasswordArrivesWholeAndIsNeverPrinted(f *testing.F) {
+	for _, seed := range []string{"", "@", "/", "?", "#", "%", "%zz", "%41", ":", "'", `\`, " ", "@h/", "@h:1/d?", "@tcp(x)/", "?user=", "@/?host=", "(/)", "@/?a=", "@h/d?user=", "@tcp(", "\xff"} {
 		f.Add(seed)
 	}
 	f.Fuzz(func(t *testing.T, middle string) {
-		password := "Qzx" + middle + "Jvk"
-		quoted := strings.NewReplacer(`\`, `\\`, `'`, `\'`).Replace(password)
-		for text, isMySQL := range map[string]bool{
-			"postgres://u:" + password + "@h/d":                      false,
-			"postgres://u:" + password + "@h:5/d?connect_timeout=no": false,
-			"host=h password='" + quoted + "' connect_timeout=no":    false,
-			"mysql://u:" + password + "@h/d?timeout=no":              true,
-			"u:" + password + "@tcp(h)/d?timeout=no":                 true,
+		typed := "Qzx" + middle + "Jvk"
+		quoted := strings.NewReplacer(`\`, `\\`, `'`, `\'`).Replace(typed)
+		for _, c := range []struct {
+			text, bad, want string
+			unambiguous     bool
+		}{
+			{"postgres://u:" + typed + "@h/d", "?connect_timeout=no", unescape(typed), !strings.ContainsAny(typed, "/?")},
+			{"postgres://u:" + url.PathEscape(typed) + "@h:5/d", "?connect_timeout=no", typed, true},
+			{"host=h password='" + quoted + "'", " connect_timeout=no", typed, true},
+			{"mysql://u:" + typed + "@h/d", "?timeout=no", unescape(typed), !strings.ContainsAny(typed, "/?(")},
+			{"u:" + typed + "@tcp(h)/d", "?timeout=no", typed, !strings.Contains(typed, "//")},
 		} {
-			if got := outcome(isMySQL, text); strings.Contains(got, "Qzx") || strings.Contains(got, "Jvk") {
-				t.Errorf("%q: %s", text, got)
+			printed, password, err := outcome(IsMySQL(c.text), c.text)
+			refusal, _, _ := outcome(IsMySQL(c.text+c.bad), c.text+c.bad)
+			if all := printed + refusal; strings.Contains(all, "Qzx") || strings.Contains(all, "Jvk") {
+				t.Errorf("%q: printed %s", c.text, all)
+			}
+			mustWork := c.unambiguous && !strings.Contains(c.want, "\x00") && len(c.text) <= maxLength
+			if err == nil && password != c.want || err != nil && mustWork {
+				t.Errorf("%q: the driver got %q, %v", c.text, password, err)
 			}
 		}
 	})

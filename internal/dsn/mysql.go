@@ -8,6 +8,18 @@ import (
 // The part of go-sql-driver/mysql's form that follows the credentials.
 var mysqlPlace = regexp.MustCompile(`^(?:[\w-]+\(.*\)|tcp[46]?|unix|)/[^/@?]*(?:\?[^/]*)?$`)
 
+var (
+	mysqlForm = regexp.MustCompile(`(?i)^\W*((mysql|mariadb)://|[^=/]*@/)|(^|@)(tcp[46]?|unix)\(`)
+	// A password may hold anything, so how a string begins counts first.
+	postgresForm = regexp.MustCompile(`(?i)^\W*(postgres(ql)?://|\w+\s*=)`)
+)
+
+// IsMySQL tells MySQL's strings from PostgreSQL's.
+func IsMySQL(s string) bool {
+	s, _ = tidy(s) // either reader reports what is wrong
+	return !postgresForm.MatchString(s) && mysqlForm.MatchString(s)
+}
+
 // MySQL reads the driver's own form, user:password@tcp(host:port)/database, or
 // a mysql:// URL, which it turns into that.
 func MySQL(s string) (DSN, error) {

@@ -56,8 +56,15 @@ func postgresURL(scheme, rest string) (DSN, error) {
 	for _, pair := range loc.query {
 		key, value, _ := strings.Cut(pair, "=")
 		if isSecret(unescape(key)) {
-			// '+' is left alone: the drivers differ on it.
-			d.addSecret(separator+key+"=", strings.ReplaceAll(escape(unescape(value)), "%2B", plusAsTyped(value)))
+			// '+' is left as typed: the drivers differ on it.
+			parts, escaped := strings.Split(value, "+"), unescape(value) != value
+			for i, part := range parts {
+				if escaped {
+					part = unescape(part)
+				}
+				parts[i] = escape(part)
+			}
+			d.addSecret(separator+key+"=", strings.Join(parts, "+"))
 		} else {
 			d.add(separator + pair)
 			d.params[unescape(key)] = unescape(value)
@@ -65,13 +72,6 @@ func postgresURL(scheme, rest string) (DSN, error) {
 		separator = "&"
 	}
 	return d, nil
-}
-
-func plusAsTyped(value string) string {
-	if strings.Contains(value, "+") {
-		return "+"
-	}
-	return "%2B"
 }
 
 func (d *DSN) add(s string) {
@@ -97,7 +97,7 @@ func postgresPairs(s string) (DSN, error) {
 		case afterSecret || strings.HasPrefix(rest, "password"):
 			return DSN{}, problem(`password: cannot tell where it ends; put it in single quotes, with \ before each ' and \`)
 		default:
-			return DSN{}, problem("item %d is not key=value; want such pairs, with quotes around a value that has spaces, or a postgres:// URL", len(redacted)+1)
+			return DSN{}, problem("item %d is not key=value; want a URL such as postgres://user@host:5432/database, or such pairs, with quotes around a value that has spaces", len(redacted)+1)
 		}
 		key, value := m[1], m[2]
 		// An empty value swallows the next pair, as in "user= password=...".
