@@ -263,3 +263,29 @@ func TestAWaiterDecidedWhileARequestAsksIsToldAtOnce(t *testing.T) {
 		r.refused(waiter, poolgate.ReasonDeadline, 53*ms)
 	})
 }
+
+func TestBriefWorkUsesTheRoomOfQuickerWorkThatIsAway(t *testing.T) {
+	withGate(t, poolgate.Config{MaxConns: 4}, func(t *testing.T, r *rig) {
+		burst := func(name string, calls int, hold time.Duration) time.Duration {
+			began := time.Now()
+			var callers sync.WaitGroup
+			for range calls {
+				callers.Go(func() {
+					if err := r.use(named(name), hold); err != nil {
+						t.Error(err)
+					}
+				})
+			}
+			callers.Wait()
+			return time.Since(began)
+		}
+		var took time.Duration
+		for range 10 {
+			burst("read", 400, ms/5)
+			took = burst("write", 100, ms)
+		}
+		if took > 30*ms {
+			t.Errorf("the writes took %v; a plain pool takes 25ms", took)
+		}
+	})
+}

@@ -189,10 +189,12 @@ func (s *Scheduler) split(now Time, c *Class, above []*Class, usable int) {
 	}
 	important := quick.load
 	for _, f := range c.flows {
-		if f.setQuick(f.staysQuick(now, isQuick(f))); f.quick {
-			quick.add(f)
-		} else {
+		switch f.setQuick(f.staysQuick(now, isQuick(f))); {
+		case !f.quick:
 			slow.add(f)
+		// Room that is lent to brief work is back soon enough.
+		case filling > tolerableWait || !f.away(now):
+			quick.add(f)
 		}
 	}
 	c.room, c.quickBelow = 0, scale(filling, 1/quickRatio)
@@ -221,6 +223,12 @@ func (f *flow) staysQuick(now Time, looksQuick bool) bool {
 		f.lookedQuick = now
 	}
 	return looksQuick || f.quick && f.hold() < hiccup && now-f.lookedQuick < 3*hiccup
+}
+
+// away reports whether f comes in bursts and is between two: it has been silent
+// for too long for that to be chance.
+func (f *flow) away(now Time) bool {
+	return f.running.len+f.waiting == 0 && f.rate*(now-f.lastSeen).Seconds() > 10
 }
 
 func withMargin(load float64) float64 { return load + marginRoots*math.Sqrt(load) }
