@@ -33,6 +33,7 @@ type ConnConfig struct {
 	Grace time.Duration
 	// StopTimeout is how long a closed connection counts against MaxConns
 	// while its backend has not been seen to stop. Zero means 2 seconds.
+	// Behind a pooler it may count for longer.
 	StopTimeout time.Duration
 	// DiscardChanged closes a connection whose holder changed a session
 	// setting, so that the next holder does not inherit it. Without it the

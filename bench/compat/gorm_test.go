@@ -5,7 +5,7 @@ import (
 	"database/sql"
 	"errors"
 	"fmt"
-	"sync/atomic"
+	"math/rand/v2"
 	"testing"
 	"time"
 
@@ -127,37 +127,27 @@ func TestRefusalReachesTheCallerOfGORM(t *testing.T) {
 	})
 }
 
-// BenchmarkGORMPointRead reads one of 100,000 rows by its key, with 64 callers
-// on two cores and a pool of 8.
-func BenchmarkGORMPointRead(b *testing.B) {
+// BenchmarkGORMCost compares GORM on a gated and on a plain pool. Run it with
+// -benchtime 21x.
+func BenchmarkGORMCost(b *testing.B) {
 	const size, rows = 8, 100_000
 	k := handletest.PgxDB
 	db, dsn := k.NewDB(b)
 	db.Exec(b, "create table customers (id bigint primary key, name text, balance bigint)")
 	db.Exec(b, "insert into customers select n, 'customer ' || n, n from generate_series(1, $1::int) n", rows)
 	db.Exec(b, "vacuum analyze customers")
-	pools := []struct {
-		name string
-		*handletest.Handle
-	}{{"plain", k.Plain(b, dsn, size)}, {"gated", k.Open(b, dsn, poolgate.Config{MaxConns: size})}}
+	plain, gated := k.Plain(b, dsn, size), k.Open(b, dsn, poolgate.Config{MaxConns: size})
 	for _, prepare := range []bool{false, true} {
-		for _, pool := range pools {
-			orm := openGORM(b, k, pool.DB, prepare)
-			pool.Warm(b, size)
-			b.Run(fmt.Sprintf("PrepareStmt=%v/%s", prepare, pool.name), func(b *testing.B) {
-				var next atomic.Uint64
-				b.ReportAllocs()
-				b.SetParallelism(32)
-				b.RunParallel(func(pb *testing.PB) {
-					for pb.Next() {
-						var c Customer
-						id := 1 + next.Add(7919)%rows
-						if err := orm.Take(&c, id).Error; err != nil || uint64(c.Balance) != id {
-							b.Errorf("row %d: %+v, %v", id, c, err)
-							return
-						}
-					}
-				})
+		for _, work := range []struct{ rows, callers int }{{1, 1}, {1, 64}, {1, 640}, {1000, 1}, {10_000, 1}} {
+			find := func(h *handletest.Handle) handletest.Call {
+				orm := openGORM(b, k, h.DB, prepare)
+				return func(ctx context.Context) error {
+					from := 1 + rand.N(rows-work.rows)
+					return orm.WithContext(ctx).Find(&[]Customer{}, "id >= ? and id < ?", from, from+work.rows).Error
+				}
+			}
+			b.Run(fmt.Sprintf("PrepareStmt=%v/rows=%d/callers=%d", prepare, work.rows, work.callers), func(b *testing.B) {
+				handletest.ReportCost(b, work.callers, find(plain), find(gated))
 			})
 		}
 	}

@@ -10,6 +10,10 @@ var (
 	setConfig    = regexp.MustCompile(`(?i)set_config\(\s*(?:'([\w.]+)'|\$\d+)\s*,[^;]*?,\s*false\s*\)`)
 )
 
+// settingsWithin is how far into a statement set_config is looked for. Reading
+// all of a long one would cost more than the rest of a lease.
+const settingsWithin = 4096
+
 // DatabaseSetting is the setting that MySQL's USE changes.
 const DatabaseSetting = "database"
 
@@ -21,7 +25,7 @@ func Setting(query string) string {
 		if m := setStatement.FindStringSubmatch(query); m != nil {
 			name = m[1] + m[2]
 		}
-	} else if strings.Contains(query, "set_config(") {
+	} else if strings.Contains(query[:min(len(query), settingsWithin)], "set_config(") {
 		if m := setConfig.FindStringSubmatch(query); m != nil {
 			if name = m[1]; name == "" {
 				name = "set_config"

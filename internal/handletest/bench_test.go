@@ -2,16 +2,13 @@ package handletest_test
 
 import (
 	"context"
-	"database/sql"
+	"errors"
 	"fmt"
 	"math/rand/v2"
-	"slices"
+	"strings"
 	"sync"
-	"sync/atomic"
 	"testing"
 	"time"
-
-	"github.com/jackc/pgx/v5/pgxpool"
 
 	"github.com/poolgate/poolgate"
 	. "github.com/poolgate/poolgate/internal/handletest"
@@ -20,100 +17,89 @@ import (
 const (
 	benchRows = 100_000
 	benchPool = 8
+	pointRead = "select value from t where id = ?"
 )
 
-type readFunc func(ctx context.Context, id int) error
-
-func sqlReader(db *sql.DB, query string) readFunc {
-	return func(ctx context.Context, id int) error {
-		var value string
-		return db.QueryRowContext(ctx, query, id).Scan(&value)
+func read(query string) func(*Handle) Call {
+	return func(h *Handle) Call {
+		return func(ctx context.Context) error { return h.QueryRow(ctx, query, rand.N(benchRows)).Scan(new(string)) }
 	}
 }
 
-func pgxReader(pool *pgxpool.Pool, query string) readFunc {
-	return func(ctx context.Context, id int) error {
-		var value string
-		return pool.QueryRow(ctx, query, id).Scan(&value)
-	}
-}
-
-func readers(b *testing.B, k Kind) (plain, gated readFunc) {
-	db, dsn := k.NewDB(b)
-	db.Exec(b, "create table t (id int primary key, value varchar(32))")
-	if k == MySQL {
-		db.Exec(b, fmt.Sprintf("insert into t select seq, md5(seq) from seq_0_to_%d", benchRows))
-	} else {
-		db.Exec(b, fmt.Sprintf("insert into t select n, md5(n::text) from generate_series(0, %d) n; analyze t", benchRows))
-	}
-	query := k.Bind("select value from t where id = ?")
-	h := k.Open(b, dsn, poolgate.Config{MaxConns: benchPool})
-	if k == Pgx {
-		pool, err := pgxpool.New(b.Context(), fmt.Sprintf("%s&pool_max_conns=%d", dsn, benchPool))
-		must(b, err)
-		b.Cleanup(pool.Close)
-		return pgxReader(pool, query), pgxReader(h.Pgx, query)
-	}
-	bare, err := sql.Open(k.Driver, dsn)
-	must(b, err)
-	b.Cleanup(func() { must(b, bare.Close()) })
-	bare.SetMaxOpenConns(benchPool)
-	bare.SetMaxIdleConns(benchPool)
-	return sqlReader(bare, query), sqlReader(h.DB, query)
-}
-
-// rate returns the reads per second of one short turn.
-func rate(b *testing.B, read readFunc, callers int) float64 {
-	const turn = 60 * time.Millisecond
-	var reads atomic.Int64
-	var wg sync.WaitGroup
-	start := time.Now()
-	for range callers {
-		wg.Go(func() {
-			for time.Since(start) < turn {
-				ctx, cancel := context.WithTimeout(context.Background(), 5*time.Second)
-				if err := read(ctx, rand.N(benchRows)); err != nil {
-					b.Error(err)
-				}
-				cancel()
-				reads.Add(1)
+func scan(count int) func(*Handle) Call {
+	return func(h *Handle) Call {
+		return func(ctx context.Context) error {
+			from := rand.N(benchRows - count)
+			rows, err := h.Query(ctx, "select id, value from t where id >= ? and id < ?", from, from+count)
+			if err != nil {
+				return err
 			}
-		})
+			defer rows.Close()
+			var id int
+			var value string
+			for err == nil && rows.Next() {
+				err = rows.Scan(&id, &value)
+			}
+			return errors.Join(err, rows.Err())
+		}
 	}
-	wg.Wait()
-	return float64(reads.Load()) / time.Since(start).Seconds()
 }
 
-// BenchmarkPointRead gives a plain and a gated pool short turns in alternation,
-// so that the machine's drift hits both alike. Each iteration is a pair of
-// turns; the figures are medians. Run it with -benchtime 17x.
-func BenchmarkPointRead(b *testing.B) {
-	for _, k := range Servers {
+func transact(statements int) func(*Handle) Call {
+	return func(h *Handle) Call {
+		return func(ctx context.Context) error {
+			tx, err := h.Begin(ctx)
+			if err != nil {
+				return err
+			}
+			for i := 0; i < statements && err == nil; i++ {
+				err = tx.QueryRow(ctx, pointRead, rand.N(benchRows)).Scan(new(string))
+			}
+			return errors.Join(err, tx.Commit())
+		}
+	}
+}
+
+func fill(b *testing.B, k Kind, h *Handle) {
+	rows := fmt.Sprintf("with recursive s(n) as (select 0 union all select n + 1 from s where n < %d) select n, concat('the value of row ', n) from s", benchRows)
+	if k == MySQL {
+		rows = fmt.Sprintf("select seq, concat('the value of row ', seq) from seq_0_to_%d", benchRows)
+	}
+	must(b, h.Exec(b.Context(), "create table t (id integer primary key, value varchar(32))"))
+	must(b, h.Exec(b.Context(), "insert into t "+rows))
+	if k != MySQL {
+		must(b, h.Exec(b.Context(), "analyze t"))
+	}
+}
+
+// BenchmarkCost compares each handle with the bare pool of its driver, on work
+// of a usual size and of ten times that. Run it with -benchtime 21x.
+func BenchmarkCost(b *testing.B) {
+	for _, k := range All {
 		b.Run(k.Name, func(b *testing.B) {
-			plain, gated := readers(b, k)
-			for _, callers := range []int{1, 64} {
-				b.Run(fmt.Sprintf("callers=%d", callers), func(b *testing.B) {
-					for range 3 {
-						rate(b, plain, callers)
-						rate(b, gated, callers)
-					}
-					var plains, ratios []float64
-					for b.Loop() {
-						p := rate(b, plain, callers)
-						plains, ratios = append(plains, p), append(ratios, rate(b, gated, callers)/p)
-					}
-					b.ReportMetric(0, "ns/op")
-					b.ReportMetric(median(plains), "plain-reads/s")
-					b.ReportMetric(median(ratios), "gated/plain")
+			_, dsn := k.NewDB(b)
+			plain, gated := k.Plain(b, dsn, benchPool), k.Open(b, dsn, poolgate.Config{MaxConns: benchPool})
+			fill(b, k, plain)
+			for _, work := range []struct {
+				name    string
+				callers int
+				on      func(*Handle) Call
+			}{
+				{"read", 1, read(pointRead)},
+				{"read", 64, read(pointRead)},
+				{"read", 640, read(pointRead)},
+				{"text=50kB", 1, read(pointRead + " /* " + strings.Repeat("select a set ", 4000) + " */")},
+				{"rows=1000", 1, scan(1000)},
+				{"rows=10000", 1, scan(10_000)},
+				{"tx=3", 64, transact(3)},
+				{"tx=30", 64, transact(30)},
+			} {
+				b.Run(fmt.Sprintf("%s/callers=%d", work.name, work.callers), func(b *testing.B) {
+					ReportCost(b, work.callers, work.on(plain), work.on(gated))
 				})
 			}
 		})
 	}
-}
-
-func median(values []float64) float64 {
-	slices.Sort(values)
-	return values[len(values)/2]
 }
 
 // BenchmarkHangUps sends 2,000 statements of 2 ms a second for seven seconds.

@@ -19,10 +19,12 @@ type rows struct {
 	binding   *binding
 	next      *rows
 	err       error // why it was closed under its reader
+	severable bool  // only Sever makes the lock worth taking for each row
 }
 
 func (v *conn) openLocked(rs *rows) driver.Rows {
 	rs.conn, rs.next, v.rows = v, v.rows, rs
+	rs.severable = !v.real.Cuttable()
 	v.real.SetState(hook.RowsUnread)
 	return withScanner(rs)
 }
@@ -61,8 +63,10 @@ func (rs *rows) Close() error {
 // read runs one step of the driver's rows.
 func (rs *rows) read(step func() error) error {
 	v := rs.conn
-	v.mu.Lock()
-	defer v.mu.Unlock()
+	if rs.severable {
+		v.mu.Lock()
+		defer v.mu.Unlock()
+	}
 	if rs.real == nil {
 		return rs.err
 	}
