@@ -36,7 +36,7 @@ func selfSigned(t *testing.T) string {
 // survivesFaultsUnderTLS repeats the cases in which the pool reaches for a
 // connection's socket, which TLS wraps.
 func survivesFaultsUnderTLS(t *testing.T, r *rig) {
-	h := r.open(t, poolgate.Config{MaxConns: 2})
+	h := r.open(t, poolgate.Config{MaxConns: 2, Conns: poolgate.ConnConfig{StopTimeout: 200 * time.Millisecond}})
 	h.Warm(t, 2)
 	ctx, cancel := context.WithCancel(t.Context())
 	result := start(func() error { return h.Exec(ctx, r.Sleep(time.Minute)) })
