@@ -160,3 +160,15 @@ func TestAskingAboutARequestListsNoOperation(t *testing.T) {
 		}
 	})
 }
+
+func TestDemandIsNotInflatedByManyRareOperations(t *testing.T) {
+	withGate(t, poolgate.Config{MaxConns: 50}, func(t *testing.T, r *rig) {
+		for i := range 3000 {
+			r.calls.Go(func() { r.must(r.use(named(fmt.Sprint(i%1000)), 100*ms)) })
+			time.Sleep(10 * ms)
+		}
+		if demand := r.Stats().Demand; demand < 8 || demand > 13 {
+			t.Errorf("demand is %.1f; want about 10", demand)
+		}
+	})
+}

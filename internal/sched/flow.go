@@ -15,6 +15,10 @@ const (
 	trialPause = 200 * time.Millisecond
 	// Rates are averaged over this time, or two holds if that is longer.
 	rateWindow = 500 * time.Millisecond
+	// A young flow's rate is averaged over its life, which over time counts its
+	// first arrival 1 + ln 11 times. It is weighted to count once, or a service
+	// with many rare operations would seem to need three times the connections.
+	firstArrival = 0.3
 	// One lease that outlives its deadline unharmed speaks for this many more.
 	outlivedFor = 64
 	// The usual hold follows a lasting rise by this share a second.
@@ -41,7 +45,7 @@ type flow struct {
 
 	running  list // in order of their start
 	waiting  int
-	arrivals int // since the last plan
+	arrivals float64 // since the last plan
 	active   bool
 	tenanted bool
 	borrowed bool // its history is that of another flow of its Op
@@ -97,7 +101,7 @@ func (s *Scheduler) flowOf(now Time, t *Ticket) *flow {
 		t.Op.latest = f
 	}
 	if !f.active {
-		f.active, f.firstSeen = true, now
+		f.active, f.firstSeen, f.arrivals = true, now, firstArrival-1
 		f.quick = f.class.quickBelow > 0 && f.mean < f.class.quickBelow
 		f.light, f.modest = true, true
 		s.flows = append(s.flows, f)
@@ -257,7 +261,7 @@ func (f *flow) revise(now, elapsed Time) {
 	// A young flow is averaged over its life, or it would look too light.
 	life := now - f.firstSeen
 	past, elapsed := min(window, max(0, life-elapsed)+rateWindow/10), min(elapsed, life)
-	f.rate = (f.rate*past.Seconds() + float64(f.arrivals)) / (past + elapsed).Seconds()
+	f.rate = (f.rate*past.Seconds() + f.arrivals) / (past + elapsed).Seconds()
 	f.arrivals = 0
 	f.load = f.rate * f.hold().Seconds()
 	if f.active = f.running.len+f.waiting > 0 || now-f.lastSeen < 10*window; !f.active {
