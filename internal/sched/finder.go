@@ -34,6 +34,10 @@ const (
 	searchAgain = 3 * time.Second
 	// A change in holds by this factor calls for a trial at once.
 	slowdown = 1.7
+	// Holds this many times shorter than a lower level explains mean that the
+	// trouble ended in mid-search. A database that thrashes looks the same, so
+	// that is not believed again for a while.
+	relief, reliefEvery = 2.5, 30 * time.Second
 )
 
 // finder looks for the knee: the concurrency beyond which the database does no
@@ -59,6 +63,10 @@ type finder struct {
 	restingHold                      float64 // the mean hold of late, where it rests
 	trialStart, lastRise, nextSearch Time
 	nextRescue                       Time // the next search while most work ends too late
+
+	// explained is the least inflation that the search's last step accounts for.
+	explained  float64
+	nextRelief Time
 }
 
 type trial uint8
@@ -124,11 +132,15 @@ func (f *finder) revise(now Time, pressed bool, running, ceiling int, hold Time)
 		return
 	}
 	f.observe(now, running)
+	if f.count >= 8 && f.inflation()*relief < f.explained && now >= f.nextRelief {
+		*f = finder{changed: now, nextRelief: now + reliefEvery}
+		return
+	}
 	leaping := f.wasted() || f.trial == resting && f.mayLeap(now, level)
 	if !f.complete(now, leaping || f.leapt) {
 		return
 	}
-	f.measuring, f.settleBy = false, now
+	f.measuring, f.settleBy, f.explained = false, now, 0
 	if leaping || f.leapt {
 		level = min(level, max(f.peak, 1))
 	}
@@ -149,7 +161,9 @@ func (f *finder) revise(now Time, pressed bool, running, ceiling int, hold Time)
 	case resting:
 		f.considerTrial(now, throughput, level, ceiling)
 	case lowering:
-		f.judgeLowering(now, throughput, ceiling)
+		if f.judgeLowering(now, throughput, ceiling); f.level > 0 {
+			f.explained = f.inflation() * min(1, float64(f.level)/float64(level))
+		}
 	case raising:
 		// While holds are still growing, the law flatters the higher level.
 		f.judgeRaising(now, min(throughput, 1.1*f.finished()), ceiling)

@@ -68,7 +68,7 @@ func (sa *sample) inflation() float64 {
 }
 
 // wasted reports whether so much ran out of time that there is little to lose.
-func (sa *sample) wasted() bool { return 2*sa.late > sa.count }
+func (sa *sample) wasted() bool { return 5*sa.late > 4*sa.count }
 
 // relativeError is the standard error of work per unit of hold.
 func (sa *sample) relativeError() float64 {

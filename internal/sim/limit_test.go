@@ -113,3 +113,35 @@ func TestLimitStaysWhenOnlyHoldsChange(t *testing.T) {
 		}
 	}
 }
+
+// slowSpell has every statement take most of its deadline, from the first second.
+func slowSpell(t *testing.T, hold time.Duration) scenario.Scenario {
+	s := find(t, "retry-storm")
+	s.Streams[0].Hold = scenario.Steady(20*ms).Then(sec, hold)
+	return s
+}
+
+func TestLimitLetsGoWhenTheTroubleEndsInMidSearch(t *testing.T) {
+	t.Parallel()
+	for seed := range uint64(12) {
+		s := slowSpell(t, 400*ms)
+		s.Streams[0].Hold = s.Streams[0].Hold.Then(2500*ms, 20*ms)
+		if r := Run(s, loopback(seed)); r.Figures.Total.ServedShare() < 0.99 {
+			t.Errorf("seed %d: %.0f%% served from a second after it ended\n%v", seed, 100*r.Figures.Total.ServedShare(), r.Limits)
+		}
+	}
+}
+
+func TestLimitStaysWhileHalfOfTheWorkIsLateWhateverItIs(t *testing.T) {
+	t.Parallel()
+	const seeds = 24
+	useful := 0.0
+	for seed := range uint64(seeds) {
+		s := slowSpell(t, 260*ms)
+		s.Window = scenario.Span{From: 2 * sec, Until: 8 * sec}
+		useful += Run(s, loopback(seed)).Figures.Total.UsefulBusy / seeds
+	}
+	if useful < 0.42 {
+		t.Errorf("the pool does useful work %.0f%% of the time; about 55%% is possible", 100*useful)
+	}
+}
