@@ -44,7 +44,8 @@ type Config struct {
 type Options struct {
 	// Isolation is the isolation level. Zero means the server's default.
 	Isolation sql.IsolationLevel
-	// ReadOnly makes the server reject writes.
+	// ReadOnly makes the server reject writes. On MySQL, which cannot do so for part
+	// of a transaction, a call that would join one that can write fails.
 	ReadOnly bool
 	// Idempotent declares that running the function twice does no harm, so that
 	// it is retried after a statement or lock timeout too.
@@ -115,8 +116,9 @@ func (db *DB[T]) Tx(ctx context.Context, fn func(ctx context.Context, tx T) erro
 // one, until one of them commits: from then on fn is not repeated, and they
 // retry for themselves. The same holds once a statement has run directly on a
 // gated pool, unless [Options.Idempotent] or [Options.ReadOnly] declares it
-// harmless. On a plain pool Do cannot see such statements, so only the last may
-// be a write.
+// harmless, which speaks for this Do and not for one around it. Do cannot tell
+// statements apart on a plain pool, or on a connection that fn takes itself, so
+// there only the last may be a write.
 func (db *DB[T]) Do(ctx context.Context, fn func(ctx context.Context) error) error {
 	return db.inner().Do(ctx, fn)
 }

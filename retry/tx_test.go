@@ -147,6 +147,25 @@ func nestedCalls[T any](t *testing.T, e *Env[T]) {
 	n.want(t, "a b c d e")
 }
 
+func TestNestedReadOnlyCallWritesNothing(t *testing.T) { Each(t, All, nestedReadOnly, nestedReadOnly) }
+
+func nestedReadOnly[T any](t *testing.T, e *Env[T]) {
+	e = e.On(t, e.Server.DSN(), 1)
+	n, reads := withNotes(t, e), e.DB.With(retry.Options{ReadOnly: true})
+	read := func(ctx context.Context, tx T) error { return e.Exec(ctx, tx, "SELECT 1") }
+	Must(t, e.DB.Tx(t.Context(), n.writeThen("a", func(ctx context.Context, tx T) error {
+		if reads.Tx(ctx, n.write("read-only")) == nil {
+			t.Error("a nested read-only call took a write")
+		}
+		Equal(t, "a read was turned down", reads.Tx(ctx, read) != nil, e.MySQL())
+		Must(t, e.DB.Tx(ctx, n.write("b")))
+		return n.write("c")(ctx, tx)
+	})))
+	Must(t, reads.Tx(t.Context(), func(ctx context.Context, _ T) error { return reads.Tx(ctx, read) }))
+	Must(t, e.DB.Tx(t.Context(), n.write("d")))
+	n.want(t, "a b c d")
+}
+
 func TestOnlyTheOutermostCallRetries(t *testing.T) { Each(t, All, outermost, outermost) }
 
 func outermost[T any](t *testing.T, e *Env[T]) {
@@ -409,7 +428,13 @@ func doOnPool[T any](t *testing.T, e *Env[T]) {
 	n, db := withNotes(t, e), e.NewDB(t, retry.Config{MaxAttempts: 2})
 	reads := db.With(retry.Options{ReadOnly: true})
 	write, conflict := onPool("INSERT INTO notes VALUES ('once')"), onPool(e.Conflict())
-	read := func(ctx context.Context) error { return reads.Do(ctx, onPool("SELECT 1")) }
+	besideARead := func(outer context.Context) error {
+		return reads.Do(outer, func(ctx context.Context) error {
+			written := make(chan error)
+			go func() { written <- write(outer) }()
+			return errors.Join(onPool("SELECT 1")(ctx), <-written)
+		})
+	}
 	conflictInTx := func(ctx context.Context) error {
 		return db.Tx(ctx, func(ctx context.Context, tx T) error { return e.Exec(ctx, tx, e.Conflict()) })
 	}
@@ -420,8 +445,8 @@ func doOnPool[T any](t *testing.T, e *Env[T]) {
 		"a write, then a statement":   {write, conflict, 1},
 		"a write, then a transaction": {write, conflictInTx, 1},
 		"a write, then a dial":        {write, func(context.Context) error { return &net.OpError{Op: "dial", Err: io.EOF} }, 1},
-		"a read, then a statement":    {read, conflict, 2},
-		"a read, then a transaction":  {read, conflictInTx, 2},
+		"a write beside a read":       {besideARead, conflictInTx, 1},
+		"nothing, then a transaction": {func(context.Context) error { return nil }, conflictInTx, 2},
 	} {
 		runs := 0
 		err := db.Do(t.Context(), func(ctx context.Context) error {
@@ -433,7 +458,7 @@ func doOnPool[T any](t *testing.T, e *Env[T]) {
 			t.Errorf("%s: got %v after %d runs, want the failure after %d", name, err, runs, c.runs)
 		}
 	}
-	n.want(t, "once once once")
+	n.want(t, "once once once once")
 }
 
 func TestDoDoesNotTakeAWritesFailureForThatOfAnEarlierRead(t *testing.T) {

@@ -63,9 +63,10 @@ func (db *DB[T]) Do(ctx context.Context, fn func(context.Context) error) error {
 			ctx = s.countLeases(ctx)
 		}
 		v := classify(fn(ctx), db.opts.Idempotent)
-		// A lone statement that ends in a conflict has been rolled back.
-		if n := s.strays(); s.harmless || n == 1 && v.failure == dialect.FailureConflict {
-			s.excuse(s.request, n)
+		// A lone statement that ends in a conflict has been rolled back. No more is
+		// excused, even if s is harmless: the count takes in other goroutines' writes.
+		if v.failure == dialect.FailureConflict && s.strays() == 1 {
+			s.excuse(s.request, 1)
 		}
 		return s.judge(v)
 	})

@@ -124,6 +124,17 @@ func (s *session[T]) nest(ctx context.Context, parent *scope, depth int32, opts 
 	if err := ctx.Err(); err != nil {
 		return err
 	}
+	var restrict string
+	if opts.ReadOnly && !s.db.opts.ReadOnly {
+		f, err := s.db.driver.Flavor(ctx, s.db.driver.Within(s.tx.Native()))
+		if err != nil {
+			return err
+		}
+		if f != dialect.PostgresSQL {
+			return errors.New("retry: a nested call asks for ReadOnly, but it joins a transaction that can write, which MySQL cannot restrict")
+		}
+		restrict = "SET LOCAL transaction_read_only = on" // the end of the savepoint lifts it
+	}
 	if err := s.descend(depth); err != nil {
 		return err
 	}
@@ -140,7 +151,10 @@ func (s *session[T]) nest(ctx context.Context, parent *scope, depth int32, opts 
 		s.depth--
 	}()
 
-	if err = s.control(name); err != nil {
+	if err = s.control(name); err == nil && restrict != "" {
+		err = s.control(restrict)
+	}
+	if err != nil {
 		returned = true
 		return err
 	}

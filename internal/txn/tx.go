@@ -94,11 +94,13 @@ func (db *DB[T]) attempt(ctx context.Context, parent *scope, c *call, body Body[
 	request := tags.From(ctx).Request
 	before := leases(request)
 	tx, err := db.driver.Begin(ctx, sql.TxOptions{Isolation: db.opts.Isolation, ReadOnly: db.opts.ReadOnly})
-	parent.excuse(request, min(leases(request)-before, 1))
 	if err != nil {
 		v := classify(err, true) // nothing has run
 		v.reconcile = c.doubt != nil
 		return v
+	}
+	if db.policy.gate != nil { // or the lease would be another goroutine's
+		parent.excuse(request, min(leases(request)-before, 1))
 	}
 	s := &session[T]{db: db, tx: tx, call: c, ctx: ctx}
 	s.scope.parent, s.scope.pool, s.scope.session = parent, db.pool, s
