@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"context"
 	"crypto/sha256"
-	"encoding/json"
 	"errors"
 	"fmt"
 
@@ -45,9 +44,11 @@ type Request struct {
 // that comes while the first is running waits for it.
 //
 // The result is stored as JSON, up to 4 MiB. The first caller too gets it back
-// through JSON, so that all get the same. An error is not stored: it rolls the
-// transaction back and leaves the key free. To remember a declined payment,
-// return it as a result.
+// through JSON, so that all get the same. A result that JSON would cut short, as
+// one with an unexported field that is not tagged `json:"-"`, is an error.
+//
+// An error is not stored: it rolls the transaction back and leaves the key free.
+// To remember a declined payment, return it as a result.
 //
 // If the answer to COMMIT is lost, Do looks the key up and returns the stored
 // result as a replay; fn runs again only once it is certain that nothing was
@@ -149,23 +150,4 @@ func (s *Store[T]) claim(ctx context.Context, q txn.Querier, st *statements, req
 		return nil, ErrKeyReused
 	}
 	return result, nil
-}
-
-func roundTrip[R any](value R) (stored []byte, again R, err error) {
-	if stored, err = json.Marshal(value); err != nil {
-		return nil, again, err
-	}
-	if len(stored) > schema.MaxValue {
-		return nil, again, fmt.Errorf("it is %d bytes of JSON; want at most %d", len(stored), schema.MaxValue)
-	}
-	again, err = decode[R](stored)
-	return stored, again, err
-}
-
-// decode keeps every digit of a number that lands in an interface.
-func decode[R any](stored []byte) (value R, err error) {
-	decoder := json.NewDecoder(bytes.NewReader(stored))
-	decoder.UseNumber()
-	err = decoder.Decode(&value)
-	return value, err
 }

@@ -3,7 +3,6 @@ package idempotent_test
 import (
 	"cmp"
 	"context"
-	"crypto/sha256"
 	"database/sql"
 	"errors"
 	"fmt"
@@ -103,7 +102,7 @@ func repeats[T any](t *testing.T, e *Env[T]) {
 	s.expect(t, key("b"), s.runs.Load()+1, false)
 
 	// A result that cannot be stored takes the write with it.
-	for _, result := range []any{func() {}, strings.Repeat("x", 5<<20)} {
+	for _, result := range []any{func() {}, struct{ cents int }{5}, strings.Repeat("x", 5<<20)} {
 		if _, _, err := idempotent.Do(ctx, s.keys, key("c"), func(ctx context.Context, tx T) (any, error) {
 			return result, e.Exec(ctx, tx, "INSERT INTO payments VALUES (0)")
 		}); err == nil {
@@ -235,21 +234,17 @@ func expire[T any](t *testing.T, e *Env[T]) {
 	Equal(t, "keys left", e.Server.Int(t, "SELECT count(*) FROM poolgate_idempotency"), 1)
 }
 
-// The row is spelled out, so that a change to the stored format fails here.
 func TestFormatOneStaysReadable(t *testing.T) { Each(t, PerServer, formatOne, formatOne) }
 
 func formatOne[T any](t *testing.T, e *Env[T]) {
+	e.Restore(t, "format1")
 	s := newShop(t, e, nil, idempotent.Config{})
-	sum := sha256.Sum256([]byte("5 EUR"))
-	for _, format := range []int{1, 2} {
-		e.Server.Exec(t, e.Flavor.SQL("INSERT INTO poolgate_idempotency (scope, request_key, format, fingerprint, result, created_at, expires_at) "+
-			"VALUES ('shop', ?, ?, ?, ?, '2027-01-01', '2999-01-01')"), fmt.Sprint(format), format, sum[:], []byte(`{"Number":9007199254740993}`))
-	}
 	s.expect(t, key("1"), 9007199254740993, true)
 	if _, _, err := s.pay(t.Context(), key("2"), nil); err == nil || !strings.Contains(err.Error(), "format 2") {
 		t.Errorf("a key of a later format: got %v", err)
 	}
 	Equal(t, "payments", s.payments(t), 0)
+	s.expect(t, key("new"), 1, false)
 }
 
 func TestMigrations(t *testing.T) { Each(t, PerServer, migrations, migrations) }

@@ -225,16 +225,11 @@ func skipDead[T any](t *testing.T, e *Env[T]) {
 	Equal(t, "deliveries", p.ids("a"), "a1 a3 a4")
 }
 
-// The rows are spelled out, so that a change to the stored format fails here.
 func TestFormatOneStaysReadable(t *testing.T) { Each(t, PerServer, formatOne, formatOne) }
 
 func formatOne[T any](t *testing.T, e *Env[T]) {
+	e.Restore(t, "format1")
 	p := newPost(t, e, outbox.Config{})
-	e.Server.Exec(t, `INSERT INTO poolgate_outbox (format, id, topic, msg_key, headers, payload, created_at, due_at) VALUES
-		(1, 'a1', 'paid', 'a', '{"trace":"7"}', 'body', '2020-01-01', '2020-01-01'),
-		(2, 'a2', 'paid', 'a', NULL, 'from a later release', '2020-01-01', '2020-01-01'),
-		(1, 'a3', 'paid', 'a', NULL, 'behind it', '2020-01-01', '2020-01-01'),
-		(1, 'b1', 'paid', 'b', 'no JSON', '', '2020-01-01', '2020-01-01')`)
 	stop := p.start(t, nil)
 	p.await(t, 2, 1)
 	stop()

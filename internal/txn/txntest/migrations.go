@@ -3,6 +3,7 @@ package txntest
 import (
 	"context"
 	"io/fs"
+	"os"
 	"strings"
 	"sync"
 	"testing"
@@ -49,4 +50,12 @@ func CheckMigrations[T any](t *testing.T, e *Env[T], files fs.FS, table string, 
 	e.Server.Exec(t, e.Pick("COMMENT ON TABLE "+table+" IS ", "ALTER TABLE "+table+" COMMENT ")+"'poolgate schema 99'")
 	Must(t, migrate(ctx))
 	Must(t, use(ctx))
+}
+
+// Restore loads a database from the package's testdata, in this server's flavor.
+func (e *Env[T]) Restore(t *testing.T, name string) {
+	t.Helper()
+	text, err := os.ReadFile("testdata/" + name + "." + e.Flavor.Name + ".sql")
+	Must(t, err)
+	Must(t, e.On(t, e.Server.DSN()+e.Pick("", "&multiStatements=true"), 1).ExecOnPool(t.Context(), string(text)))
 }
