@@ -19,7 +19,7 @@ import (
 
 // CacheConfig describes a [Cache]. Its zero value is a good default.
 type CacheConfig struct {
-	// MaxEntries caps the keys held, absent ones included. Zero means 10,000.
+	// MaxEntries caps the answers held, over all tenants. Zero means 10,000.
 	MaxEntries int
 }
 
@@ -48,7 +48,12 @@ type Item[V any] struct {
 // use, and has nothing to close.
 type Cache[K comparable, V any] struct {
 	fetch   func(ctx context.Context, key K, since time.Time, via route) (entry[V], error)
-	entries *otter.Cache[K, entry[V]]
+	entries *otter.Cache[ownedKey[K], entry[V]]
+
+	// A tenant's entry counts only while versions holds its version, so that
+	// Invalidate reaches every tenant by deleting one thing.
+	versions    *otter.Cache[K, uint64]
+	lastVersion atomic.Uint64
 
 	// floors holds, by a hash of the key, the time since epoch of the latest
 	// Invalidate. An entry could not carry it, as entries are evicted. Keys that
@@ -61,19 +66,26 @@ type Cache[K comparable, V any] struct {
 	flights map[flightKey[K]]*flight[V]
 }
 
+// ownedKey keeps tenants apart, as a loader may read the tenant from its context.
+type ownedKey[K comparable] struct {
+	key    K
+	tenant string
+}
+
 type entry[V any] struct {
 	value V
 	// absent is the loader's error for a key with no row.
-	absent error
-	asOf   time.Time
+	absent  error
+	asOf    time.Time
+	version uint64
 }
 
 // NewCache returns a cache that calls load on a pool chosen by reads, which need
 // have no replicas. For a key that does not exist, load returns sql.ErrNoRows or
 // pgx.ErrNoRows, and that is remembered like a value. Other errors are not.
 //
-// One call of load may serve many callers, so its answer must depend on the key
-// alone. Put the tenant in the key.
+// One call of load may serve many callers, so its answer must depend only on the
+// key and on the tenant that [poolgate.WithTenant] or the middleware has set.
 func NewCache[H, K comparable, V any](reads *Reads[H], cfg CacheConfig, load func(ctx context.Context, db H, key K) (V, error)) (*Cache[K, V], error) {
 	if reads == nil || load == nil {
 		return nil, errors.New("fallback: NewCache needs a *Reads and a function to load with")
@@ -81,7 +93,12 @@ func NewCache[H, K comparable, V any](reads *Reads[H], cfg CacheConfig, load fun
 	if err := txn.NotNegative("fallback: CacheConfig.MaxEntries", cfg.MaxEntries); err != nil {
 		return nil, err
 	}
-	entries, err := otter.New(&otter.Options[K, entry[V]]{MaximumSize: cmp.Or(cfg.MaxEntries, 10_000)})
+	size := cmp.Or(cfg.MaxEntries, 10_000)
+	entries, err := otter.New(&otter.Options[ownedKey[K], entry[V]]{MaximumSize: size})
+	if err != nil {
+		return nil, err
+	}
+	versions, err := otter.New(&otter.Options[K, uint64]{MaximumSize: size})
 	if err != nil {
 		return nil, err
 	}
@@ -97,11 +114,12 @@ func NewCache[H, K comparable, V any](reads *Reads[H], cfg CacheConfig, load fun
 		return e, err
 	}
 	return &Cache[K, V]{
-		fetch:   fetch,
-		entries: entries,
-		seed:    maphash.MakeSeed(),
-		epoch:   time.Now(),
-		flights: map[flightKey[K]]*flight[V]{},
+		fetch:    fetch,
+		entries:  entries,
+		versions: versions,
+		seed:     maphash.MakeSeed(),
+		epoch:    time.Now(),
+		flights:  map[flightKey[K]]*flight[V]{},
 	}, nil
 }
 
@@ -113,7 +131,7 @@ func NewCache[H, K comparable, V any](reads *Reads[H], cfg CacheConfig, load fun
 //
 // If all fail, the error is that of the first step. For an absent key it is the
 // loader's ErrNoRows, and the Item gives the age of that answer. Concurrent
-// misses of one key, class and freshness share one read, but not its error.
+// misses of one key, tenant, class and freshness share one read, but not its error.
 func (c *Cache[K, V]) Get(ctx context.Context, key K, fresh Freshness) (Item[V], error) {
 	if fresh.MaxAge < 0 || fresh.MaxStale < 0 {
 		return Item[V]{}, errors.Join(
@@ -142,16 +160,17 @@ func unanswered(err error) bool {
 	return errors.Is(err, poolgate.ErrOverloaded) || errors.Is(err, ErrNoReplica) || dialect.FailureOf(err) != dialect.FailurePermanent
 }
 
-// Invalidate forgets key. Call it after a write has committed, and no later Get
-// in this process returns what was there before: not as a stale value, from a
-// lagging replica or from a read that was already under way.
+// Invalidate forgets key, for every tenant. Call it after a write has committed,
+// and no later Get in this process returns what was there before: not as a stale
+// value, from a lagging replica or from a read that was already under way.
 func (c *Cache[K, V]) Invalidate(key K) {
 	// On a coarse clock, a read from before the commit can bear this very time.
 	floor, now := c.floorOf(key), int64(time.Since(c.epoch))+1
 	for old := floor.Load(); old < now && !floor.CompareAndSwap(old, now); {
 		old = floor.Load()
 	}
-	c.entries.Invalidate(key)
+	c.entries.Invalidate(ownedKey[K]{key: key})
+	c.versions.Invalidate(key)
 }
 
 func (c *Cache[K, V]) floorOf(key K) *atomic.Int64 {
@@ -170,9 +189,13 @@ func (c *Cache[K, V]) raise(key K, since time.Time) time.Time {
 
 // keep stores e, unless the key has a later entry or was invalidated since. The
 // check runs under the key's lock, which Invalidate takes after raising the floor.
-func (c *Cache[K, V]) keep(key K, e entry[V]) {
-	c.entries.Compute(key, func(old entry[V], found bool) (entry[V], otter.ComputeOp) {
-		if found && old.asOf.After(e.asOf) || c.raise(key, e.asOf).After(e.asOf) {
+// A version that was drawn before the check is one that Invalidate has yet to delete.
+func (c *Cache[K, V]) keep(k ownedKey[K], e entry[V]) {
+	if k.tenant != "" {
+		e.version, _ = c.versions.ComputeIfAbsent(k.key, func() (uint64, bool) { return c.lastVersion.Add(1), false })
+	}
+	c.entries.Compute(k, func(old entry[V], found bool) (entry[V], otter.ComputeOp) {
+		if found && old.version == e.version && old.asOf.After(e.asOf) || c.raise(k.key, e.asOf).After(e.asOf) {
 			return old, otter.CancelOp
 		}
 		return e, otter.WriteOp

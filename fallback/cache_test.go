@@ -131,6 +131,22 @@ func TestConcurrentMissesShareOneRead(t *testing.T) {
 	})
 }
 
+func TestTenantsShareInvalidationsButNoAnswers(t *testing.T) {
+	inFakeTime(t, func(t *testing.T, s *source) {
+		a, b := poolgate.WithTenant(t.Context(), "a"), poolgate.WithTenant(t.Context(), "b")
+		s.midRead(a, "k", minute)
+		s.expect(b, t, minute, item(2, 0, false))
+		s.expect(a, t, minute, item(1, 1500*time.Millisecond, false))
+		s.expect(t.Context(), t, minute, item(3, 0, false))
+		s.Invalidate("k")
+		time.Sleep(time.Second)
+		for i, ctx := range []context.Context{a, b, t.Context()} {
+			s.expect(ctx, t, minute, item(int64(4+i), 0, false))
+			s.expect(ctx, t, minute, item(int64(4+i), time.Second, false))
+		}
+	})
+}
+
 func TestCallersThatAreAllRefusedDoNotTakeTurns(t *testing.T) {
 	inFakeTime(t, func(t *testing.T, s *source) {
 		s.err = refused

@@ -12,7 +12,7 @@ import (
 // flightKey says which callers may share a read. With the class in it, critical
 // work never waits in the place of a batch job.
 type flightKey[K comparable] struct {
-	key    K
+	ownedKey[K]
 	class  poolgate.Class
 	maxAge time.Duration
 	via    route
@@ -35,16 +35,17 @@ type flight[V any] struct {
 const maxFailedFlights = 2
 
 // find returns an entry that is at most maxAge older than now, from the cache or
-// by a read. Only answers are shared. An error may stem from the deadline,
-// tenant or operation of the caller that got it, and a refusal must be on the
+// by a read. Only answers are shared. An error may stem from the deadline
+// or operation of the caller that got it, and a refusal must be on the
 // record of each request that it fails.
 func (c *Cache[K, V]) find(ctx context.Context, key K, now time.Time, maxAge time.Duration, via route) (entry[V], error) {
 	since := now.Add(-maxAge)
-	if e, ok := c.cached(key, since); ok {
+	owned := ownedKey[K]{key: key, tenant: tags.From(ctx).Tenant}
+	if e, ok := c.cached(owned, since); ok {
 		return e, nil
 	}
 	since = c.raise(key, since)
-	id := flightKey[K]{key: key, class: classOf(ctx), maxAge: maxAge, via: via}
+	id := flightKey[K]{ownedKey: owned, class: classOf(ctx), maxAge: maxAge, via: via}
 	// A caller that holds a connection must wait where the gate can see a deadlock.
 	for failures := 0; failures < maxFailedFlights && !txn.InTx(ctx); {
 		if err := ctx.Err(); err != nil {
@@ -83,8 +84,12 @@ func (f *flight[V]) wait(ctx context.Context) error {
 	}
 }
 
-func (c *Cache[K, V]) cached(key K, since time.Time) (entry[V], bool) {
-	e, ok := c.entries.GetIfPresent(key)
+func (c *Cache[K, V]) cached(k ownedKey[K], since time.Time) (entry[V], bool) {
+	e, ok := c.entries.GetIfPresent(k)
+	if ok && k.tenant != "" {
+		version, _ := c.versions.GetIfPresent(k.key)
+		ok = version == e.version
+	}
 	return e, ok && e.asOf.After(since)
 }
 
@@ -117,12 +122,12 @@ func (c *Cache[K, V]) fly(ctx context.Context, id flightKey[K], f *flight[V], si
 
 func (c *Cache[K, V]) load(ctx context.Context, id flightKey[K], since time.Time) (entry[V], error) {
 	// Another read may have landed since this caller missed.
-	if e, ok := c.cached(id.key, since); ok {
+	if e, ok := c.cached(id.ownedKey, since); ok {
 		return e, nil
 	}
 	e, err := c.fetch(ctx, id.key, since, id.via)
 	if err == nil {
-		c.keep(id.key, e)
+		c.keep(id.ownedKey, e)
 	}
 	return e, err
 }
