@@ -46,6 +46,10 @@ type Work struct {
 	// idempotent package. GET, HEAD and OPTIONS requests are always taken to be.
 	// An Idempotency-Key header is not enough, as the handler may ignore it.
 	Idempotent bool
+	// DatabaseFirst says that the handler has no effect before its first query,
+	// unless it calls [MarkStarted]. If that query is refused, the client is then
+	// invited to try again.
+	DatabaseFirst bool
 	// Degrades says that the handler has an answer when the gate refuses, such
 	// as a cached one. It then runs even while its class is shedding.
 	Degrades bool
@@ -110,12 +114,13 @@ func (m *Middleware) describe(r *http.Request, route Work) inbound.Work {
 		w = m.classify(r)
 	}
 	return inbound.Work{
-		Class:      cmp.Or(route.Class, w.Class),
-		Operation:  cmp.Or(route.Operation, w.Operation),
-		Tenant:     cmp.Or(route.Tenant, w.Tenant),
-		Timeout:    cmp.Or(route.Timeout, w.Timeout, m.timeout),
-		Idempotent: route.Idempotent || w.Idempotent || changesNothing(r.Method),
-		Degrades:   route.Degrades || w.Degrades,
+		Class:         cmp.Or(route.Class, w.Class),
+		Operation:     cmp.Or(route.Operation, w.Operation),
+		Tenant:        cmp.Or(route.Tenant, w.Tenant),
+		Timeout:       cmp.Or(route.Timeout, w.Timeout, m.timeout),
+		Idempotent:    route.Idempotent || w.Idempotent || changesNothing(r.Method),
+		DatabaseFirst: route.DatabaseFirst || w.DatabaseFirst,
+		Degrades:      route.Degrades || w.Degrades,
 	}
 }
 

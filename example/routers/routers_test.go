@@ -66,7 +66,9 @@ func TestEveryRouterGivesTheSameAnswers(t *testing.T) {
 				t.Fatal(err)
 			}
 			defer gate.Close()
-			guard, err := httpgate.New(gate, httpgate.Config{})
+			guard, err := httpgate.New(gate, httpgate.Config{
+				Classify: func(*http.Request) httpgate.Work { return httpgate.Work{DatabaseFirst: true} },
+			})
 			if err != nil {
 				t.Fatal(err)
 			}

@@ -21,6 +21,7 @@ type Call struct {
 	request    tags.Request // unless one was begun further out
 	key        heldKey
 	idempotent bool
+	seen       bool // every effect that it can have had shows as a lease
 	inFlight   bool
 	counted    atomic.Bool // as refused
 }
@@ -37,6 +38,9 @@ func (c *Call) Value(key any) any {
 	}
 	return c.Context.Value(key)
 }
+
+// String keeps package fmt from reading fields that other goroutines write.
+func (c *Call) String() string { return "poolgate.Request(" + c.tags.Operation + ")" }
 
 func callOf(ctx context.Context) *Call {
 	c, _ := ctx.Value(callKey{}).(*Call)
@@ -57,6 +61,8 @@ type Verdict struct {
 	Reason poolgate.Reason
 	// Replayable says that sending the request again cannot repeat an effect.
 	Replayable bool
+	// Unsure says that it had no connection, and only its handler knows what else it did.
+	Unsure bool
 	// RetryAfter is jittered, so that clients refused together do not return together.
 	RetryAfter time.Duration
 }
@@ -87,7 +93,9 @@ func Judge(ctx context.Context, err error) (Verdict, bool) {
 	if c != nil {
 		// A refusal that is not on the record came from some other context,
 		// and nothing is known of what else was done with that.
-		v.Replayable = c.idempotent || recorded != nil && c.tags.Request.Leases() == 0
+		untouched := recorded != nil && c.tags.Request.Leases() == 0
+		v.Replayable = c.idempotent || untouched && c.seen
+		v.Unsure = untouched && !v.Replayable
 		if !c.counted.Swap(true) {
 			c.class.refusedInside.Add(1)
 		}

@@ -112,6 +112,10 @@ func (c *deadlineContext) tieLocked() {
 }
 
 func (c *deadlineContext) end() {
+	if c.untied == nil {
+		return // it was never started
+	}
+	_ = c.Err() // if it is over already, that reason stands
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.ended.Store(true)
@@ -128,6 +132,11 @@ func (c *deadlineContext) Deadline() (time.Time, bool) { return c.expiry.Deadlin
 func (c *deadlineContext) Done() <-chan struct{} { return c.await().Done() }
 
 func (c *deadlineContext) Err() error {
+	if c.awaited.Load() {
+		if err := c.own.Err(); err != nil {
+			return err // even if the wall clock has been set back since
+		}
+	}
 	if !c.ended.Load() && !c.endsWithin(0) {
 		return nil
 	}

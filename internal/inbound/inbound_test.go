@@ -3,6 +3,7 @@ package inbound
 import (
 	"context"
 	"errors"
+	"fmt"
 	"net/http"
 	"strconv"
 	"testing"
@@ -42,8 +43,14 @@ func TestLateTimerCannotBeToldFromAnEarlyOne(t *testing.T) {
 		happen     func(*deadlineContext, context.CancelCauseFunc)
 		err, cause error
 	}{
-		"time passes":      {func(*deadlineContext, context.CancelCauseFunc) { time.Sleep(time.Second) }, context.DeadlineExceeded, context.DeadlineExceeded},
-		"the parent ends":  {func(_ *deadlineContext, cancel context.CancelCauseFunc) { cancel(left) }, context.Canceled, left},
+		"time passes":     {func(*deadlineContext, context.CancelCauseFunc) { time.Sleep(time.Second) }, context.DeadlineExceeded, context.DeadlineExceeded},
+		"the parent ends": {func(_ *deadlineContext, cancel context.CancelCauseFunc) { cancel(left) }, context.Canceled, left},
+		"time passes, and then the request ends": {
+			func(c *deadlineContext, _ context.CancelCauseFunc) { time.Sleep(time.Second + 1); c.end() }, context.DeadlineExceeded, context.DeadlineExceeded,
+		},
+		"the parent ends, and then the request": {
+			func(c *deadlineContext, cancel context.CancelCauseFunc) { cancel(left); c.end() }, context.Canceled, left,
+		},
 		"the request ends": {func(c *deadlineContext, _ context.CancelCauseFunc) { c.end() }, context.Canceled, context.Canceled},
 	} {
 		for _, awaited := range []bool{false, true} {
@@ -72,6 +79,17 @@ func TestLateTimerCannotBeToldFromAnEarlyOne(t *testing.T) {
 				<-ctx.Done()
 			})
 		}
+	}
+}
+
+func TestPrintingAContextReadsNothingThatChanges(t *testing.T) {
+	c := new(Call)
+	c.tags.Operation, c.Context = "pay", &c.deadline
+	c.deadline.start(t.Context(), time.Hour, new(untied))
+	defer c.deadline.end()
+	go c.Done()
+	if got := fmt.Sprint(c); got != "poolgate.Request(pay)" {
+		t.Errorf("got %s", got)
 	}
 }
 
