@@ -72,7 +72,9 @@ func TestACallOnPgConnIsSQLAndNoLeak(t *testing.T) {
 			t.Errorf("during the call the state is %s", state)
 		}
 		must(t, conn.Conn().PgConn().CancelRequest(t.Context()))
-		<-done
+		if err := <-done; err == nil {
+			t.Fatal("the call outlived its cancel request")
+		}
 		if state := pool.Gate().Holders()[0].State; state == poolgate.StateInSQL {
 			t.Errorf("after the call the state is %s", state)
 		}
