@@ -205,6 +205,20 @@ func TestDialOutlivesItsCallerAndServesTheNext(t *testing.T) {
 	})
 }
 
+func TestABudgetEndsTheWaitForADialAsADeadlineDoes(t *testing.T) {
+	for _, mode := range []poolgate.Mode{poolgate.Enforce, poolgate.Observe, poolgate.Off} {
+		synctest.Test(t, func(t *testing.T) {
+			f := newFake(t, dialect.Pgx, poolgate.Config{MaxConns: 1, Mode: mode})
+			f.with(func() { f.handshake = 5 * time.Second })
+			start := time.Now()
+			_, err := f.get(poolgate.WithBudget(t.Context(), time.Second))
+			if waited := time.Since(start); !errors.Is(err, context.DeadlineExceeded) || waited != time.Second {
+				t.Errorf("%s: got %v after %v", mode, err, waited)
+			}
+		})
+	}
+}
+
 func TestDialsAreBounded(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		f := newFake(t, dialect.Pgx, poolgate.Config{MaxConns: 12, Conns: poolgate.ConnConfig{MaxDials: 3}})

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/poolgate/poolgate/internal/hook"
+	"github.com/poolgate/poolgate/internal/tags"
 )
 
 // Ticket follows one admitted caller until it has a connection.
@@ -158,8 +159,8 @@ func (p *Pool) obstacleLocked(w *waiter, now time.Duration) (hook.Obstacle, bool
 
 func (p *Pool) outOfTime(ctx context.Context, by time.Time) hook.Obstacle {
 	cause := ctx.Err()
-	if deadline, ok := ctx.Deadline(); cause == nil && ok && !by.Before(deadline) {
-		cause = context.DeadlineExceeded // our timer beat the context's
+	if deadline := tags.From(ctx).Deadline(ctx); cause == nil && !deadline.IsZero() && !by.Before(deadline) {
+		cause = context.DeadlineExceeded // a budget ended, or our timer beat the context's
 	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
