@@ -114,8 +114,10 @@ func isLibrary(f runtime.Frame) bool {
 		return !strings.HasSuffix(f.File, "_test.go") &&
 			!slices.ContainsFunc(ownPrograms, func(p string) bool { return strings.HasPrefix("/"+own, p) })
 	}
-	if mainModule != "" && strings.Contains(folded(f.File), folded(mainModule)+"@v") {
-		return false // `go install` builds the program itself in the module cache
+	// `go install` builds the program itself in the module cache. Only a path
+	// with a host can be there: a bare name such as "db" would match a library's.
+	if strings.Contains(mainModule, ".") && strings.Contains("/"+folded(f.File), "/"+folded(mainModule)+"@v") {
+		return false
 	}
 	return strings.Contains(f.File, "@v") || strings.Contains(f.File, "/vendor/") || packageOf(f) == "net/http"
 }

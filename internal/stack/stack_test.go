@@ -76,6 +76,20 @@ func TestTheSiteIsTheUsersOwnCode(t *testing.T) {
 	}
 }
 
+func TestALibraryIsNotTakenForAProgramOfALikeName(t *testing.T) {
+	defer func(was string) { mainModule = was }(mainModule)
+	for program, library := range map[string]string{
+		"db":            "github.com/upper/db",
+		"orm":           "gorm.io/gorm",
+		"example.com/a": "my.example.com/a",
+	} {
+		mainModule = program
+		if !isLibrary(runtime.Frame{Function: library + ".Find", File: "/mod/" + library + "@v1.0.0/find.go"}) {
+			t.Errorf("%s passes for the program %s", library, program)
+		}
+	}
+}
+
 func BenchmarkFingerprint(b *testing.B) {
 	for b.Loop() {
 		Fingerprint()
