@@ -23,7 +23,7 @@ func Example() {
 		MaxInFlight: map[poolgate.Class]int{poolgate.Batch: 16},
 		Classify: func(r *http.Request) httpgate.Work {
 			if r.Pattern == "POST /checkout" {
-				return httpgate.Work{Class: poolgate.Critical, DatabaseFirst: true}
+				return httpgate.Work{Class: poolgate.Critical}
 			}
 			return httpgate.Work{}
 		},

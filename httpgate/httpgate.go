@@ -46,10 +46,6 @@ type Work struct {
 	// idempotent package. GET, HEAD and OPTIONS requests are always taken to be.
 	// An Idempotency-Key header is not enough, as the handler may ignore it.
 	Idempotent bool
-	// DatabaseFirst says that the handler has no effect before its first query,
-	// unless it calls [MarkStarted]. If that query is refused, the client is then
-	// invited to try again.
-	DatabaseFirst bool
 	// Degrades says that the handler has an answer when the gate refuses, such
 	// as a cached one. It then runs even while its class is shedding.
 	Degrades bool
@@ -114,13 +110,12 @@ func (m *Middleware) describe(r *http.Request, route Work) inbound.Work {
 		w = m.classify(r)
 	}
 	return inbound.Work{
-		Class:         cmp.Or(route.Class, w.Class),
-		Operation:     cmp.Or(route.Operation, w.Operation),
-		Tenant:        cmp.Or(route.Tenant, w.Tenant),
-		Timeout:       cmp.Or(route.Timeout, w.Timeout, m.timeout),
-		Idempotent:    route.Idempotent || w.Idempotent || changesNothing(r.Method),
-		DatabaseFirst: route.DatabaseFirst || w.DatabaseFirst,
-		Degrades:      route.Degrades || w.Degrades,
+		Class:      cmp.Or(route.Class, w.Class),
+		Operation:  cmp.Or(route.Operation, w.Operation),
+		Tenant:     cmp.Or(route.Tenant, w.Tenant),
+		Timeout:    cmp.Or(route.Timeout, w.Timeout, m.timeout),
+		Idempotent: route.Idempotent || w.Idempotent || changesNothing(r.Method),
+		Degrades:   route.Degrades || w.Degrades,
 	}
 }
 
@@ -156,6 +151,7 @@ func (m *Middleware) serve(w http.ResponseWriter, r *http.Request, work inbound.
 func (m *Middleware) Stats() map[poolgate.Class]ClassStats { return inbound.Stats[ClassStats](m.door) }
 
 // MarkStarted says that the request of ctx is about to have an effect that the
-// gate cannot see, such as a call to a payment provider. From then on it counts
-// as half done: it is not shed, and a refusal does not invite a repeat.
+// gate cannot see, such as a message to a queue. From then on it counts as half
+// done: it is not shed, and a refusal does not invite a repeat. Sending an HTTP
+// request with ctx has the second effect by itself.
 func MarkStarted(ctx context.Context) { inbound.MarkStarted(ctx) }

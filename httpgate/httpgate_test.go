@@ -65,18 +65,24 @@ func send(h http.Handler, method, target string, headers ...string) *httptest.Re
 func TestOnlyARequestThatIsSafeToRepeatIsInvitedBack(t *testing.T) {
 	nothing := func(context.Context, rig) {}
 	wrote := func(ctx context.Context, r rig) { _ = r.query(ctx, 0) }
+	provider := httptest.NewServer(http.NotFoundHandler())
+	defer provider.Close()
+	charged := func(ctx context.Context, _ rig) {
+		_ = must(provider.Client().Do(must(http.NewRequestWithContext(context.WithoutCancel(ctx), http.MethodPost, provider.URL, nil)))).Body.Close()
+	}
 	for name, tc := range map[string]struct {
 		method string
 		work   httpgate.Work
 		before func(context.Context, rig)
 		want   int
 	}{
-		"nothing done":           {"POST", httpgate.Work{DatabaseFirst: true}, nothing, 503},
-		"half done":              {"POST", httpgate.Work{DatabaseFirst: true}, wrote, 500},
+		"nothing done":           {"POST", httpgate.Work{}, nothing, 503},
+		"half done":              {"POST", httpgate.Work{}, wrote, 500},
 		"half-done PUT":          {"PUT", httpgate.Work{}, wrote, 500},
 		"half-done read":         {"GET", httpgate.Work{}, wrote, 503},
 		"half done, idempotent":  {"POST", httpgate.Work{Idempotent: true}, wrote, 503},
-		"an effect of some kind": {"POST", httpgate.Work{DatabaseFirst: true}, func(ctx context.Context, _ rig) { httpgate.MarkStarted(ctx) }, 500},
+		"called another service": {"POST", httpgate.Work{}, charged, 500},
+		"an effect of some kind": {"POST", httpgate.Work{}, func(ctx context.Context, _ rig) { httpgate.MarkStarted(ctx) }, 500},
 	} {
 		for style, answer := range map[string]func(http.ResponseWriter, *http.Request, error){
 			"Error": httpgate.Error,
@@ -110,22 +116,6 @@ func TestOnlyARequestThatIsSafeToRepeatIsInvitedBack(t *testing.T) {
 	}
 }
 
-func TestHandlerThatMayHaveChargedACardIsNotInvitedBackByDefault(t *testing.T) {
-	r := newRig(t, httpgate.Config{})
-	for own, want := range map[int]int{0: 500, 500: 500, 503: 503} {
-		w := send(r.Wrap(http.HandlerFunc(func(w http.ResponseWriter, req *http.Request) {
-			if err := r.refused(req.Context()); own == 0 {
-				httpgate.Error(w, req, err)
-			} else {
-				w.WriteHeader(own)
-			}
-		})), "POST", "/")
-		if w.Code != want || w.Header().Get("Retry-After") != "" || w.Header().Get("Poolgate-Refusal") != "paused" {
-			t.Errorf("%d became %d with %v", own, w.Code, w.Header())
-		}
-	}
-}
-
 func TestOtherAnswersAreLeftAlone(t *testing.T) {
 	r := newRig(t, httpgate.Config{})
 	for status, refusal := range map[int]bool{200: true, 404: true, 500: false, 503: false} {
@@ -142,7 +132,7 @@ func TestOtherAnswersAreLeftAlone(t *testing.T) {
 }
 
 func TestWorkThatTheMiddlewareDidNotSeeIsNotInvitedBack(t *testing.T) {
-	r := newRig(t, httpgate.Config{Classify: func(*http.Request) httpgate.Work { return httpgate.Work{DatabaseFirst: true} }})
+	r := newRig(t, httpgate.Config{})
 	refused := r.Wrap(http.HandlerFunc(func(w http.ResponseWriter, req *http.Request) {
 		httpgate.Error(w, req, r.refused(req.Context()))
 	}))
@@ -299,7 +289,7 @@ func TestPanicFreesItsPlace(t *testing.T) {
 func TestOverloadIsShedBeforeTheHandlerAndRepeatsGoFirst(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		r := newRig(t, httpgate.Config{Timeout: 500 * time.Millisecond, Classify: func(req *http.Request) httpgate.Work {
-			return httpgate.Work{DatabaseFirst: true, Degrades: req.URL.RawQuery == "cached"}
+			return httpgate.Work{Degrades: req.URL.RawQuery == "cached"}
 		}})
 		mux := http.NewServeMux()
 		mux.HandleFunc("/static", func(http.ResponseWriter, *http.Request) {})

@@ -17,8 +17,7 @@ import (
 // Otherwise it is 500.
 //
 // A handler that answers with a 5xx status of its own gets the same status and
-// headers from the middleware, and keeps its body. But if it had no connection,
-// and is neither Idempotent nor DatabaseFirst, its own status stands.
+// headers from the middleware, and keeps its body.
 func Error(w http.ResponseWriter, r *http.Request, err error) { writeError(r.Context(), w, err) }
 
 func writeError(ctx context.Context, w http.ResponseWriter, err error) {
@@ -29,12 +28,10 @@ func writeError(ctx context.Context, w http.ResponseWriter, err error) {
 	http.Error(w, http.StatusText(http.StatusInternalServerError), http.StatusInternalServerError)
 }
 
-const refusalHeader = "Poolgate-Refusal"
-
 // announce sets the headers for v and returns the status. Clients and proxies
 // take 503 or Retry-After as leave to repeat a request, so a half-done one gets neither.
 func announce(h http.Header, v inbound.Verdict) int {
-	h.Set(refusalHeader, string(v.Reason))
+	h.Set("Poolgate-Refusal", string(v.Reason))
 	if !v.Replayable {
 		h.Del("Retry-After")
 		return http.StatusInternalServerError
@@ -55,9 +52,7 @@ type writer struct {
 
 func (w *writer) WriteHeader(status int) {
 	if status >= http.StatusInternalServerError || status == http.StatusTooManyRequests {
-		if v, refused := inbound.Judge(&w.call, nil); v.Unsure {
-			w.Header().Set(refusalHeader, string(v.Reason))
-		} else if refused {
+		if v, refused := inbound.Judge(&w.call, nil); refused {
 			status = announce(w.Header(), v)
 		}
 	}

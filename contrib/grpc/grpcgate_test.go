@@ -105,7 +105,6 @@ func TestClientsRepeatOnlyCallsThatAreSafeToRepeat(t *testing.T) {
 	for name, tc := range map[string]struct {
 		handle     func(context.Context, *rig) error
 		idempotent bool
-		undeclared bool
 		want       codes.Code
 	}{
 		"refused": {handle: func(ctx context.Context, r *rig) error { return r.refused(ctx) }, want: codes.Unavailable},
@@ -113,11 +112,6 @@ func TestClientsRepeatOnlyCallsThatAreSafeToRepeat(t *testing.T) {
 			_ = r.refused(ctx)
 			return status.Error(codes.Internal, "oops")
 		}, want: codes.Unavailable},
-		"refused after effects unknown": {handle: func(ctx context.Context, r *rig) error { return r.refused(ctx) }, undeclared: true, want: codes.Internal},
-		"the same, with a status of its own": {handle: func(ctx context.Context, r *rig) error {
-			_ = r.refused(ctx)
-			return status.Error(codes.Aborted, "charged, but not recorded")
-		}, undeclared: true, want: codes.Aborted},
 		"half done":             {handle: halfDone, want: codes.Internal},
 		"half done, idempotent": {handle: halfDone, idempotent: true, want: codes.Unavailable},
 		"half done, and the handler invites a retry": {handle: func(ctx context.Context, r *rig) error {
@@ -138,7 +132,7 @@ func TestClientsRepeatOnlyCallsThatAreSafeToRepeat(t *testing.T) {
 			t.Run(name+"/"+kind, func(t *testing.T) {
 				t.Parallel()
 				r := serve(t, grpcgate.Config{Classify: func(context.Context, string) grpcgate.Work {
-					return grpcgate.Work{Idempotent: tc.idempotent, DatabaseFirst: !tc.undeclared}
+					return grpcgate.Work{Idempotent: tc.idempotent}
 				}}, tc.handle)
 				start := time.Now()
 				st := status.Convert(r.call(t.Context(), streaming))

@@ -14,8 +14,6 @@ import (
 	"github.com/poolgate/poolgate/internal/inbound"
 )
 
-const refusalKey = "poolgate-refusal"
-
 // explain returns the status of a call that failed with err.
 func explain(ctx context.Context, err error) error {
 	own, chosen := status.FromError(err)
@@ -26,10 +24,6 @@ func explain(ctx context.Context, err error) error {
 	}
 	v, refused := inbound.Judge(ctx, err)
 	if !refused {
-		return err
-	}
-	if v.Unsure && chosen {
-		_ = grpc.SetTrailer(ctx, metadata.Pairs(refusalKey, string(v.Reason)))
 		return err
 	}
 	// A status that the handler chose keeps its message and details, except
@@ -57,6 +51,6 @@ func explain(ctx context.Context, err error) error {
 		}
 	}
 	// This fails only for a call that has ended, or that no server is running.
-	_ = grpc.SetTrailer(ctx, metadata.Pairs("grpc-retry-pushback-ms", pushback, refusalKey, string(v.Reason)))
+	_ = grpc.SetTrailer(ctx, metadata.Pairs("grpc-retry-pushback-ms", pushback, "poolgate-refusal", string(v.Reason)))
 	return st.Err()
 }

@@ -66,9 +66,7 @@ func TestEveryRouterGivesTheSameAnswers(t *testing.T) {
 				t.Fatal(err)
 			}
 			defer gate.Close()
-			guard, err := httpgate.New(gate, httpgate.Config{
-				Classify: func(*http.Request) httpgate.Work { return httpgate.Work{DatabaseFirst: true} },
-			})
+			guard, err := httpgate.New(gate, httpgate.Config{})
 			if err != nil {
 				t.Fatal(err)
 			}

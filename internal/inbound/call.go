@@ -21,7 +21,6 @@ type Call struct {
 	request    tags.Request // unless one was begun further out
 	key        heldKey
 	idempotent bool
-	seen       bool // every effect that it can have had shows as a lease
 	inFlight   bool
 	counted    atomic.Bool // as refused
 }
@@ -35,6 +34,8 @@ func (c *Call) Value(key any) any {
 		return &c.tags
 	case key == callKey{}:
 		return c
+	case key == outboundKey:
+		c.tags.Request.CalledOut.Store(true)
 	}
 	return c.Context.Value(key)
 }
@@ -61,8 +62,6 @@ type Verdict struct {
 	Reason poolgate.Reason
 	// Replayable says that sending the request again cannot repeat an effect.
 	Replayable bool
-	// Unsure says that it had no connection, and only its handler knows what else it did.
-	Unsure bool
 	// RetryAfter is jittered, so that clients refused together do not return together.
 	RetryAfter time.Duration
 }
@@ -93,9 +92,7 @@ func Judge(ctx context.Context, err error) (Verdict, bool) {
 	if c != nil {
 		// A refusal that is not on the record came from some other context,
 		// and nothing is known of what else was done with that.
-		untouched := recorded != nil && c.tags.Request.Leases() == 0
-		v.Replayable = c.idempotent || untouched && c.seen
-		v.Unsure = untouched && !v.Replayable
+		v.Replayable = c.idempotent || recorded != nil && c.tags.Request.Leases() == 0 && !c.tags.Request.CalledOut.Load()
 		if !c.counted.Swap(true) {
 			c.class.refusedInside.Add(1)
 		}

@@ -22,10 +22,10 @@ import (
 
 // Work has the fields of httpgate.Work, which explains them.
 type Work struct {
-	Class                               poolgate.Class
-	Operation, Tenant                   string
-	Timeout                             time.Duration
-	Idempotent, DatabaseFirst, Degrades bool
+	Class                poolgate.Class
+	Operation, Tenant    string
+	Timeout              time.Duration
+	Idempotent, Degrades bool
 }
 
 // Door admits the requests of one server. It is safe for concurrent use.
@@ -116,7 +116,6 @@ func (d *Door) Enter(ctx context.Context, c *Call, w Work, route string, header 
 		c.class.refusedEarly.Add(1)
 		c.counted.Store(true)
 	}
-	c.seen = w.DatabaseFirst || err != nil
 	return err
 }
 

@@ -9,6 +9,8 @@ type Request struct {
 	// Repeat marks a retry or a hedge, which is shed first. Set it before
 	// the request is put in a context.
 	Repeat bool
+	// CalledOut says that it has sent an HTTP request of its own.
+	CalledOut atomic.Bool
 
 	leases  atomic.Int32
 	refusal atomic.Pointer[error]
