@@ -78,6 +78,11 @@ func BenchmarkCost(b *testing.B) {
 	for _, k := range All {
 		b.Run(k.Name, func(b *testing.B) {
 			_, dsn := k.NewDB(b)
+			if k == SQLite {
+				// Its pools share one store of pages. If the table does not fit,
+				// either may gain at the other's cost.
+				dsn += "&_pragma=cache_size(-20000)"
+			}
 			plain, gated := k.Plain(b, dsn, benchPool), k.Open(b, dsn, poolgate.Config{MaxConns: benchPool})
 			fill(b, k, plain)
 			for _, work := range []struct {
