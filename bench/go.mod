@@ -9,7 +9,7 @@ require (
 	github.com/go-sql-driver/mysql v1.11.0
 	github.com/jackc/pgx/v5 v5.14.1
 	github.com/platinummonkey/go-concurrency-limits v1.0.2
-	github.com/poolgate/poolgate v0.0.0-20270102091629-c32440453234
+	github.com/poolgate/poolgate v0.0.0-20270102102621-50ae0e437cd9
 	github.com/spf13/cobra v1.10.2
 	golang.org/x/sync v0.25.0
 )

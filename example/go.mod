@@ -6,8 +6,8 @@ require (
 	github.com/gin-gonic/gin v1.12.0
 	github.com/go-chi/chi/v5 v5.5.0
 	github.com/jackc/pgx/v5 v5.14.1
-	github.com/poolgate/poolgate v0.0.0-20270102091629-c32440453234
-	github.com/poolgate/poolgate/contrib/grpc v0.0.0-20270102091629-c32440453234
+	github.com/poolgate/poolgate v0.0.0-20270102102621-50ae0e437cd9
+	github.com/poolgate/poolgate/contrib/grpc v0.0.0-20270102102621-50ae0e437cd9
 	github.com/prometheus/client_golang v1.25.0
 	golang.org/x/sync v0.25.0
 	google.golang.org/grpc v1.85.0
@@ -56,7 +56,7 @@ require (
 	github.com/modern-go/concurrent v0.0.0-20180306012644-bacd9c7ef1dd // indirect
 	github.com/modern-go/reflect2 v1.0.2 // indirect
 	github.com/pelletier/go-toml/v2 v2.2.4 // indirect
-	github.com/poolgate/poolgate/contrib/prometheus v0.0.0-20270102091629-c32440453234
+	github.com/poolgate/poolgate/contrib/prometheus v0.0.0-20270102102621-50ae0e437cd9
 	github.com/quic-go/qpack v0.6.0 // indirect
 	github.com/quic-go/quic-go v0.59.0 // indirect
 	github.com/twitchyliquid64/golang-asm v0.15.1 // indirect

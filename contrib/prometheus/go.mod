@@ -2,7 +2,7 @@ module github.com/poolgate/poolgate/contrib/prometheus
 
 go 1.26.0
 
-require github.com/poolgate/poolgate v0.0.0-20270102091629-c32440453234
+require github.com/poolgate/poolgate v0.0.0-20270102102621-50ae0e437cd9
 
 require (
 	filippo.io/edwards25519 v1.2.0 // indirect

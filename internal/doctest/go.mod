@@ -3,7 +3,7 @@ module github.com/poolgate/poolgate/internal/doctest
 go 1.26.0
 
 require (
-	github.com/poolgate/poolgate v0.0.0-20270102091629-c32440453234
+	github.com/poolgate/poolgate v0.0.0-20270102102621-50ae0e437cd9
 	github.com/spf13/pflag v1.0.10
 	github.com/yuin/goldmark v1.8.7
 	golang.org/x/mod v0.43.0
