@@ -68,7 +68,12 @@ func TestOnlyARequestThatIsSafeToRepeatIsInvitedBack(t *testing.T) {
 	provider := httptest.NewServer(http.NotFoundHandler())
 	defer provider.Close()
 	charged := func(ctx context.Context, _ rig) {
-		_ = must(provider.Client().Do(must(http.NewRequestWithContext(context.WithoutCancel(ctx), http.MethodPost, provider.URL, nil)))).Body.Close()
+		reply, err := provider.Client().Do(must(http.NewRequestWithContext(context.WithoutCancel(ctx), http.MethodPost, provider.URL, nil)))
+		if err != nil {
+			t.Error(err)
+			return
+		}
+		_ = reply.Body.Close()
 	}
 	for name, tc := range map[string]struct {
 		method string

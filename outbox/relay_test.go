@@ -119,7 +119,9 @@ func backsOff[T any](t *testing.T, e *Env[T]) {
 		return e.Server.Int(t, "SELECT count(*) FROM poolgate_outbox WHERE last_error IS NOT NULL") == 1
 	})
 	// Later rounds pay nothing for the rows that wait.
-	Equal(t, "due rows", e.Server.Int(t, e.Flavor.SQL("SELECT count(*) FROM poolgate_outbox WHERE due_at <= {now}")), 0)
+	testdb.Eventually(t, "the rows behind it to be parked", func() bool {
+		return e.Server.Int(t, e.Flavor.SQL("SELECT count(*) FROM poolgate_outbox WHERE due_at <= {now}")) == 0
+	})
 	p.send(t, messages("b2")...)
 	p.await(t, 5000, 0)
 	Equal(t, "attempts at the failing key", attempts.Load(), 1)
