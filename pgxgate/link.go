@@ -44,8 +44,7 @@ type link struct {
 	storing   bool          // the engine is putting it back, which is no release
 	skipHook  bool
 	forSQL    bool
-	passes    bool       // it may go to the next caller directly,
-	passUntil time.Time  // until then
+	passUntil time.Time  // set while it may go to the next caller directly
 	lease     hook.Lease // of a holder that came through Pgx()
 	statement statement
 	abandoned bool
@@ -70,7 +69,7 @@ func (l *link) ReadOnly(ctx context.Context) (bool, error) {
 
 // Store has nothing to do after a holder's release, which pgxpool completes itself.
 func (l *link) Store() {
-	if !l.passes || !l.engine.passing.Push(l.Conn) {
+	if l.passUntil.IsZero() || !l.engine.passing.Push(l.Conn) {
 		l.giveBack()
 	}
 }
@@ -86,7 +85,7 @@ func (l *link) giveBack() {
 // release returns the connection to the pgxpool as a holder does.
 func (l *link) release() {
 	if held := l.held; held != nil {
-		l.held, l.passes = nil, false
+		l.held, l.passUntil = nil, time.Time{}
 		held.Release()
 	} else if l.fresh {
 		l.fresh = false

@@ -64,7 +64,8 @@ func (e *engine) Get(ctx context.Context, lease hook.Lease) (*virtual.Real, erro
 		held, err := e.pool.Acquire(&sqlCall{acquisition{Context: ctx, engine: e, ticket: ticket, forSQL: true}})
 		if err == nil {
 			l := linkOf(held.Conn().PgConn())
-			if l.held, l.passes = held, e.mayPass && lease.Inherited() != nil; l.passes {
+			l.held = held
+			if e.mayPass && lease.Inherited() != nil {
 				l.passUntil = time.Now().Add(passFor)
 			}
 			return &l.Real, nil
@@ -77,7 +78,7 @@ func (e *engine) Get(ctx context.Context, lease hook.Lease) (*virtual.Real, erro
 
 func (e *engine) Put(r *virtual.Real) {
 	l, _ := r.Link().(*link)
-	if !l.passes || !l.reusable() {
+	if l.passUntil.IsZero() || !l.reusable() {
 		l.release()
 		return
 	}
