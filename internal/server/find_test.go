@@ -4,6 +4,7 @@ import (
 	"errors"
 	"os"
 	"path/filepath"
+	"strings"
 	"testing"
 )
 
@@ -24,5 +25,19 @@ func TestFindPrefersTheHighestVersion(t *testing.T) {
 	want := filepath.Join(root, "17", program)
 	if got, err := find(program, "", pattern); got != want {
 		t.Errorf("got %q, %v; want %q", got, err, want)
+	}
+}
+
+func TestAChosenSetThatIsMissingFailsAndSaysWhy(t *testing.T) {
+	empty := t.TempDir()
+	for set, want := range map[string]string{"newst": `want it empty, "newest" or`, empty: "there is no " + empty} {
+		t.Setenv(SetEnv, set)
+		_, postgresErr := StartPostgres(t.Context(), nil)
+		_, mysqlErr := StartMariaDB(t.Context(), nil)
+		for _, err := range []error{postgresErr, mysqlErr} {
+			if _, skips := errors.AsType[*NotInstalledError](err); skips || err == nil || !strings.Contains(err.Error(), want) {
+				t.Errorf("%s=%s: got %v, want a failure with %q", SetEnv, set, err, want)
+			}
+		}
 	}
 }

@@ -67,6 +67,9 @@ func (s *instance) launch(ctx context.Context, account string, prepare func() er
 	return s.Start(ctx)
 }
 
+// Address returns Addr, for code that takes any kind of server.
+func (s *instance) Address() string { return s.Addr }
+
 func (s *instance) path(name string) string { return filepath.Join(s.dir, name) }
 
 // write makes a file that only the server's account can read.

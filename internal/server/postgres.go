@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"os"
 	"path/filepath"
 	"strings"
 	"syscall"
@@ -43,13 +44,20 @@ var postgresFolders = []string{
 	"C:/Program Files/PostgreSQL/*/bin",
 }
 
+func findPostgres() (string, error) {
+	if os.Getenv(SetEnv) != "" {
+		return findInSet("postgresql", "postgres")
+	}
+	return find("postgres", "postgresql", postgresFolders...)
+}
+
 // StartPostgres starts a server and waits until it accepts a login. The error
 // matches *NotInstalledError if there is none to start. ctx covers the start
 // only; the caller must Close the server.
 func StartPostgres(ctx context.Context, settings Settings) (*Postgres, error) {
 	// Client-only packages ship initdb too, so look for the server itself. The
 	// other programs must be the ones beside it, to be of the same version.
-	program, err := find("postgres", "postgresql", postgresFolders...)
+	program, err := findPostgres()
 	if err != nil {
 		return nil, err
 	}

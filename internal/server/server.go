@@ -1,5 +1,5 @@
-// Package server runs throwaway PostgreSQL, PgBouncer and MariaDB servers for
-// tests and for the drill.
+// Package server runs throwaway PostgreSQL, PgBouncer, MariaDB and MySQL
+// servers for tests and for the drill.
 //
 // Each server listens on 127.0.0.1 only, has a random password and keeps its
 // files in a temporary directory. Close removes both. If this process dies

@@ -109,6 +109,18 @@ func (db *DB) Int(t testing.TB, query string, args ...any) int {
 	return n
 }
 
+// IsMySQL reports whether the server is MySQL itself, not MariaDB.
+func (db *DB) IsMySQL() bool { return db.Protocol == server.MySQLProtocol && server.IsMySQL() }
+
+// IsMariaDB reports whether the server is MariaDB.
+func (db *DB) IsMariaDB() bool { return db.Protocol == server.MySQLProtocol && !server.IsMySQL() }
+
+// Major returns the first number of the server's version.
+func (db *DB) Major(t testing.TB) int {
+	t.Helper()
+	return db.Int(t, db.dialect.major)
+}
+
 // Backends returns the number of sessions on the database.
 func (db *DB) Backends(t testing.TB) int {
 	t.Helper()

@@ -12,6 +12,7 @@ type dialect struct {
 	backends       string   // ids of the test's sessions
 	running        string   // narrows backends to those in a statement
 	terminate      string   // %d id
+	major          string   // the first number of the version
 }
 
 var dialects = map[server.Protocol]dialect{
@@ -31,6 +32,7 @@ var dialects = map[server.Protocol]dialect{
 			where datname = current_database() and backend_type = 'client backend' and usename <> current_user`,
 		running:   " and state = 'active'",
 		terminate: "select pg_terminate_backend(%d)",
+		major:     "select current_setting('server_version_num')::int / 10000",
 	},
 	server.MySQLProtocol: {
 		createDatabase: []string{
@@ -48,5 +50,6 @@ var dialects = map[server.Protocol]dialect{
 			where db = database() and user <> substring_index(current_user(), '@', 1)`,
 		running:   " and info is not null",
 		terminate: "kill %d",
+		major:     "select substring_index(version(), '.', 1)",
 	},
 }

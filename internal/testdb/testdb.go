@@ -6,6 +6,10 @@
 // one. Everything is removed when the test, or the test binary, ends; no
 // TestMain is needed.
 //
+// With POOLGATE_SERVERS=newest the servers are the newest PostgreSQL and, in
+// place of MariaDB, MySQL. DB.IsMariaDB, DB.IsMySQL and DB.Major tell which a
+// test has; server.IsMySQL tells before one is started.
+//
 // A server that is not installed skips the test, unless RequireEnv is set.
 package testdb
 
@@ -73,13 +77,21 @@ func PrivateMariaDB(t testing.TB, settings server.Settings) (*DB, *server.MariaD
 	return newDB(t, s.Endpoint, false), s
 }
 
-// Replica starts a streaming replica of primary and returns its copy of db.
-func Replica(t testing.TB, db *DB, primary *server.Postgres) (*DB, *server.Postgres) {
+// Primary is a server that can start replicas of its own type, S.
+type Primary[S any] interface {
+	io.Closer
+	Address() string
+	StartReplica(context.Context) (S, error)
+}
+
+// Replica starts a replica of primary and returns its copy of db. A MariaDB or
+// MySQL primary needs the setting "log_bin".
+func Replica[S Primary[S]](t testing.TB, db *DB, primary S) (*DB, S) {
 	t.Helper()
 	s, err := primary.StartReplica(t.Context())
 	own(t, s, err)
 	e := db.Endpoint
-	e.Addr = s.Addr
+	e.Addr = s.Address()
 	return observe(t, e, false), s
 }
 

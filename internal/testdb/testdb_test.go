@@ -153,3 +153,46 @@ func TestMariaDBKeepsCommitsAcrossACrashAndARestart(t *testing.T) {
 		t.Errorf("rows times max_connections is %d, want 17", n)
 	}
 }
+
+func TestMariaDBReplicasFailOver(t *testing.T) {
+	t.Parallel()
+	db, primary := testdb.PrivateMariaDB(t, server.Settings{"log_bin": "bin"})
+	db.Exec(t, "create table item (id int)")
+	user := db.NewUser(t)
+	next, promoted := testdb.Replica(t, db, primary)
+	copied, replica := testdb.Replica(t, db, primary)
+	user.Addr = promoted.Addr
+	pool := open(t, user.Driver(), user.DSN())
+	if _, err := pool.Exec("insert into item values (1)"); err == nil || !strings.Contains(err.Error(), "1290") {
+		t.Errorf("write to the replica: got %v, want a read-only error", err)
+	}
+	db.Exec(t, "insert into item values (2)")
+	check(t, promoted.CatchUp(t.Context(), primary))
+	check(t, primary.Crash(t.Context()))
+	check(t, promoted.Promote(t.Context()))
+	check(t, replica.Follow(t.Context(), promoted.Addr))
+	_, err := pool.Exec("insert into item values (4)")
+	check(t, err)
+	check(t, replica.CatchUp(t.Context(), promoted))
+	for _, db := range []*testdb.DB{next, copied} {
+		if sum := db.Int(t, "select sum(id) from item"); sum != 6 {
+			t.Errorf("the ids add up to %d, want 6", sum)
+		}
+	}
+}
+
+func TestDatabaseKnowsItsServer(t *testing.T) {
+	t.Parallel()
+	db := testdb.MariaDB(t)
+	maria := db.Int(t, "select version() like '%MariaDB%'") == 1
+	if db.IsMariaDB() != maria || db.IsMySQL() == maria {
+		t.Errorf("IsMariaDB is %t and IsMySQL is %t; the server says MariaDB: %t", db.IsMariaDB(), db.IsMySQL(), maria)
+	}
+	if db.Int(t, "select version() like concat(?, '.%')", db.Major(t)) != 1 {
+		t.Errorf("the version does not start with %d", db.Major(t))
+	}
+	pg := testdb.Postgres(t)
+	if pg.IsMariaDB() || pg.IsMySQL() || pg.Int(t, "select substring(version() from '[0-9]+')::int") != pg.Major(t) {
+		t.Errorf("PostgreSQL: IsMariaDB is %t, IsMySQL is %t, Major is %d", pg.IsMariaDB(), pg.IsMySQL(), pg.Major(t))
+	}
+}
