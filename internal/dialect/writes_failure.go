@@ -36,10 +36,10 @@ func FailureOf(err error) Failure {
 		return FailurePermanent
 	}
 	if number := MySQLNumber(err); number != 0 {
-		return mysqlFailure(number)
+		return mysqlFailure(number, err.Error())
 	}
 	if state := SQLState(err); state != "" {
-		return postgresFailure(state)
+		return postgresFailure(state, err)
 	}
 	if op, ok := errors.AsType[*net.OpError](err); ok {
 		switch op.Op {

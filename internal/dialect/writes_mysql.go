@@ -36,26 +36,35 @@ const (
 	mysqlInvalidConn = "invalid connection"
 )
 
-func mysqlFailure(number int) Failure {
+// mysqlFailure needs the message where one number has several meanings.
+func mysqlFailure(number int, message string) Failure {
 	switch number {
 	case 1213, 1020, 3101: // deadlock, row changed under snapshot isolation, rolled back by the replication group
 		return FailureConflict
-	case 1205, 1317, 1969, 3024: // lock wait, KILL QUERY, and the statement timeouts of MariaDB and MySQL
+	case 1205, 3572, 1317, 1969, 3024: // lock wait, NOWAIT, KILL QUERY, and the statement timeouts of MariaDB and MySQL
 		return FailureTimeout
-	case 1040, 1203: // too many connections, in all or for the user
+	case 1040, 1203, 1135: // too many connections, in all or for the user; no thread for another
 		return FailureConnect
-	case 1053, 1927, 4031: // shutting down, connection killed, closed as idle
+	case 1226: // a limit of the account; its hourly quotas outlast any retry
+		if strings.Contains(message, "'max_user_connections'") {
+			return FailureConnect
+		}
+	case 1053, 1927, 3169, 1158, 1159, 1160, 1161: // shutting down, killed on MariaDB and MySQL, the server's network errors
 		return FailureLost
+	case 4031: // closed as idle on MySQL, but a missing trigger on MariaDB
+		if strings.Contains(message, "inactivity") {
+			return FailureLost
+		}
 	}
 	return FailurePermanent
 }
 
 func mysqlCommitRefused(number int) bool {
 	switch number {
-	case erOptionPreventsStmt, erLockWaitTimeout, erLockTableFull:
+	case erOptionPreventsStmt, erLockWaitTimeout, erLockTableFull, 4060: // the last is MariaDB's ER_ROLLBACK_ONLY
 		return true
 	}
-	return mysqlFailure(number) == FailureConflict
+	return mysqlFailure(number, "") == FailureConflict
 }
 
 // mysqlPosition reads GTIDs, which need no privilege and, unlike a replica's

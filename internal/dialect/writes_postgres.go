@@ -41,7 +41,7 @@ const (
 	pqFailedTransaction = "pq: could not complete operation in a failed transaction"
 )
 
-func postgresFailure(state string) Failure {
+func postgresFailure(state string, err error) Failure {
 	switch state {
 	case "40001", "40P01": // serialization_failure, deadlock_detected
 		return FailureConflict
@@ -52,8 +52,7 @@ func postgresFailure(state string) Failure {
 	case "57P01", "57P02", "57P05", "08000", "08003", "08006": // shutdown, crash, idle_session_timeout, connection failures
 		return FailureLost
 	}
-	// 08P01 stays permanent: PgBouncer reports a wrong password with it.
-	return FailurePermanent
+	return PgBouncerFailure(err)
 }
 
 func postgresCommitRefused(state string) bool {

@@ -23,6 +23,41 @@ func TestDriversSentinelsAreKnownByTheirText(t *testing.T) {
 	}
 }
 
+func TestCodesWithSeveralMeaningsAreToldApartByTheirText(t *testing.T) {
+	for message, want := range map[string]Failure{
+		"no more connections allowed (max_client_conn)":                                                        FailureConnect,
+		"client connections exceeded (max_db_client_connections)":                                              FailureConnect,
+		"server login has been failing, try again later (server_login_retry)":                                  FailureConnect,
+		"server login has been failing, cached error: connect failed (server_login_retry)":                     FailureConnect,
+		`server login has been failing, cached error: password authentication failed for user "a" (server_log`: FailurePermanent,
+		"the database system is starting up":                                                                   FailureConnect,
+		"query_wait_timeout":                                                                                   FailureConnect,
+		"query timeout":                                                                                        FailureTimeout,
+		"server conn crashed?":                                                                                 FailureLost,
+		"SASL authentication failed":                                                                           FailurePermanent,
+		"no such database: shop":                                                                               FailurePermanent,
+		"transaction blocks not allowed in statement pooling mode":                                             FailurePermanent,
+		`bind message supplies 1 parameters, but prepared statement "" requires 2`:                             FailurePermanent,
+	} {
+		for _, err := range []error{&pgconn.PgError{Code: "08P01", Message: message}, &pq.Error{Code: "08P01", Message: message}} {
+			if got := FailureOf(fmt.Errorf("after a query timeout: %w", err)); got != want {
+				t.Errorf("%v: got failure %d, want %d", err, got, want)
+			}
+		}
+	}
+	for err, want := range map[error]Failure{
+		&pgconn.PgError{Code: "P0001", Message: "server conn crashed?"}:                                                       FailurePermanent,
+		&mysqldriver.MySQLError{Number: 1226, Message: "User 'a' has exceeded the 'max_user_connections' resource"}:           FailureConnect,
+		&mysqldriver.MySQLError{Number: 1226, Message: "User 'a' has exceeded the 'max_updates' resource"}:                    FailurePermanent,
+		&mysqldriver.MySQLError{Number: 4031, Message: "The client was disconnected by the server because of inactivity."}:    FailureLost,
+		&mysqldriver.MySQLError{Number: 4031, Message: "Referenced trigger 'a' for the given action time and event type ..."}: FailurePermanent,
+	} {
+		if got := FailureOf(err); got != want {
+			t.Errorf("%v: got failure %d, want %d", err, got, want)
+		}
+	}
+}
+
 func TestOnlyAnAnswerProvesThatACommitFailed(t *testing.T) {
 	for err, want := range map[error]bool{
 		&pgconn.PgError{Code: "40001"}:        true,
