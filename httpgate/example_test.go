@@ -35,6 +35,7 @@ func Example() {
 	mux.HandleFunc("POST /checkout", func(w http.ResponseWriter, r *http.Request) {
 		lease, err := gate.Acquire(r.Context()) // in a service, any query
 		if err != nil {
+			httpgate.MarkRepeatable(r.Context()) // this was its first step
 			http.Error(w, "something went wrong", http.StatusInternalServerError)
 			return
 		}

@@ -1,7 +1,7 @@
 // Package httpgate is net/http middleware for a service whose database is
 // behind a gate. It labels each request, refuses it before its handler runs
 // when it has no chance, and turns a handler's failure after a refusal into
-// 503 with Retry-After, but only if the request is safe to send again.
+// 503 with Retry-After, but only if the request is declared safe to send again.
 package httpgate
 
 import (
@@ -88,18 +88,27 @@ func (m *Middleware) Wrap(next http.Handler) http.Handler { return m.Route(Work{
 // Route returns middleware like [Middleware.Wrap] for one route or group of
 // routes. What work sets overrides [Config.Classify].
 func (m *Middleware) Route(work Work) func(http.Handler) http.Handler {
-	return func(next http.Handler) http.Handler {
-		mux, _ := next.(*http.ServeMux)
-		return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-			if mux != nil {
-				// For a redirect the mux may report a path of the client's choosing.
-				if h, pattern := mux.Handler(r); reflect.TypeOf(h) != redirect {
-					r.Pattern = pattern
-				}
-			}
-			m.serve(w, r, m.describe(r, work), next)
-		})
+	return func(next http.Handler) http.Handler { return &guarded{m, work, next} }
+}
+
+// guarded is a handler behind the middleware.
+type guarded struct {
+	middleware *Middleware
+	work       Work
+	next       http.Handler
+}
+
+func (g *guarded) ServeHTTP(w http.ResponseWriter, r *http.Request) {
+	target := g.next
+	if mux, ok := target.(*http.ServeMux); ok {
+		// For a redirect the mux may report a path of the client's choosing.
+		if h, pattern := mux.Handler(r); reflect.TypeOf(h) != redirect {
+			target, r.Pattern = h, pattern
+		}
 	}
+	rw := &writer{ResponseWriter: w}
+	_, rw.call.Forwards = target.(*guarded)
+	g.middleware.serve(rw, r, g.middleware.describe(r, g.work), g.next)
 }
 
 var redirect = reflect.TypeOf(http.RedirectHandler("", 0))
@@ -114,22 +123,23 @@ func (m *Middleware) describe(r *http.Request, route Work) inbound.Work {
 		Operation:  cmp.Or(route.Operation, w.Operation),
 		Tenant:     cmp.Or(route.Tenant, w.Tenant),
 		Timeout:    cmp.Or(route.Timeout, w.Timeout, m.timeout),
-		Idempotent: route.Idempotent || w.Idempotent || changesNothing(r.Method),
+		Idempotent: route.Idempotent || w.Idempotent || changesNothing(r),
 		Degrades:   route.Degrades || w.Degrades,
 	}
 }
 
-func changesNothing(method string) bool {
-	return method == http.MethodGet || method == http.MethodHead || method == http.MethodOptions
+// changesNothing goes by the method that the client sent. A handler may pass its
+// request on as a GET, so at a second guard the method says nothing.
+func changesNothing(r *http.Request) bool {
+	return (r.Method == http.MethodGet || r.Method == http.MethodHead || r.Method == http.MethodOptions) && !inbound.Guarded(r.Context())
 }
 
-func (m *Middleware) serve(w http.ResponseWriter, r *http.Request, work inbound.Work, next http.Handler) {
-	rw := &writer{ResponseWriter: w}
+func (m *Middleware) serve(rw *writer, r *http.Request, work inbound.Work, next http.Handler) {
 	ctx := &rw.call
 	err := m.door.Enter(r.Context(), ctx, work, r.Pattern, func(name string) []string { return r.Header[name] })
 	defer rw.call.End()
 	if err != nil {
-		writeError(ctx, w, err)
+		writeError(ctx, rw.ResponseWriter, err)
 		return
 	}
 	inner := &rw.request
@@ -150,8 +160,13 @@ func (m *Middleware) serve(w http.ResponseWriter, r *http.Request, work inbound.
 // Stats returns the counts of each class that has had a request.
 func (m *Middleware) Stats() map[poolgate.Class]ClassStats { return inbound.Stats[ClassStats](m.door) }
 
-// MarkStarted says that the request of ctx is about to have an effect that the
-// gate cannot see, such as a message to a queue. From then on it counts as half
-// done: it is not shed, and a refusal does not invite a repeat. Sending an HTTP
-// request with ctx has the second effect by itself.
+// MarkRepeatable says that the client may send the request of ctx again, because
+// the handler has done nothing that a repeat would do twice. A failure after a
+// refusal is then answered as on an idempotent route. Call it before you answer.
+func MarkRepeatable(ctx context.Context) { inbound.MarkRepeatable(ctx) }
+
+// MarkStarted says that the request of ctx is about to have an effect outside
+// the database, such as a charge to a card. From then on the gate treats it as
+// one that has had a connection, and does not shed it. It also overrules
+// [MarkRepeatable], whichever is called first.
 func MarkStarted(ctx context.Context) { inbound.MarkStarted(ctx) }

@@ -34,6 +34,7 @@ type rig struct {
 func newRig(t testing.TB, cfg httpgate.Config) rig {
 	gate := must(poolgate.New(poolgate.Config{MaxConns: 5, Classes: map[poolgate.Class]poolgate.ClassConfig{
 		"stuck":    {Paused: true, MaxWait: time.Millisecond},
+		"later":    {Paused: true},
 		"reserved": {Priority: 1, Reserve: 1},
 	}}))
 	t.Cleanup(gate.Close)
@@ -65,15 +66,20 @@ func send(h http.Handler, method, target string, headers ...string) *httptest.Re
 func TestOnlyARequestThatIsSafeToRepeatIsInvitedBack(t *testing.T) {
 	nothing := func(context.Context, rig) {}
 	wrote := func(ctx context.Context, r rig) { _ = r.query(ctx, 0) }
-	provider := httptest.NewServer(http.NotFoundHandler())
-	defer provider.Close()
-	charged := func(ctx context.Context, _ rig) {
-		reply, err := provider.Client().Do(must(http.NewRequestWithContext(context.WithoutCancel(ctx), http.MethodPost, provider.URL, nil)))
-		if err != nil {
-			t.Error(err)
-			return
+	// The write is still queued when the handler answers, and commits later.
+	detached := func(ctx context.Context, r rig) {
+		go func() { _ = r.query(poolgate.WithClass(poolgate.Detach(ctx), "later"), 0) }()
+		for r.gate.Stats().Waiting == 0 {
+			time.Sleep(time.Millisecond)
 		}
-		_ = reply.Body.Close()
+	}
+	marked := func(marks ...func(context.Context)) func(context.Context, rig) {
+		return func(ctx context.Context, r rig) {
+			wrote(ctx, r)
+			for _, mark := range marks {
+				mark(ctx)
+			}
+		}
 	}
 	for name, tc := range map[string]struct {
 		method string
@@ -81,13 +87,17 @@ func TestOnlyARequestThatIsSafeToRepeatIsInvitedBack(t *testing.T) {
 		before func(context.Context, rig)
 		want   int
 	}{
-		"nothing done":           {"POST", httpgate.Work{}, nothing, 503},
-		"half done":              {"POST", httpgate.Work{}, wrote, 500},
-		"half-done PUT":          {"PUT", httpgate.Work{}, wrote, 500},
-		"half-done read":         {"GET", httpgate.Work{}, wrote, 503},
-		"half done, idempotent":  {"POST", httpgate.Work{Idempotent: true}, wrote, 503},
-		"called another service": {"POST", httpgate.Work{}, charged, 500},
-		"an effect of some kind": {"POST", httpgate.Work{}, func(ctx context.Context, _ rig) { httpgate.MarkStarted(ctx) }, 500},
+		"nothing seen":                       {"POST", httpgate.Work{}, nothing, 500},
+		"half done":                          {"POST", httpgate.Work{}, wrote, 500},
+		"half-done PUT":                      {"PUT", httpgate.Work{}, wrote, 500},
+		"half-done read":                     {"GET", httpgate.Work{}, wrote, 503},
+		"half done, idempotent":              {"POST", httpgate.Work{Idempotent: true}, wrote, 503},
+		"a write under a request of its own": {"POST", httpgate.Work{}, func(ctx context.Context, r rig) { wrote(poolgate.WithRequest(ctx), r) }, 500},
+		"a detached write":                   {"POST", httpgate.Work{}, detached, 500},
+		"said to be repeatable":              {"POST", httpgate.Work{}, marked(httpgate.MarkRepeatable), 503},
+		"repeatable, then started":           {"POST", httpgate.Work{}, marked(httpgate.MarkRepeatable, httpgate.MarkStarted), 500},
+		"started, then repeatable":           {"POST", httpgate.Work{}, marked(httpgate.MarkStarted, httpgate.MarkRepeatable), 500},
+		"started, but idempotent":            {"POST", httpgate.Work{Idempotent: true}, marked(httpgate.MarkStarted), 503},
 	} {
 		for style, answer := range map[string]func(http.ResponseWriter, *http.Request, error){
 			"Error": httpgate.Error,
@@ -154,6 +164,50 @@ func TestWorkThatTheMiddlewareDidNotSeeIsNotInvitedBack(t *testing.T) {
 		if w := send(r.Wrap(h), "POST", "/"); w.Code != 500 || strings.Contains(w.Body.String(), "secret") {
 			t.Errorf("%s: got %d %q, want 500", name, w.Code, w.Body)
 		}
+	}
+}
+
+func TestRouteUnderTwoGuardsIsInvitedBackOnlyIfThatIsSafe(t *testing.T) {
+	r := newRig(t, httpgate.Config{})
+	if err := r.gate.Update(func(c *poolgate.Config) {
+		c.Operations = map[string]poolgate.OperationConfig{"blocked": {Blocked: true}}
+	}); err != nil {
+		t.Fatal(err)
+	}
+	fails := http.HandlerFunc(func(w http.ResponseWriter, req *http.Request) {
+		_ = r.refused(req.Context())
+		w.WriteHeader(http.StatusInternalServerError)
+	})
+	mux := http.NewServeMux()
+	mux.Handle("/declared", r.Route(httpgate.Work{Idempotent: true})(fails))
+	mux.Handle("/undeclared", r.Wrap(fails))
+	mux.Handle("/early", r.Route(httpgate.Work{Operation: "blocked"})(fails))
+	mux.HandleFunc("/pay/{next}", func(w http.ResponseWriter, req *http.Request) {
+		mux.ServeHTTP(w, httptest.NewRequestWithContext(req.Context(), "GET", "/"+req.PathValue("next"), nil))
+	})
+	for request, want := range map[string]int{
+		"POST /declared": 503, "POST /undeclared": 500, "GET /undeclared": 503, "POST /early": 503,
+		"POST /pay/early": 500, "POST /pay/undeclared": 500,
+	} {
+		method, path, _ := strings.Cut(request, " ")
+		if w := send(r.Wrap(mux), method, path); w.Code != want || (w.Header().Get("Retry-After") != "") != (want == 503) {
+			t.Errorf("%s: got %d with %v, want %d", request, w.Code, w.Header(), want)
+		}
+	}
+}
+
+func TestStartedRequestIsNotTurnedAwayByADrain(t *testing.T) {
+	for _, started := range []bool{false, true} {
+		r := newRig(t, httpgate.Config{})
+		send(r.Wrap(http.HandlerFunc(func(_ http.ResponseWriter, req *http.Request) {
+			if started {
+				httpgate.MarkStarted(req.Context())
+			}
+			err := errors.Join(r.gate.Update(func(c *poolgate.Config) { c.Draining = true }), r.query(req.Context(), 0))
+			if (err == nil) != started {
+				t.Errorf("started is %v: got %v", started, err)
+			}
+		})), "POST", "/")
 	}
 }
 
@@ -321,7 +375,7 @@ func TestOverloadIsShedBeforeTheHandlerAndRepeatsGoFirst(t *testing.T) {
 				kind, retries = "retry", "1"
 			}
 			wg.Go(func() {
-				w := send(h, "POST", target, "X-Retry-Count", retries)
+				w := send(h, "GET", target, "X-Retry-Count", retries)
 				mu.Lock()
 				defer mu.Unlock()
 				if i >= 3000 {

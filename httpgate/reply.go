@@ -13,8 +13,8 @@ import (
 )
 
 // Error replies to a request that failed with err, without showing the error's
-// text. After a refusal the status is 503 if the request is safe to send again.
-// Otherwise it is 500.
+// text. After a refusal the status is 503 if the request is idempotent, or
+// [MarkRepeatable] was called. Otherwise it is 500.
 //
 // A handler that answers with a 5xx status of its own gets the same status and
 // headers from the middleware, and keeps its body.
@@ -28,10 +28,12 @@ func writeError(ctx context.Context, w http.ResponseWriter, err error) {
 	http.Error(w, http.StatusText(http.StatusInternalServerError), http.StatusInternalServerError)
 }
 
+const refusalHeader = "Poolgate-Refusal"
+
 // announce sets the headers for v and returns the status. Clients and proxies
 // take 503 or Retry-After as leave to repeat a request, so a half-done one gets neither.
 func announce(h http.Header, v inbound.Verdict) int {
-	h.Set("Poolgate-Refusal", string(v.Reason))
+	h.Set(refusalHeader, string(v.Reason))
 	if !v.Replayable {
 		h.Del("Retry-After")
 		return http.StatusInternalServerError
@@ -52,7 +54,8 @@ type writer struct {
 
 func (w *writer) WriteHeader(status int) {
 	if status >= http.StatusInternalServerError || status == http.StatusTooManyRequests {
-		if v, refused := inbound.Judge(&w.call, nil); refused {
+		// With the header set, Error or a guard further in has decided already.
+		if v, refused := inbound.Judge(&w.call, nil); refused && w.Header().Get(refusalHeader) == "" {
 			status = announce(w.Header(), v)
 		}
 	}

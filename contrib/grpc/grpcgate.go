@@ -1,7 +1,7 @@
 // Package grpcgate has gRPC server interceptors for a service whose database is
 // behind a gate. They label each call, refuse it before its handler runs when
 // it has no chance, and turn a handler's failure after a refusal into
-// Unavailable with pushback, but only if the call is safe to send again.
+// Unavailable with pushback, but only if the call is declared safe to send again.
 //
 // Calls to the standard health service pass untouched.
 package grpcgate
@@ -108,6 +108,9 @@ func (i *Interceptor) serve(ctx context.Context, method string, timeout time.Dur
 
 // Stats returns the counts of each class that has had a call.
 func (i *Interceptor) Stats() map[poolgate.Class]ClassStats { return inbound.Stats[ClassStats](i.door) }
+
+// MarkRepeatable is [httpgate.MarkRepeatable]. Either serves both protocols.
+func MarkRepeatable(ctx context.Context) { inbound.MarkRepeatable(ctx) }
 
 // MarkStarted is [httpgate.MarkStarted]. Either serves both protocols.
 func MarkStarted(ctx context.Context) { inbound.MarkStarted(ctx) }

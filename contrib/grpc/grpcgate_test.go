@@ -107,8 +107,9 @@ func TestClientsRepeatOnlyCallsThatAreSafeToRepeat(t *testing.T) {
 		idempotent bool
 		want       codes.Code
 	}{
-		"refused": {handle: func(ctx context.Context, r *rig) error { return r.refused(ctx) }, want: codes.Unavailable},
-		"flattened": {handle: func(ctx context.Context, r *rig) error {
+		"refused, with no effect seen": {handle: func(ctx context.Context, r *rig) error { return r.refused(ctx) }, want: codes.Internal},
+		"said to be repeatable, and flattened": {handle: func(ctx context.Context, r *rig) error {
+			grpcgate.MarkRepeatable(ctx)
 			_ = r.refused(ctx)
 			return status.Error(codes.Internal, "oops")
 		}, want: codes.Unavailable},
@@ -119,6 +120,7 @@ func TestClientsRepeatOnlyCallsThatAreSafeToRepeat(t *testing.T) {
 			return must(status.New(codes.Unavailable, "busy").WithDetails(&errdetails.RetryInfo{})).Err()
 		}, want: codes.Internal},
 		"marked as started": {handle: func(ctx context.Context, r *rig) error {
+			grpcgate.MarkRepeatable(ctx)
 			grpcgate.MarkStarted(ctx)
 			return r.refused(ctx)
 		}, want: codes.Internal},

@@ -75,6 +75,7 @@ func TestEveryRouterGivesTheSameAnswers(t *testing.T) {
 				runs++
 				lease, err := gate.Acquire(ctx)
 				if err != nil {
+					httpgate.MarkRepeatable(ctx)
 					return err
 				}
 				defer lease.Release()

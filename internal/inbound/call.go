@@ -14,15 +14,22 @@ import (
 // Call is one request from Door.Enter to End, and its handler's context.
 type Call struct {
 	context.Context
-	deadline   deadlineContext
-	tags       tags.Tags
-	class      *class
-	given      string       // the class before the client lowered it
-	request    tags.Request // unless one was begun further out
-	key        heldKey
+	deadline deadlineContext
+	tags     tags.Tags
+	class    *class
+	given    string       // the class before the client lowered it
+	request  tags.Request // unless one was begun further out
+	key      heldKey
+	inFlight bool
+	counted  atomic.Bool // as refused
+
+	// earlier is the call of the same request at a door further out.
+	earlier    *Call
 	idempotent bool
-	inFlight   bool
-	counted    atomic.Bool // as refused
+	// repeatable and started are what the Mark functions have said.
+	repeatable, started atomic.Bool
+	// Forwards says that the call's handler is only another door. Set it before Enter.
+	Forwards bool
 }
 
 type callKey struct{}
@@ -34,8 +41,6 @@ func (c *Call) Value(key any) any {
 		return &c.tags
 	case key == callKey{}:
 		return c
-	case key == outboundKey:
-		c.tags.Request.CalledOut.Store(true)
 	}
 	return c.Context.Value(key)
 }
@@ -90,9 +95,7 @@ func Judge(ctx context.Context, err error) (Verdict, bool) {
 	}
 	v := Verdict{Reason: refusal.Reason, RetryAfter: refusal.RetryAfter + rand.N(max(refusal.RetryAfter, 1))}
 	if c != nil {
-		// A refusal that is not on the record came from some other context,
-		// and nothing is known of what else was done with that.
-		v.Replayable = c.idempotent || recorded != nil && c.tags.Request.Leases() == 0 && !c.tags.Request.CalledOut.Load()
+		v.Replayable = c.idempotent || c.repeatable.Load() && !c.started.Load()
 		if !c.counted.Swap(true) {
 			c.class.refusedInside.Add(1)
 		}
@@ -100,9 +103,36 @@ func Judge(ctx context.Context, err error) (Verdict, bool) {
 	return v, true
 }
 
-// MarkStarted makes the request of ctx count as one that has had a connection.
-func MarkStarted(ctx context.Context) {
+// follow makes c a later call of the request that earlier began.
+func (c *Call) follow(earlier *Call) {
+	c.earlier = earlier
+	c.idempotent = c.idempotent || earlier.idempotent
+	c.repeatable.Store(earlier.repeatable.Load())
+	c.started.Store(earlier.started.Load())
+}
+
+// outermost reports whether no handler of the request has run before that of c.
+func (c *Call) outermost() bool {
+	return c.earlier == nil || c.earlier.Forwards && c.earlier.outermost()
+}
+
+// Guarded reports whether the request of ctx has been through a door.
+func Guarded(ctx context.Context) bool { return callOf(ctx) != nil }
+
+// MarkRepeatable is httpgate.MarkRepeatable.
+func MarkRepeatable(ctx context.Context) {
 	if c := callOf(ctx); c != nil {
-		c.tags.Request.CountLease()
+		c.repeatable.Store(true)
+	}
+}
+
+// MarkStarted is httpgate.MarkStarted.
+func MarkStarted(ctx context.Context) {
+	c := callOf(ctx)
+	if c != nil {
+		c.tags.Request.CountLease() // the gate does not shed a request that has had one
+	}
+	for ; c != nil; c = c.earlier {
+		c.started.Store(true)
 	}
 }

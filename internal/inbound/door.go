@@ -86,6 +86,9 @@ func (d *Door) Enter(ctx context.Context, c *Call, w Work, route string, header 
 	if outer.Request != nil {
 		earlier = callOf(ctx)
 	}
+	if earlier != nil {
+		c.follow(earlier)
+	}
 	if earlier != nil && w.Class == "" && outer.Class == earlier.tags.Class {
 		c.given = earlier.given
 	}
@@ -115,6 +118,9 @@ func (d *Door) Enter(ctx context.Context, c *Call, w Work, route string, header 
 	if err != nil {
 		c.class.refusedEarly.Add(1)
 		c.counted.Store(true)
+		if c.outermost() {
+			c.repeatable.Store(true)
+		}
 	}
 	return err
 }

@@ -9,8 +9,6 @@ type Request struct {
 	// Repeat marks a retry or a hedge, which is shed first. Set it before
 	// the request is put in a context.
 	Repeat bool
-	// CalledOut says that it has sent an HTTP request of its own.
-	CalledOut atomic.Bool
 
 	leases  atomic.Int32
 	refusal atomic.Pointer[error]
@@ -22,8 +20,8 @@ func (r *Request) CountLease() { r.leases.Add(1) }
 // UncountLease takes back a lease on which nothing could be sent.
 func (r *Request) UncountLease() { r.leases.Add(-1) }
 
-// Leases returns how many connections the request has been given. Above zero,
-// it may have changed the database.
+// Leases returns how many connections the request has been given, which decides
+// its place in the queue. Zero does not show that it has had no effect.
 func (r *Request) Leases() int { return int(r.leases.Load()) }
 
 // SetRefusal records the latest refusal of one of the request's calls.
