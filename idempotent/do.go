@@ -44,8 +44,8 @@ type Request struct {
 // that comes while the first is running waits for it.
 //
 // The result is stored as JSON, up to 4 MiB. The first caller too gets it back
-// through JSON, so that all get the same. A result that JSON would cut short, as
-// one with an unexported field that is not tagged `json:"-"`, is an error.
+// through JSON, so that all get the same. A result that does not come back equal
+// is an error, and nothing is written. Fields tagged `json:"-"` are not compared.
 //
 // An error is not stored: it rolls the transaction back and leaves the key free.
 // To remember a declined payment, return it as a result.
@@ -63,7 +63,7 @@ func Do[T, R any](ctx context.Context, s *Store[T], req Request, fn func(ctx con
 	// Repeats wait in the gate, not on the row's lock with a connection each.
 	keyed := tags.From(ctx).KeyLimit < 1
 	if keyed {
-		ctx = poolgate.WithKey(ctx, "idempotent\x00"+req.Scope+"\x00"+req.Key, 1)
+		ctx = poolgate.WithKey(ctx, s.gateKey+req.Scope+"\x00"+req.Key, 1)
 	}
 	err = s.db.Tx(ctx, func(ctx context.Context, tx txn.Open[T]) error {
 		q := tx.Querier()

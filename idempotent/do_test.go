@@ -64,7 +64,7 @@ func key(k string) idempotent.Request {
 	return idempotent.Request{Key: k, Scope: "shop", Payload: []byte("5 EUR")}
 }
 
-func TestRepeatsGetTheFirstResult(t *testing.T) { Each(t, All, repeats, repeats) }
+func TestRepeatsGetTheFirstResult(t *testing.T) { Each(t, Everywhere, repeats, repeats) }
 
 func repeats[T any](t *testing.T, e *Env[T]) {
 	s, ctx := newShop(t, e, nil, idempotent.Config{}), t.Context()
@@ -112,12 +112,12 @@ func repeats[T any](t *testing.T, e *Env[T]) {
 	Equal(t, "payments", s.payments(t), len(distinct)+1)
 }
 
-func TestConcurrentRepeatsWriteOnce(t *testing.T) { Each(t, All, concurrent, concurrent) }
+func TestConcurrentRepeatsWriteOnce(t *testing.T) { Each(t, Everywhere, concurrent, concurrent) }
 
 func concurrent[T any](t *testing.T, e *Env[T]) {
 	// A second pool stands for another process, whose repeats meet ours only in
 	// the database. Under clientFoundRows, MySQL counts affected rows differently.
-	far := e.On(t, e.Server.DSN()+e.Pick("", "&clientFoundRows=true"), 4)
+	far := e.On(t, e.DSN+e.Pick("", "&clientFoundRows=true"), 4)
 	patient := retry.Config{MaxAttempts: 20}
 	shops := []shop[T]{
 		newShop(t, e, e.NewDB(t, patient), idempotent.Config{}),
@@ -173,7 +173,7 @@ func repeatsWait[T any](t *testing.T, e *Env[T]) {
 	Equal(t, "payments", s.payments(t), 1)
 }
 
-func TestLostCommitIsReconciled(t *testing.T) { Each(t, All, reconciled, reconciled) }
+func TestLostCommitIsReconciled(t *testing.T) { Each(t, Everywhere, reconciled, reconciled) }
 
 func reconciled[T any](t *testing.T, e *Env[T]) {
 	s := newShop(t, e, e.NewDB(t, retry.Config{CommitTimeout: 2 * time.Second}), idempotent.Config{})
@@ -210,14 +210,14 @@ func reconciled[T any](t *testing.T, e *Env[T]) {
 	if errors.Is(err, poolgate.ErrOverloaded) {
 		t.Errorf("%v claims that nothing was sent", err)
 	}
-	newShop(t, e.On(t, e.Server.DSN(), 1), nil, idempotent.Config{}).expect(t, key("unreachable"), 1, true)
+	newShop(t, e.On(t, e.DSN, 1), nil, idempotent.Config{}).expect(t, key("unreachable"), 1, true)
 }
 
 func TestKeysExpire(t *testing.T) { Each(t, PerServer, expire, expire) }
 
 func expire[T any](t *testing.T, e *Env[T]) {
 	// Expiry must not depend on a session's time zone.
-	e = e.On(t, e.Server.DSN()+e.Pick("&timezone=Pacific/Kiritimati", "&time_zone=%27%2B13:00%27"), 2)
+	e = e.On(t, e.DSN+e.Pick("&timezone=Pacific/Kiritimati", "&time_zone=%27%2B13:00%27"), 2)
 	lasting := newShop(t, e, nil, idempotent.Config{TTL: time.Hour})
 	brief := newShop(t, e, nil, idempotent.Config{TTL: time.Microsecond})
 	brief.runs = lasting.runs
@@ -227,7 +227,7 @@ func expire[T any](t *testing.T, e *Env[T]) {
 	brief.expect(t, idempotent.Request{Key: "a", Scope: "shop", Payload: []byte("another")}, 2, true)
 
 	e.Server.Exec(t, "INSERT INTO poolgate_idempotency (scope, request_key, created_at, expires_at) "+
-		"SELECT '', seq, '2020-01-01', '2020-01-02' FROM "+e.Pick("generate_series(1, 2500) seq", "seq_1_to_2500"))
+		"SELECT '', seq, '2020-01-01', '2020-01-02' FROM "+e.Numbers(2500))
 	deleted, err := lasting.keys.Purge(t.Context())
 	Must(t, err)
 	Equal(t, "keys deleted", deleted, 2500)
@@ -295,4 +295,53 @@ func nestedReplay[T any](t *testing.T, e *Env[T]) {
 	Is(t, err, retry.ErrRolledBack)
 	Equal(t, "replayed", replayed, false)
 	Equal(t, "payments", s.payments(t), 0)
+}
+
+// lossy is written as text, and cannot be read back.
+type lossy struct{ cents int }
+
+func (l lossy) MarshalJSON() ([]byte, error) { return fmt.Appendf(nil, `{"cents":%d}`, l.cents), nil }
+
+func TestResultThatWouldChangeTakesItsWriteWithIt(t *testing.T) { Each(t, PerServer, changed, changed) }
+
+func changed[T any](t *testing.T, e *Env[T]) {
+	s := newShop(t, e, nil, idempotent.Config{})
+	type stamped struct {
+		time.Time
+		Cents int
+	}
+	for _, err := range []error{payWith(t, s, lossy{500}), payWith(t, s, stamped{time.Now(), 500})} {
+		if err == nil || !strings.Contains(err.Error(), "ents: it does not come back equal") {
+			t.Errorf("got %v, want an error that names the field", err)
+		}
+	}
+	Equal(t, "payments", s.payments(t), 0)
+}
+
+func payWith[T, R any](t *testing.T, s shop[T], result R) error {
+	_, _, err := idempotent.Do(t.Context(), s.keys, key("a"), func(ctx context.Context, tx T) (R, error) {
+		return result, s.Exec(ctx, tx, "INSERT INTO payments VALUES (0)")
+	})
+	return err
+}
+
+func TestOneRequestNestsInTwoDatabasesOfOneGate(t *testing.T) {
+	Each(t, Gated, twoDatabases, twoDatabases)
+}
+
+func twoDatabases[T any](t *testing.T, e *Env[T]) {
+	other := *e
+	other.Server = e.Database(t)
+	other.Pool = e.OpenOn(t, e.Gate, other.Server.DSN())
+	other.DB = other.NewDB(t, retry.Config{})
+	orders, ledger := newShop(t, e, nil, idempotent.Config{}), newShop(t, &other, nil, idempotent.Config{})
+	for _, replay := range []bool{false, true} {
+		_, replayed, err := idempotent.Do(t.Context(), orders.keys, key("a"), func(ctx context.Context, tx T) (receipt, error) {
+			r, _, err := ledger.pay(ctx, key("a"), nil)
+			return r, errors.Join(err, e.Exec(ctx, tx, "INSERT INTO payments VALUES (1)"))
+		})
+		Must(t, err)
+		Equal(t, "replayed", replayed, replay)
+	}
+	Equal(t, "payments in each", [2]int{orders.payments(t), ledger.payments(t)}, [2]int{1, 1})
 }

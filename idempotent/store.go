@@ -8,8 +8,10 @@ import (
 	"context"
 	"embed"
 	"errors"
+	"fmt"
 	"io/fs"
 	"log/slog"
+	"sync/atomic"
 	"time"
 
 	"github.com/poolgate/poolgate"
@@ -36,10 +38,15 @@ type Store[T any] struct {
 	ttl        time.Duration
 	table      schema.Table
 	statements map[*dialect.Flavor]*statements
+	// gateKey starts the keys of this Store's requests in the gate. One gate may
+	// serve several databases, in each of which a request is a write of its own.
+	gateKey string
 
 	stop    context.CancelFunc
 	stopped chan struct{}
 }
+
+var storeCount atomic.Int64
 
 //go:embed migrations
 var files embed.FS
@@ -72,6 +79,7 @@ func New[T any](db *retry.DB[T], cfg Config) (*Store[T], error) {
 		ttl:        cmp.Or(cfg.TTL, 24*time.Hour),
 		table:      table,
 		statements: schema.ForEachFlavor(table, newStatements),
+		gateKey:    fmt.Sprintf("idempotent %d\x00", storeCount.Add(1)),
 		stop:       stop,
 		stopped:    make(chan struct{}),
 	}

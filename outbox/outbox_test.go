@@ -101,7 +101,9 @@ func (p *post[T]) await(t *testing.T, pending, dead int) {
 	})
 }
 
-func TestMessagesOfCommittedTransactionsArriveIntact(t *testing.T) { Each(t, All, intact, intact) }
+func TestMessagesOfCommittedTransactionsArriveIntact(t *testing.T) {
+	Each(t, Everywhere, intact, intact)
+}
 
 func intact[T any](t *testing.T, e *Env[T]) {
 	p := newPost(t, e, outbox.Config{PollEvery: time.Hour}) // only a commit can wake the relay

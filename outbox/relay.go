@@ -1,6 +1,7 @@
 package outbox
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"time"
@@ -179,13 +180,20 @@ func (r *relay[T]) round(ctx context.Context, want int) error {
 func (r *relay[T]) lastRound(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), stopLimit)
 	defer cancel()
+	var unknown error
 	for n := 1; ; n++ {
 		err := r.round(ctx, 0)
+		if err == nil {
+			return nil
+		}
+		if errors.Is(err, txn.ErrOutcomeUnknown) {
+			unknown = err
+		}
 		if refusal, ok := errors.AsType[*poolgate.Refusal](err); ok && refusal.Reason == poolgate.ReasonDraining {
 			ctx = poolgate.WithClass(ctx, poolgate.Admin)
 		}
-		if err == nil || n == 3 || txn.Sleep(ctx, txn.Backoff(n, minPause, maxPause)) != nil {
-			return err
+		if n == 3 || txn.Sleep(ctx, txn.Backoff(n, minPause, maxPause)) != nil {
+			return cmp.Or(unknown, err) // a later refusal must not deny what may have committed
 		}
 	}
 }

@@ -15,15 +15,16 @@ import (
 	"github.com/poolgate/poolgate/internal/testdb"
 	. "github.com/poolgate/poolgate/internal/txn/txntest"
 	"github.com/poolgate/poolgate/outbox"
+	"github.com/poolgate/poolgate/retry"
 )
 
 func TestSeveralRelaysKeepOrderAndShareTheWork(t *testing.T) {
-	Each(t, Gated, severalRelays, severalRelays)
+	Each(t, append(Bounced[:1:1], Gated...), severalRelays, severalRelays)
 }
 
 func severalRelays[T any](t *testing.T, e *Env[T]) {
 	const keys, each = 8, 40
-	p := newPost(t, e.On(t, e.Server.DSN(), 8), outbox.Config{Concurrency: 2})
+	p := newPost(t, e.On(t, e.DSN, 8), outbox.Config{Concurrency: 2})
 	var (
 		busy    [keys]atomic.Bool
 		carried [3]atomic.Int64
@@ -72,7 +73,7 @@ func TestRelayIsBatchWorkAndHoldsNoConnection(t *testing.T) {
 }
 
 func holdsNothing[T any](t *testing.T, e *Env[T]) {
-	e = e.On(t, e.Server.DSN(), 1)
+	e = e.On(t, e.DSN, 1)
 	p := newPost(t, e, outbox.Config{Concurrency: 1})
 	p.send(t, messages("a1", "a2")...)
 	before := e.Gate.Stats().Classes[poolgate.Default].Admitted
@@ -104,7 +105,7 @@ func TestFailureBacksOffWithoutHoldingUpOtherKeys(t *testing.T) {
 func backsOff[T any](t *testing.T, e *Env[T]) {
 	p := newPost(t, e, outbox.Config{BaseDelay: 100_000 * time.Hour, Timeout: 3 * time.Second})
 	e.Server.Exec(t, "INSERT INTO poolgate_outbox (id, topic, msg_key, payload, created_at, due_at) "+
-		"SELECT 'a', '', 'a', '', '2020-01-01', '2020-01-01' FROM "+e.Pick("generate_series(1, 5000)", "seq_1_to_5000"))
+		"SELECT 'a', '', 'a', '', '2020-01-01', '2020-01-01' FROM "+e.Numbers(5000))
 	p.send(t, messages("b1")...)
 	var attempts atomic.Int64
 	p.start(t, func(ctx context.Context, d outbox.Delivery) error {
@@ -169,7 +170,9 @@ func poison[T any](t *testing.T, e *Env[T]) {
 	Equal(t, "deliveries", p.ids("a"), "")
 }
 
-func TestClaimWithALostCommitIsGivenBack(t *testing.T) { Each(t, Gated, lostClaim, lostClaim) }
+func TestClaimWithALostCommitIsGivenBack(t *testing.T) {
+	Each(t, append(Bounced[:1:1], Gated...), lostClaim, lostClaim)
+}
 
 func lostClaim[T any](t *testing.T, e *Env[T]) {
 	p := newPost(t, e, outbox.Config{Timeout: time.Hour}) // no claim lapses
@@ -185,6 +188,25 @@ func lostClaim[T any](t *testing.T, e *Env[T]) {
 	<-dropped
 	testdb.Eventually(t, "the outbox to empty", func() bool { return e.Server.Int(t, "SELECT count(*) FROM poolgate_outbox") == 0 })
 	Equal(t, "deliveries", p.ids("a"), "a1 a2")
+}
+
+func TestStoppingRelayDoesNotDenyARecordThatMayHaveCommitted(t *testing.T) {
+	Each(t, PerServer, lostRecord, lostRecord)
+}
+
+func lostRecord[T any](t *testing.T, e *Env[T]) {
+	p := newPost(t, e.On(t, e.RelayDSN, 1), outbox.Config{Concurrency: 1})
+	p.send(t, messages("a1")...)
+	ctx, stop := context.WithCancel(t.Context())
+	defer stop()
+	err := p.Outbox.Relay(ctx, func(context.Context, outbox.Delivery) error {
+		e.Relay.DropReply(relay.Commit)
+		e.Relay.Refuse(true)
+		stop()
+		return nil
+	})
+	Is(t, err, retry.ErrOutcomeUnknown)
+	Equal(t, "messages left", e.Server.Int(t, "SELECT count(*) FROM poolgate_outbox"), 0)
 }
 
 func TestBusyRelayFindsALateCommit(t *testing.T) { Each(t, PerServer, lateCommit, lateCommit) }

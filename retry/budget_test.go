@@ -16,7 +16,7 @@ import (
 func TestNestedRetriesDoNotMultiply(t *testing.T) { Each(t, PerServer, nestedRetries, nestedRetries) }
 
 func nestedRetries[T any](t *testing.T, e *Env[T]) {
-	e = e.On(t, e.Server.DSN(), 8)
+	e = e.On(t, e.DSN, 8)
 	// The layers are set up apart, as in two packages of a service.
 	service, repository := e.NewDB(t, retry.Config{MaxAttempts: 3}), e.NewDB(t, retry.Config{MaxAttempts: 3})
 	var (
@@ -29,7 +29,7 @@ func nestedRetries[T any](t *testing.T, e *Env[T]) {
 	}
 	layers := []func(context.Context) error{
 		func(ctx context.Context) error {
-			return service.Do(ctx, func(ctx context.Context) error { return repository.Tx(ctx, conflict) })
+			return service.With(retry.Options{Idempotent: true}).Do(ctx, func(ctx context.Context) error { return repository.Tx(ctx, conflict) })
 		},
 		func(ctx context.Context) error {
 			return repository.Tx(ctx, func(ctx context.Context, _ T) error { return service.Tx(ctx, conflict) })
@@ -53,10 +53,10 @@ func nestedRetries[T any](t *testing.T, e *Env[T]) {
 	}
 }
 
-func TestBackoffHoldsNoConnection(t *testing.T) { Each(t, All, backoffFree, backoffFree) }
+func TestBackoffHoldsNoConnection(t *testing.T) { Each(t, Everywhere, backoffFree, backoffFree) }
 
 func backoffFree[T any](t *testing.T, e *Env[T]) {
-	e = e.On(t, e.Server.DSN(), 1)
+	e = e.On(t, e.DSN, 1)
 	patient := e.NewDB(t, retry.Config{BaseDelay: 1000 * time.Hour})
 	ctx, cancel := context.WithCancel(t.Context())
 	defer cancel()

@@ -5,6 +5,7 @@ import (
 	"context"
 	"database/sql"
 	"errors"
+	"slices"
 	"testing"
 	"time"
 
@@ -22,7 +23,9 @@ func (n notes[T]) armed(note string, runs *int, trap func(relay.Match) <-chan st
 	})
 }
 
-func TestLostCommitIsReportedAndNeverReplayed(t *testing.T) { Each(t, All, lostCommit, lostCommit) }
+func TestLostCommitIsReportedAndNeverReplayed(t *testing.T) {
+	Each(t, Everywhere, lostCommit, lostCommit)
+}
 
 func lostCommit[T any](t *testing.T, e *Env[T]) {
 	n := withNotes(t, e)
@@ -50,7 +53,9 @@ func lostCommit[T any](t *testing.T, e *Env[T]) {
 	n.want(t, "dropped withheld")
 }
 
-func TestDeadlineBoundsCommitAndRollback(t *testing.T) { Each(t, All, deadlineBounds, deadlineBounds) }
+func TestDeadlineBoundsCommitAndRollback(t *testing.T) {
+	Each(t, Everywhere, deadlineBounds, deadlineBounds)
+}
 
 func deadlineBounds[T any](t *testing.T, e *Env[T]) {
 	const deadline = 1500 * time.Millisecond
@@ -73,7 +78,7 @@ func deadlineBounds[T any](t *testing.T, e *Env[T]) {
 	}
 }
 
-func TestHangingUpDoesNotLoseACommit(t *testing.T) { Each(t, All, hangUp, hangUp) }
+func TestHangingUpDoesNotLoseACommit(t *testing.T) { Each(t, Everywhere, hangUp, hangUp) }
 
 func hangUp[T any](t *testing.T, e *Env[T]) {
 	n := withNotes(t, e)
@@ -92,7 +97,9 @@ func hangUp[T any](t *testing.T, e *Env[T]) {
 	n.want(t, "kept")
 }
 
-func TestConfirmReconcilesALostCommit(t *testing.T) { Each(t, Gated, confirm, confirm) }
+func TestConfirmReconcilesALostCommit(t *testing.T) {
+	Each(t, slices.Concat(Gated, Bounced), confirm, confirm)
+}
 
 func confirm[T any](t *testing.T, e *Env[T]) {
 	n := withNotes(t, e)
@@ -112,7 +119,7 @@ func confirm[T any](t *testing.T, e *Env[T]) {
 }
 
 func TestCommitThatTheServerRefusesIsKnown(t *testing.T) {
-	Each(t, OnPostgres, refusedCommit, refusedCommit)
+	Each(t, slices.Concat(OnPostgres, Bounced), refusedCommit, refusedCommit)
 }
 
 func refusedCommit[T any](t *testing.T, e *Env[T]) {
@@ -128,7 +135,7 @@ func refusedCommit[T any](t *testing.T, e *Env[T]) {
 	// Each transaction counts the notes and adds one. The first to commit wins,
 	// and the other learns of it at its COMMIT.
 	serializable := e.DB.With(retry.Options{Isolation: sql.LevelSerializable})
-	other := e.On(t, e.Server.DSN(), 1).DB.With(retry.Options{Isolation: sql.LevelSerializable})
+	other := e.On(t, e.DSN, 1).DB.With(retry.Options{Isolation: sql.LevelSerializable})
 	countAndWrite := func(ctx context.Context, tx T) error {
 		var count string
 		return errors.Join(e.Scan(ctx, tx, "SELECT CAST(count(*) AS text) FROM notes", &count), n.write(count)(ctx, tx))

@@ -57,12 +57,13 @@ func ExampleOptions_confirm() {
 	fmt.Println(err)
 }
 
-// Two layers that each allow three attempts make three, not nine.
+// Two layers of reads that each allow three attempts make three, not nine.
 func ExampleDB_Do() {
 	db, err := retry.New(new(sql.DB), retry.Config{MaxAttempts: 3})
 	if err != nil {
 		log.Fatal(err)
 	}
+	db = db.With(retry.Options{ReadOnly: true})
 	attempts := 0
 	err = db.Do(context.Background(), func(ctx context.Context) error {
 		return db.Do(ctx, func(context.Context) error {

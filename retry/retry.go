@@ -17,9 +17,9 @@ import (
 )
 
 var (
-	// ErrOutcomeUnknown means that a COMMIT was sent and its answer was lost.
-	// The transaction may have committed, and may yet. Do not repeat it without
-	// an idempotency key. Test for this error before any other.
+	// ErrOutcomeUnknown means that a write may have committed, and may yet: the
+	// answer to a COMMIT was lost, or an earlier attempt of [DB.Do] may have had an
+	// effect. Repeat only idempotent work. Test for this error before any other.
 	ErrOutcomeUnknown = txn.ErrOutcomeUnknown
 	// ErrRolledBack means that the function went on after an error which had
 	// ended its transaction. Nothing was committed.
@@ -44,11 +44,12 @@ type Config struct {
 type Options struct {
 	// Isolation is the isolation level. Zero means the server's default.
 	Isolation sql.IsolationLevel
-	// ReadOnly makes the server reject writes. On MySQL, which cannot do so for part
-	// of a transaction, a call that would join one that can write fails.
+	// ReadOnly makes the server reject the writes of [DB.Tx]. On MySQL, which cannot
+	// do so for part of a transaction, a call that would join one that can write fails.
+	// For [DB.Do] it declares that the function changes nothing, which is not checked.
 	ReadOnly bool
-	// Idempotent declares that running the function twice does no harm, so that
-	// it is retried after a statement or lock timeout too.
+	// Idempotent declares that running the function twice does no harm. [DB.Do] may
+	// then repeat it, and [DB.Tx] retries after a statement or lock timeout too.
 	Idempotent bool
 	// Confirm reconciles a COMMIT whose answer was lost, by looking for something
 	// that only this transaction wrote. True makes the call succeed. False leaves
@@ -96,7 +97,7 @@ func (db *DB[T]) With(opts Options) *DB[T] {
 // connection lost before COMMIT, fn runs again in a new transaction, so it must
 // have no effect outside tx. No connection is held between attempts. The error
 // is that of the last attempt, or [ErrOutcomeUnknown]; any other than that
-// means that nothing was committed.
+// means that the transaction was not committed.
 //
 // A call with the context that fn was given, on the same pool, joins the
 // transaction through a savepoint. Its error takes back only its own work,
@@ -108,17 +109,19 @@ func (db *DB[T]) Tx(ctx context.Context, fn func(ctx context.Context, tx T) erro
 }
 
 // Do retries work that is not one transaction: a statement on the pool, some
-// reads, or a layer of your service that calls [DB.Tx] further down. It runs fn
-// again from the start after a conflict or a failure to connect, and under
-// [Options.Idempotent] after a timeout or a lost connection too.
+// reads, or a layer of your service that calls [DB.Tx] further down. It repeats
+// only what is declared safe to repeat. Without [Options.ReadOnly] or
+// [Options.Idempotent], fn runs once and the calls within it retry for themselves.
 //
-// Calls to Tx and Do within fn make one attempt each and leave the retry to this
-// one, until one of them commits: from then on fn is not repeated, and they
-// retry for themselves. The same holds once a statement has run directly on a
-// gated pool, unless [Options.Idempotent] or [Options.ReadOnly] declares it
-// harmless, which speaks for this Do and not for one around it. Do cannot tell
-// statements apart on a plain pool, or on a connection that fn takes itself, so
-// there only the last may be a write.
+// With either, fn runs again from the start after a conflict or a failure to
+// connect, and with Idempotent after a timeout or a lost connection too. The
+// declaration covers all that fn does. Calls to Tx and Do within it make one
+// attempt each, until a transaction that is not Idempotent commits: from then on
+// fn is not repeated, and they retry for themselves.
+//
+// Do takes nothing back, so an error of fn may follow writes that it made. The
+// error is [ErrOutcomeUnknown] if an earlier attempt may have written and the last
+// would hide that: the earlier one was cut off, or the last was refused or rolled back.
 func (db *DB[T]) Do(ctx context.Context, fn func(ctx context.Context) error) error {
 	return db.inner().Do(ctx, fn)
 }

@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"net"
 	"runtime"
 	"strings"
 	"sync"
@@ -57,10 +56,10 @@ func (n notes[T]) want(t *testing.T, want string) {
 
 func fail[T any](context.Context, T) error { return errBusiness }
 
-func TestEveryExitEndsTheTransaction(t *testing.T) { Each(t, All, everyExit, everyExit) }
+func TestEveryExitEndsTheTransaction(t *testing.T) { Each(t, Everywhere, everyExit, everyExit) }
 
 func everyExit[T any](t *testing.T, e *Env[T]) {
-	e = e.On(t, e.Server.DSN(), 1)
+	e = e.On(t, e.DSN, 1)
 	n, ctx := withNotes(t, e), t.Context()
 	backend := func() (id int) {
 		Must(t, e.DB.Tx(ctx, func(ctx context.Context, tx T) error {
@@ -99,10 +98,12 @@ func everyExit[T any](t *testing.T, e *Env[T]) {
 	}
 }
 
-func TestNestedCallsJoinThroughSavepoints(t *testing.T) { Each(t, All, nestedCalls, nestedCalls) }
+func TestNestedCallsJoinThroughSavepoints(t *testing.T) {
+	Each(t, Everywhere, nestedCalls, nestedCalls)
+}
 
 func nestedCalls[T any](t *testing.T, e *Env[T]) {
-	e = e.On(t, e.Server.DSN(), 1) // a second connection would never come
+	e = e.On(t, e.DSN, 1) // a second connection would never come
 	n, other := withNotes(t, e), e.NewDB(t, retry.Config{})
 
 	Must(t, e.DB.Tx(t.Context(), n.writeThen("a", func(ctx context.Context, tx T) error {
@@ -147,10 +148,12 @@ func nestedCalls[T any](t *testing.T, e *Env[T]) {
 	n.want(t, "a b c d e")
 }
 
-func TestNestedReadOnlyCallWritesNothing(t *testing.T) { Each(t, All, nestedReadOnly, nestedReadOnly) }
+func TestNestedReadOnlyCallWritesNothing(t *testing.T) {
+	Each(t, Everywhere, nestedReadOnly, nestedReadOnly)
+}
 
 func nestedReadOnly[T any](t *testing.T, e *Env[T]) {
-	e = e.On(t, e.Server.DSN(), 1)
+	e = e.On(t, e.DSN, 1)
 	n, reads := withNotes(t, e), e.DB.With(retry.Options{ReadOnly: true})
 	read := func(ctx context.Context, tx T) error { return e.Exec(ctx, tx, "SELECT 1") }
 	Must(t, e.DB.Tx(t.Context(), n.writeThen("a", func(ctx context.Context, tx T) error {
@@ -166,7 +169,7 @@ func nestedReadOnly[T any](t *testing.T, e *Env[T]) {
 	n.want(t, "a b c d")
 }
 
-func TestOnlyTheOutermostCallRetries(t *testing.T) { Each(t, All, outermost, outermost) }
+func TestOnlyTheOutermostCallRetries(t *testing.T) { Each(t, Everywhere, outermost, outermost) }
 
 func outermost[T any](t *testing.T, e *Env[T]) {
 	n := withNotes(t, e)
@@ -228,7 +231,7 @@ func deadlock[T any](t *testing.T, n notes[T], victim func(context.Context, T, e
 	return errs
 }
 
-func TestDeadlockIsRetried(t *testing.T) { Each(t, All, deadlockRetried, deadlockRetried) }
+func TestDeadlockIsRetried(t *testing.T) { Each(t, Everywhere, deadlockRetried, deadlockRetried) }
 
 func deadlockRetried[T any](t *testing.T, e *Env[T]) {
 	errs := deadlock(t, withNotes(t, e), func(_ context.Context, _ T, err error) error { return err })
@@ -239,7 +242,9 @@ func deadlockRetried[T any](t *testing.T, e *Env[T]) {
 	}
 }
 
-func TestIgnoredDeadlockCommitsNothing(t *testing.T) { Each(t, All, deadlockIgnored, deadlockIgnored) }
+func TestIgnoredDeadlockCommitsNothing(t *testing.T) {
+	Each(t, Everywhere, deadlockIgnored, deadlockIgnored)
+}
 
 func deadlockIgnored[T any](t *testing.T, e *Env[T]) {
 	n := withNotes(t, e)
@@ -296,7 +301,7 @@ func TestIgnoredLockTimeoutCommitsAllOrNothing(t *testing.T) {
 }
 
 func TestFunctionThatEndsItsTransactionIsNotRepeated(t *testing.T) {
-	Each(t, All, endsItself, endsItself)
+	Each(t, Everywhere, endsItself, endsItself)
 }
 
 func endsItself[T any](t *testing.T, e *Env[T]) {
@@ -318,7 +323,7 @@ func endsItself[T any](t *testing.T, e *Env[T]) {
 	n.want(t, "own own pool")
 }
 
-func TestErrorsAreClassed(t *testing.T) { Each(t, All, classed, classed) }
+func TestErrorsAreClassed(t *testing.T) { Each(t, Everywhere, classed, classed) }
 
 func classed[T any](t *testing.T, e *Env[T]) {
 	n, ctx := withNotes(t, e), t.Context()
@@ -340,8 +345,10 @@ func classed[T any](t *testing.T, e *Env[T]) {
 		}
 	}
 	timeout := statements("SET LOCAL statement_timeout = 50", "SELECT pg_sleep(20)")
-	if e.MySQL() {
+	if e.Server.IsMariaDB() {
 		timeout = statements("SET STATEMENT max_statement_time = 0.05 FOR SELECT SLEEP(20)")
+	} else if e.MySQL() { // it reports no error for a SLEEP alone
+		timeout = statements("SELECT /*+ MAX_EXECUTION_TIME(50) */ SLEEP(20) FROM (SELECT 1 UNION SELECT 2) two")
 	}
 
 	Equal(t, "runs on a syntax error", runs(idempotent, statements("SELEC")), 1)
@@ -365,7 +372,7 @@ func classed[T any](t *testing.T, e *Env[T]) {
 	Equal(t, "retries with a wrong password", stranger.DB.Stats().Retries, 0)
 }
 
-func TestConnectFailureIsRetried(t *testing.T) { Each(t, All, connectFailure, connectFailure) }
+func TestConnectFailureIsRetried(t *testing.T) { Each(t, Everywhere, connectFailure, connectFailure) }
 
 func connectFailure[T any](t *testing.T, e *Env[T]) {
 	n := withNotes(t, e)
@@ -395,7 +402,7 @@ func doCommitted[T any](t *testing.T, e *Env[T]) {
 			return n.write(note)(ctx, tx)
 		}
 	}
-	err := e.DB.Do(t.Context(), func(ctx context.Context) error {
+	err := e.DB.With(retry.Options{Idempotent: true}).Do(t.Context(), func(ctx context.Context) error {
 		outer++
 		if err := e.DB.Tx(ctx, flaky(&first, "first")); err != nil {
 			return err
@@ -410,7 +417,7 @@ func doCommitted[T any](t *testing.T, e *Env[T]) {
 	n.want(t, "first second")
 
 	// The same holds for a transaction on another pool inside ours.
-	other := e.On(t, e.Server.DSN(), 1)
+	other := e.On(t, e.DSN, 1)
 	if e.DB.Tx(t.Context(), func(ctx context.Context, tx T) error {
 		Must(t, other.DB.Tx(ctx, n.write("third")))
 		return e.Exec(ctx, tx, e.Conflict())
@@ -420,47 +427,6 @@ func doCommitted[T any](t *testing.T, e *Env[T]) {
 	n.want(t, "first second third")
 }
 
-func TestDoNeverRepeatsAWriteOnThePool(t *testing.T) { Each(t, Gated, doOnPool, doOnPool) }
-
-func doOnPool[T any](t *testing.T, e *Env[T]) {
-	type step = func(context.Context) error
-	onPool := func(query string) step { return func(ctx context.Context) error { return e.ExecOnPool(ctx, query) } }
-	n, db := withNotes(t, e), e.NewDB(t, retry.Config{MaxAttempts: 2})
-	reads := db.With(retry.Options{ReadOnly: true})
-	write, conflict := onPool("INSERT INTO notes VALUES ('once')"), onPool(e.Conflict())
-	besideARead := func(outer context.Context) error {
-		return reads.Do(outer, func(ctx context.Context) error {
-			written := make(chan error)
-			go func() { written <- write(outer) }()
-			return errors.Join(onPool("SELECT 1")(ctx), <-written)
-		})
-	}
-	conflictInTx := func(ctx context.Context) error {
-		return db.Tx(ctx, func(ctx context.Context, tx T) error { return e.Exec(ctx, tx, e.Conflict()) })
-	}
-	for name, c := range map[string]struct {
-		first, then step
-		runs        int
-	}{
-		"a write, then a statement":   {write, conflict, 1},
-		"a write, then a transaction": {write, conflictInTx, 1},
-		"a write, then a dial":        {write, func(context.Context) error { return &net.OpError{Op: "dial", Err: io.EOF} }, 1},
-		"a write beside a read":       {besideARead, conflictInTx, 1},
-		"nothing, then a transaction": {func(context.Context) error { return nil }, conflictInTx, 2},
-	} {
-		runs := 0
-		err := db.Do(t.Context(), func(ctx context.Context) error {
-			runs++
-			Must(t, c.first(ctx))
-			return c.then(ctx)
-		})
-		if err == nil || runs != c.runs {
-			t.Errorf("%s: got %v after %d runs, want the failure after %d", name, err, runs, c.runs)
-		}
-	}
-	n.want(t, "once once once once")
-}
-
 func TestDoDoesNotTakeAWritesFailureForThatOfAnEarlierRead(t *testing.T) {
 	db, err := retry.New(new(sql.DB), retry.Config{MaxAttempts: 2})
 	Must(t, err)
@@ -468,7 +434,7 @@ func TestDoDoesNotTakeAWritesFailureForThatOfAnEarlierRead(t *testing.T) {
 	for _, failure := range []error{context.DeadlineExceeded, io.ErrUnexpectedEOF} {
 		for whose, want := range map[string]int{"read": 2, "write": 1} {
 			runs := 0
-			Is(t, db.Do(t.Context(), func(ctx context.Context) error {
+			Is(t, db.With(retry.Options{ReadOnly: true}).Do(t.Context(), func(ctx context.Context) error {
 				runs++
 				if err := reads.Do(ctx, func(context.Context) error { return failure }); whose == "read" {
 					return err

@@ -81,11 +81,6 @@ func direct[T any](b *testing.B, h Handle) *Env[T] {
 	return e.On(b, e.Server.DSN(), 4)
 }
 
-// numbers is a table whose column seq counts from 1 to n.
-func numbers[T any](e *Env[T], n int) string {
-	return fmt.Sprintf(e.Pick("generate_series(1, %d) seq", "seq_1_to_%d"), n)
-}
-
 func writes[T any](b *testing.B, e *Env[T], hand bare[T]) {
 	keys, err := idempotent.New(e.DB, idempotent.Config{})
 	Must(b, err)
@@ -94,7 +89,7 @@ func writes[T any](b *testing.B, e *Env[T], hand bare[T]) {
 	Must(b, err)
 	Must(b, errors.Join(keys.Migrate(b.Context()), box.Migrate(b.Context())))
 	e.Server.Exec(b, "CREATE TABLE accounts (id int PRIMARY KEY, cents bigint)")
-	e.Server.Exec(b, "INSERT INTO accounts SELECT seq - 1, 0 FROM "+numbers(e, 1000))
+	e.Server.Exec(b, "INSERT INTO accounts SELECT seq - 1, 0 FROM "+e.Numbers(1000))
 
 	const (
 		lockSQL   = "INSERT INTO poolgate_outbox_slots (slot) VALUES (?) {relock slot}"
@@ -126,7 +121,7 @@ func writes[T any](b *testing.B, e *Env[T], hand bare[T]) {
 
 		b.Run(size.name+"/idempotent", func(b *testing.B) {
 			e.Server.Exec(b, e.Flavor.SQL("INSERT INTO poolgate_idempotency (scope, request_key, created_at, expires_at) "+
-				"SELECT 'shop', concat(seq, '"+rand.Text()+"'), {now}, '2999-01-01' FROM "+numbers(e, max(size.keys, 1))))
+				"SELECT 'shop', concat(seq, '"+rand.Text()+"'), {now}, '2999-01-01' FROM "+e.Numbers(max(size.keys, 1))))
 			versus.Run(b, size.callers, func(ctx context.Context, id int) error {
 				key, sum := rand.Text(), sha256.Sum256(payload)
 				return hand.tx(ctx, func(tx T) error {
@@ -215,7 +210,7 @@ func drain[T any](b *testing.B, e *Env[T]) {
 					b.StopTimer()
 					e.Server.Exec(b, "TRUNCATE poolgate_outbox")
 					e.Server.Exec(b, e.Flavor.SQL(fmt.Sprintf("INSERT INTO poolgate_outbox (id, topic, msg_key, payload, created_at, due_at) "+
-						"SELECT 'id', '', concat(seq %% %d), 'payload', {now}, %s FROM %s", c.keys, added, numbers(e, backlog))))
+						"SELECT 'id', '', concat(seq %% %d), 'payload', {now}, %s FROM %s", c.keys, added, e.Numbers(backlog))))
 					b.StartTimer()
 					Must(b, c.empty(b.Context(), backlog))
 				}

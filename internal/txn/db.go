@@ -48,7 +48,7 @@ type policy struct {
 	gate   *poolgate.Gate // nil for a plain pool
 	budget *budget
 
-	retries, denied, unknown atomic.Uint64
+	retries, denied, unknowns atomic.Uint64
 }
 
 // New returns a DB on the driver of pool. The gate may be nil.
@@ -114,5 +114,5 @@ func (db *DB[T]) Driver() Driver[T] { return db.driver }
 // Stats returns the totals so far.
 func (db *DB[T]) Stats() Stats {
 	p := db.policy
-	return Stats{Retries: p.retries.Load(), Denied: p.denied.Load(), Unknown: p.unknown.Load()}
+	return Stats{Retries: p.retries.Load(), Denied: p.denied.Load(), Unknown: p.unknowns.Load()}
 }

@@ -54,7 +54,7 @@ func (u Unsent) Error() string { return u.Err.Error() }
 
 // The errors that package retry exports, and explains.
 var (
-	ErrOutcomeUnknown = errors.New("retry: outcome unknown: the transaction may have committed")
+	ErrOutcomeUnknown = errors.New("retry: outcome unknown: the write may have committed")
 	ErrRolledBack     = errors.New("retry: the transaction was rolled back")
 )
 

@@ -22,6 +22,8 @@ type verdict struct {
 	// reconcile says that the next attempt would learn the outcome of a COMMIT,
 	// which no caller further out could do.
 	reconcile bool
+	// leaves says that some of the attempt's work may outlast its failure.
+	leaves bool
 }
 
 // classify judges an error of work that may have had an effect.
@@ -52,28 +54,30 @@ func classify(err error, idempotent bool) verdict {
 // Do runs fn, which is no transaction, under the rules of retry.DB.Do.
 func (db *DB[T]) Do(ctx context.Context, fn func(context.Context) error) error {
 	parent := scopeOf(ctx)
-	if parent.inTx() {
+	if parent.inTx() || !db.opts.Idempotent && !db.opts.ReadOnly {
+		// With no scope of its own, the calls within fn retry as they would without it.
+		if err := ctx.Err(); err != nil {
+			return err
+		}
 		return fn(ctx)
 	}
-	return db.policy.run(ctx, parent, func() verdict {
-		s := &scope{parent: parent, harmless: db.opts.Idempotent || db.opts.ReadOnly}
+	var past history
+	err := db.policy.run(ctx, parent, &past, func() verdict {
+		s := &scope{parent: parent}
 		defer s.ended.Store(true)
-		ctx := s.enter(ctx)
-		if db.policy.gate != nil {
-			ctx = s.countLeases(ctx)
-		}
-		v := classify(fn(ctx), db.opts.Idempotent)
-		// A lone statement that ends in a conflict has been rolled back. No more is
-		// excused, even if s is harmless: the count takes in other goroutines' writes.
-		if v.failure == dialect.FailureConflict && s.strays() == 1 {
-			s.excuse(s.request, 1)
-		}
+		v := classify(fn(s.enter(ctx)), db.opts.Idempotent)
+		v.leaves = !db.opts.ReadOnly
 		return s.judge(v)
 	})
+	if doubt := past.doubt(err); doubt != nil {
+		return db.policy.unknown(doubt)
+	}
+	return err
 }
 
-// run calls attempt until it succeeds or a rule forbids another.
-func (p *policy) run(ctx context.Context, parent *scope, attempt func() verdict) error {
+// run calls attempt until it succeeds or a rule forbids another. It returns the
+// error of the last attempt, and adds the others to past.
+func (p *policy) run(ctx context.Context, parent *scope, past *history, attempt func() verdict) error {
 	var conflicts int64
 	for n := 1; ; n++ {
 		if err := ctx.Err(); err != nil && n == 1 {
@@ -87,7 +91,7 @@ func (p *policy) run(ctx context.Context, parent *scope, attempt func() verdict)
 			return v.err
 		}
 		if parent.inTx() || parent.mayRepeat() && !v.reconcile {
-			if v.retry && (v.failure == dialect.FailureLost || v.failure == dialect.FailureTimeout) {
+			if v.retry && v.cutOff() {
 				// These errors are often sentinels. The leave to retry must not pass
 				// to the same one from a later write, which may have taken effect.
 				v.err = fmt.Errorf("%w", v.err)
@@ -108,6 +112,7 @@ func (p *policy) run(ctx context.Context, parent *scope, attempt func() verdict)
 		if v.failure == dialect.FailureConflict {
 			conflicts++
 		}
+		past.add(v)
 		p.retries.Add(1)
 	}
 }

@@ -28,7 +28,7 @@ func newDB(t *testing.T, cfg Config) *DB[struct{}] {
 	if err != nil {
 		t.Fatal(err)
 	}
-	return db
+	return db.With(Options{ReadOnly: true})
 }
 
 // attempts counts the runs of a function that fails with err the given number of times.
@@ -48,7 +48,7 @@ func TestWhatDoRetries(t *testing.T) {
 	}
 	for _, c := range []struct {
 		err               error
-		plain, idempotent int
+		reads, idempotent int
 	}{
 		{errConflict, 5, 5},
 		{errDial, 5, 5},
@@ -69,10 +69,44 @@ func TestWhatDoRetries(t *testing.T) {
 	} {
 		synctest.Test(t, func(t *testing.T) {
 			db := newDB(t, Config{})
-			plain := attempts(t.Context(), db, c.err, 99)
+			reads := attempts(t.Context(), db, c.err, 99)
 			idempotent := attempts(t.Context(), db.With(Options{Idempotent: true}), c.err, 99)
-			if plain != c.plain || idempotent != c.idempotent {
-				t.Errorf("%v: %d attempts, and %d when idempotent; want %d and %d", c.err, plain, idempotent, c.plain, c.idempotent)
+			undeclared := attempts(t.Context(), db.With(Options{}), c.err, 99)
+			if undeclared != 1 || reads != c.reads || idempotent != c.idempotent {
+				t.Errorf("%v: %d attempts, %d when read-only and %d when idempotent; want 1, %d and %d", c.err, undeclared, reads, idempotent, c.reads, c.idempotent)
+			}
+		})
+	}
+}
+
+func TestLastErrorDoesNotDenyAnEarlierEffect(t *testing.T) {
+	unreachable := &poolgate.Refusal{Reason: poolgate.ReasonUnavailable, Cause: errDial}
+	shed := &poolgate.Refusal{Reason: poolgate.ReasonShedding}
+	writes, reads := Options{Idempotent: true}, Options{ReadOnly: true, Idempotent: true}
+	for _, c := range []struct {
+		opts    Options
+		errs    []error
+		unknown bool
+	}{
+		{writes, []error{driver.ErrBadConn, shed}, true},
+		{writes, []error{driver.ErrBadConn, errConflict, errPassword}, true},
+		{writes, []error{context.DeadlineExceeded, unreachable, shed}, true},
+		{writes, []error{errConflict, shed}, true},
+		{writes, []error{unreachable, shed}, true},
+		{writes, []error{errConflict, ErrRolledBack}, true},
+		{writes, []error{errConflict, errPassword}, false},
+		{writes, []error{driver.ErrBadConn, nil}, false},
+		{writes, []error{shed}, false},
+		{reads, []error{driver.ErrBadConn, shed}, false},
+	} {
+		synctest.Test(t, func(t *testing.T) {
+			db, n, last := newDB(t, Config{}).With(c.opts), 0, c.errs[len(c.errs)-1]
+			err := db.Do(t.Context(), func(context.Context) error { n++; return c.errs[n-1] })
+			if n != len(c.errs) || errors.Is(err, ErrOutcomeUnknown) != c.unknown || (db.Stats().Unknown == 1) != c.unknown {
+				t.Errorf("%v: got %v after %d attempts, and %+v", c.errs, err, n, db.Stats())
+			}
+			if hidden := c.unknown && deniesEffect(last); errors.Is(err, last) == hidden || c.unknown && deniesEffect(err) {
+				t.Errorf("%v: got %v; want it to match the last error, unless that denies an effect", c.errs, err)
 			}
 		})
 	}

@@ -4,13 +4,10 @@ import (
 	"context"
 	"errors"
 	"sync/atomic"
-
-	"github.com/poolgate/poolgate"
-	"github.com/poolgate/poolgate/internal/tags"
 )
 
-// scope is one run of a user's function, as the calls within it see it through
-// their context.
+// scope is one run of a function that may be run again, as the calls within it
+// see it through their context.
 type scope struct {
 	parent *scope
 	// pool and session are the handle and the *session[T] of a transaction.
@@ -19,17 +16,11 @@ type scope struct {
 	// depth counts the savepoints around the function.
 	depth int32
 
-	// Under Do on a gated pool, request counts the function's leases. Those that
-	// are not excused served statements on the pool, which may have been writes.
-	request *tags.Request
-	excused atomic.Int64
-	// harmless means that the user has declared such statements safe to repeat.
-	harmless bool
-
 	ended atomic.Bool
-	// wrote is set once another transaction within the function may have
-	// committed. Running the function again would repeat that write.
-	wrote atomic.Bool
+	// changed is set once another transaction within the function may have
+	// committed. wrote is set too, unless that one is known to have committed and
+	// is idempotent: running the function again would repeat its write.
+	changed, wrote atomic.Bool
 	// passedUp is the latest failure that a call within left to this one to retry.
 	passedUp atomic.Pointer[verdict]
 }
@@ -63,53 +54,19 @@ func (s *scope) inTx() bool {
 // mayRepeat reports whether some function around the caller could be run again.
 func (s *scope) mayRepeat() bool {
 	for ; s != nil; s = s.parent {
-		if !s.ended.Load() && !s.written() {
+		if !s.ended.Load() && !s.wrote.Load() {
 			return true
 		}
 	}
 	return false
 }
 
-// written reports whether running the function again could repeat a write. A
-// yes stands, whatever is excused later.
-func (s *scope) written() bool {
-	if !s.harmless && s.strays() > 0 {
-		s.wrote.Store(true)
-	}
-	return s.wrote.Load()
-}
-
-// countLeases returns a context whose leases s can count.
-func (s *scope) countLeases(ctx context.Context) context.Context {
-	if tags.From(ctx).Request == nil {
-		ctx = poolgate.WithRequest(ctx)
-	}
-	s.request = tags.From(ctx).Request
-	s.excused.Store(leases(s.request))
-	return ctx
-}
-
-func leases(request *tags.Request) int64 {
-	if request == nil {
-		return 0
-	}
-	return int64(request.Leases())
-}
-
-func (s *scope) strays() int64 { return leases(s.request) - s.excused.Load() }
-
-// excuse says that n leases of request have no effect that s does not know of.
-func (s *scope) excuse(request *tags.Request, n int64) {
-	for ; s != nil && n > 0; s = s.parent {
-		if s.request == request {
-			s.excused.Add(n)
-		}
-	}
-}
-
-func (s *scope) markWritten() {
+func (s *scope) markChanged(repeatable bool) {
 	for ; s != nil; s = s.parent {
-		s.wrote.Store(true)
+		s.changed.Store(true)
+		if !repeatable {
+			s.wrote.Store(true)
+		}
 	}
 }
 
@@ -124,8 +81,12 @@ func (s *scope) judge(v verdict) verdict {
 	if inner := s.passedUp.Load(); inner != nil && errors.Is(v.err, inner.err) {
 		v.failure, v.retry, v.notBefore = inner.failure, inner.retry, inner.notBefore
 	}
-	if s.written() {
-		v.retry = false
-	}
+	return s.bound(v)
+}
+
+// bound holds v to what other transactions within the function have committed.
+func (s *scope) bound(v verdict) verdict {
+	v.retry = v.retry && !s.wrote.Load()
+	v.leaves = v.leaves || s.changed.Load()
 	return v
 }

@@ -12,6 +12,7 @@ import (
 	"net/url"
 	"os"
 	"os/exec"
+	"slices"
 	"strconv"
 	"sync"
 	"sync/atomic"
@@ -36,11 +37,13 @@ var quickOutbox = outbox.Config{Timeout: time.Second, PollEvery: 100 * time.Mill
 
 type transfer struct{ from, to, cents int }
 
-func TestTransfersSurviveFaults(t *testing.T) { Each(t, Gated, transfers, transfers) }
+func TestTransfersSurviveFaults(t *testing.T) {
+	Each(t, slices.Concat(Gated, Bounced), transfers, transfers)
+}
 
 func transfers[T any](t *testing.T, e *Env[T]) {
 	count := 1000
-	if e.Driver == "pgxpool" {
+	if e.Handle == Gated[0] {
 		count = 10_000
 	}
 	plan, balances := planTransfers(cmp.Or(*transfersFlag, count))
@@ -64,14 +67,15 @@ func transfers[T any](t *testing.T, e *Env[T]) {
 		clients      sync.WaitGroup
 		next, sprung atomic.Int64
 	)
-	traps := []func(relay.Match) <-chan struct{}{e.Relay.WithholdReply, e.Relay.DropReply, e.Relay.DropRequest}
 	for range 8 {
 		clients.Go(func() {
 			for i := int(next.Add(1)) - 1; i < len(plan) && !t.Failed(); i = int(next.Add(1)) - 1 {
+				r := []*relay.Relay{e.Relay, e.Behind}[i/400%2] // on either side of PgBouncer
+				traps := []func(relay.Match) <-chan struct{}{r.WithholdReply, r.DropReply, r.DropRequest}
 				switch fault := i / 100 % 4; {
 				case i%100 != 50:
 				case fault == len(traps):
-					e.Relay.Cut()
+					r.Cut()
 				default:
 					trap := traps[fault](relay.Commit)
 					work.Go(func() {
@@ -133,7 +137,7 @@ func newBank[T any](t *testing.T, e *Env[T]) *bank[T] {
 	Must(t, b.keys.Migrate(t.Context()))
 	Must(t, b.box.Migrate(t.Context()))
 	e.Server.Exec(t, "CREATE TABLE accounts (id int PRIMARY KEY, cents int, sent int)")
-	e.Server.Exec(t, "INSERT INTO accounts SELECT seq, 0, 0 FROM "+e.Pick("generate_series(0, 199) seq", "seq_0_to_199"))
+	e.Server.Exec(t, "INSERT INTO accounts SELECT seq - 1, 0, 0 FROM "+e.Numbers(accounts))
 	return b
 }
 

@@ -1,6 +1,7 @@
 package txn
 
 import (
+	"cmp"
 	"context"
 	"database/sql"
 	"errors"
@@ -54,6 +55,7 @@ type call struct {
 	claims bool
 	// doubt is the error of a COMMIT whose outcome is still unknown.
 	doubt error
+	past  history
 }
 
 // Tx runs body under the rules of retry.DB.Tx.
@@ -63,17 +65,14 @@ func (db *DB[T]) Tx(ctx context.Context, body Body[T]) error {
 		return s.nest(ctx, parent, depth, db.opts, body)
 	}
 	var c call
-	err := db.policy.run(ctx, parent, func() verdict { return db.attempt(ctx, parent, &c, body) })
-	if c.doubt == nil {
-		return err
-	}
-	if db.opts.Confirm != nil && db.confirm(ctx) {
+	err := db.policy.run(ctx, parent, &c.past, func() verdict { return db.attempt(ctx, parent, &c, body) })
+	if c.doubt != nil && db.opts.Confirm != nil && db.confirm(ctx) {
 		return nil
 	}
-	db.policy.unknown.Add(1)
-	// Later errors are left out. One of them could be a refusal, which would
-	// tell the caller that nothing was sent.
-	return fmt.Errorf("%w: %w", ErrOutcomeUnknown, c.doubt)
+	if doubt := cmp.Or(c.doubt, c.past.doubt(err)); doubt != nil {
+		return db.policy.unknown(doubt)
+	}
+	return err
 }
 
 // joined returns the transaction on this pool that a call from s belongs to.
@@ -91,16 +90,11 @@ func (db *DB[T]) joined(s *scope) (*session[T], int32) {
 }
 
 func (db *DB[T]) attempt(ctx context.Context, parent *scope, c *call, body Body[T]) verdict {
-	request := tags.From(ctx).Request
-	before := leases(request)
 	tx, err := db.driver.Begin(ctx, sql.TxOptions{Isolation: db.opts.Isolation, ReadOnly: db.opts.ReadOnly})
 	if err != nil {
 		v := classify(err, true) // nothing has run
 		v.reconcile = c.doubt != nil
 		return v
-	}
-	if db.policy.gate != nil { // or the lease would be another goroutine's
-		parent.excuse(request, min(leases(request)-before, 1))
 	}
 	s := &session[T]{db: db, tx: tx, call: c, ctx: ctx}
 	s.scope.parent, s.scope.pool, s.scope.session = parent, db.pool, s
@@ -112,9 +106,7 @@ func (db *DB[T]) attempt(ctx context.Context, parent *scope, c *call, body Body[
 		err = s.finish()
 	}
 	if err == nil {
-		v := s.commit()
-		v.retry = v.retry && !s.scope.wrote.Load()
-		return v
+		return s.scope.bound(s.commit())
 	}
 	v := s.scope.judge(s.failed(err))
 	v.reconcile = c.doubt != nil
@@ -137,8 +129,8 @@ func (s *session[T]) failed(err error) verdict {
 		v.retry = s.severed.Load()
 	}
 	if s.abort(err); s.endedByCaller.Load() {
-		s.scope.parent.markWritten()
-		s.call.doubt = fmt.Errorf("%w (it returned: %w)", ErrEndedByCaller, err)
+		s.scope.parent.markChanged(false)
+		s.call.doubt = fmt.Errorf("%w (it returned: %w)", ErrEndedByCaller, neutral(err))
 		return verdict{err: err}
 	}
 	v.err = err
@@ -165,8 +157,8 @@ func (s *session[T]) commit() verdict {
 	case err != nil && opts.ReadOnly && !errors.Is(err, ErrEndedByCaller):
 		return classify(err, true) // there was nothing to commit
 	}
-	if !opts.ReadOnly && (err != nil || !opts.Idempotent) {
-		s.scope.parent.markWritten()
+	if !opts.ReadOnly {
+		s.scope.parent.markChanged(err == nil && opts.Idempotent)
 	}
 	s.committed.Store(true)
 	if err == nil {

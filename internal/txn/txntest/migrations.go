@@ -44,7 +44,11 @@ func CheckMigrations[T any](t *testing.T, e *Env[T], files fs.FS, table string, 
 
 	// On a table that is current, or from a later release, Migrate runs no DDL.
 	// A session that may not write would reject it.
-	readOnly := e.On(t, e.Server.DSN()+e.Pick("&default_transaction_read_only=on", "&tx_read_only=1"), 1)
+	setting := e.Pick("&default_transaction_read_only=on", "&transaction_read_only=1")
+	if e.Server.IsMariaDB() {
+		setting = "&tx_read_only=1"
+	}
+	readOnly := e.On(t, e.Server.DSN()+setting, 1)
 	migrate, _ = open(readOnly.DB, "")
 	Must(t, migrate(ctx))
 	e.Server.Exec(t, e.Pick("COMMENT ON TABLE "+table+" IS ", "ALTER TABLE "+table+" COMMENT ")+"'poolgate schema 99'")

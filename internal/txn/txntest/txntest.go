@@ -6,6 +6,7 @@ import (
 	"context"
 	"database/sql"
 	"errors"
+	"fmt"
 	"log/slog"
 	"slices"
 	"sync"
@@ -18,6 +19,7 @@ import (
 	"github.com/poolgate/poolgate"
 	"github.com/poolgate/poolgate/internal/dialect"
 	"github.com/poolgate/poolgate/internal/relay"
+	"github.com/poolgate/poolgate/internal/server"
 	"github.com/poolgate/poolgate/internal/testdb"
 	"github.com/poolgate/poolgate/internal/txn"
 	"github.com/poolgate/poolgate/pgxgate"
@@ -31,12 +33,16 @@ type Handle struct {
 	// Driver is "pgxpool", or a driver of database/sql.
 	Driver string
 	Gated  bool
+	// Bounced puts PgBouncer, in transaction mode, before the server.
+	Bounced bool
 }
 
 // The sets of handles. PerServer suits a test in which the driver plays no part.
 var (
-	Plain      = []Handle{{"pgxpool", false}, {"pgx", false}, {"postgres", false}, {"mysql", false}}
-	Gated      = []Handle{{"pgxpool", true}, {"pgx", true}, {"postgres", true}, {"mysql", true}}
+	Plain      = []Handle{{Driver: "pgxpool"}, {Driver: "pgx"}, {Driver: "postgres"}, {Driver: "mysql"}}
+	Gated      = []Handle{{"pgxpool", true, false}, {"pgx", true, false}, {"postgres", true, false}, {"mysql", true, false}}
+	Bounced    = []Handle{{"pgxpool", true, true}, {"pgx", true, true}, {"postgres", true, true}}
+	Everywhere = slices.Concat(All, Bounced)
 	All        = slices.Concat(Gated, Plain)
 	OnPostgres = Gated[:3]
 	PerServer  = []Handle{Gated[0], Gated[3]}
@@ -44,6 +50,9 @@ var (
 
 func (h Handle) String() string {
 	name := map[string]string{"pgxpool": "pgx", "pgx": "stdlib", "postgres": "pq", "mysql": "mysql"}[h.Driver]
+	if h.Bounced {
+		name += "-pgbouncer"
+	}
 	if !h.Gated {
 		return name + "-plain"
 	}
@@ -56,6 +65,14 @@ func (h Handle) Database(t testing.TB) *testdb.DB {
 		return testdb.MariaDB(t)
 	}
 	return testdb.Postgres(t)
+}
+
+// Unprepared returns the end of a DSN that suits a pooler in transaction mode.
+func (h Handle) Unprepared() string {
+	if h.Driver == "postgres" {
+		return "&binary_parameters=yes"
+	}
+	return "&default_query_exec_mode=exec"
 }
 
 // Quiet is a logger for tests that cause failures on purpose.
@@ -72,7 +89,10 @@ type Pool struct {
 func (h Handle) Open(t testing.TB, dsn string, size int) (p Pool) {
 	t.Helper()
 	if h.Gated {
-		return h.openGated(t, dsn, poolgate.Config{MaxConns: size, Logger: Quiet})
+		gate, err := poolgate.New(poolgate.Config{MaxConns: size, Logger: Quiet})
+		Must(t, err)
+		t.Cleanup(gate.Close)
+		return h.OpenOn(t, gate, dsn)
 	}
 	if h.Driver == "pgxpool" {
 		cfg, err := pgxpool.ParseConfig(dsn)
@@ -91,21 +111,22 @@ func (h Handle) Open(t testing.TB, dsn string, size int) (p Pool) {
 	return Pool{SQL: db}
 }
 
-func (h Handle) openGated(t testing.TB, dsn string, cfg poolgate.Config) Pool {
+// OpenOn returns a pool behind an existing gate, which the test's end closes.
+func (h Handle) OpenOn(t testing.TB, gate *poolgate.Gate, dsn string) Pool {
 	t.Helper()
 	if h.Driver == "postgres" || h.Driver == "mysql" {
-		pool, err := sqlgate.Open(h.Driver, dsn, cfg)
+		pool, err := sqlgate.OpenOn(gate, h.Driver, dsn)
 		Must(t, err)
 		t.Cleanup(func() { Must(t, pool.Close()) })
-		return Pool{SQL: pool.DB(), Gate: pool.Gate()}
+		return Pool{SQL: pool.DB(), Gate: gate}
 	}
-	pool, err := pgxgate.Open(context.Background(), dsn, cfg)
+	pool, err := pgxgate.OpenOn(context.Background(), gate, dsn)
 	Must(t, err)
 	t.Cleanup(pool.Close)
 	if h.Driver == "pgx" {
-		return Pool{SQL: pool.DB(), Gate: pool.Gate()}
+		return Pool{SQL: pool.DB(), Gate: gate}
 	}
-	return Pool{Pgx: pool.Pgx(), Gate: pool.Gate()}
+	return Pool{Pgx: pool.Pgx(), Gate: gate}
 }
 
 // InUse returns how many connections are held.
@@ -127,6 +148,10 @@ type Env[T any] struct {
 	Server   *testdb.DB
 	Relay    *relay.Relay
 	RelayDSN string
+	// DSN goes around Relay, but through PgBouncer if there is one.
+	DSN string
+	// Behind is the relay next to the server: between it and PgBouncer, or else Relay.
+	Behind *relay.Relay
 	// DB has the default config.
 	DB     *retry.DB[T]
 	Flavor *dialect.Flavor
@@ -158,11 +183,27 @@ func EachHandle(t *testing.T, handles []Handle, test func(*testing.T, Handle)) {
 // New returns the Env of one handle, whose type of transaction T must be.
 func New[T any](t testing.TB, h Handle) *Env[T] {
 	t.Helper()
-	e := &Env[T]{Handle: h, Server: h.Database(t), Flavor: dialect.PostgresSQL}
+	db := h.Database(t)
+	return NewAt[T](t, h, db, db.Endpoint)
+}
+
+// NewAt is New for a database that the test has made, and a login to it.
+func NewAt[T any](t testing.TB, h Handle, db *testdb.DB, login server.Endpoint) *Env[T] {
+	t.Helper()
+	e := &Env[T]{Handle: h, Server: db, Flavor: dialect.PostgresSQL, DSN: login.DSN()}
 	if h.Driver == "mysql" {
 		e.Flavor = dialect.MySQLSQL
 	}
-	e.Relay, e.RelayDSN = e.Server.Relay(t)
+	next := *db
+	next.Endpoint = login
+	e.Behind, e.RelayDSN = next.Relay(t)
+	e.Relay = e.Behind
+	if h.Bounced {
+		next.Addr = e.Behind.Addr()
+		next.Endpoint = next.PgBouncer(t, server.PgBouncerOptions{Settings: server.Settings{"server_login_retry": "0.1"}}).Endpoint
+		e.Relay, e.RelayDSN = next.Relay(t)
+		e.DSN, e.RelayDSN = next.DSN()+h.Unprepared(), e.RelayDSN+h.Unprepared()
+	}
 	e = e.On(t, e.RelayDSN, 8)
 	t.Cleanup(e.Relay.Cut) // before the pool closes, which a frozen stream would hold up
 	return e
@@ -197,7 +238,7 @@ func (e *Env[T]) NewDB(t testing.TB, cfg retry.Config) *retry.DB[T] {
 	return db
 }
 
-// MySQL reports whether the server is MariaDB.
+// MySQL reports whether the server is MySQL or MariaDB.
 func (e *Env[T]) MySQL() bool { return e.Flavor == dialect.MySQLSQL }
 
 // Pick returns the statement that suits the server.
@@ -230,6 +271,14 @@ func (e *Env[T]) driver() txn.Driver[T] { return (*txn.DB[T])(e.DB).Driver() }
 // Conflict is a statement that fails as a serialization failure or a deadlock does.
 func (e *Env[T]) Conflict() string {
 	return e.Pick("DO $$ BEGIN RAISE serialization_failure; END $$", "SIGNAL SQLSTATE '40001' SET MYSQL_ERRNO = 1213")
+}
+
+// Numbers is a table whose column seq runs from 1 to n, which is at most 100,000.
+func (e *Env[T]) Numbers(n int) string {
+	const digits = "(SELECT 0 d UNION SELECT 1 UNION SELECT 2 UNION SELECT 3 UNION SELECT 4 UNION SELECT 5 UNION SELECT 6 UNION SELECT 7 UNION SELECT 8 UNION SELECT 9)"
+	return e.Pick(fmt.Sprintf("generate_series(1, %d) seq", n), fmt.Sprintf(`(SELECT * FROM (
+		SELECT 1 + a.d + 10*b.d + 100*c.d + 1000*e.d + 10000*f.d seq FROM %[1]s a, %[1]s b, %[1]s c, %[1]s e, %[1]s f
+		) every WHERE seq <= %[2]d ORDER BY seq LIMIT %[2]d) numbers`, digits, n))
 }
 
 // Must ends the test on an error.
