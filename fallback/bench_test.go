@@ -17,12 +17,13 @@ func BenchmarkReads(b *testing.B) {
 	b.Run("pgx", pgxKit(postgres, Gated[0]).bench)
 	b.Run("stdlib", sqlKit(postgres, Gated[1]).bench)
 	mariaDB := mariaDBCluster(b)
-	mariaDB.primary.Exec(b, "INSERT INTO prices SELECT seq, seq FROM seq_3_to_100000")
+	mariaDB.primary.Exec(b, `INSERT INTO prices WITH RECURSIVE part AS (SELECT 0 n UNION ALL SELECT n + 1 FROM part WHERE n < 999)
+		SELECT id, id FROM (SELECT 1000 * high.n + low.n + 1 id FROM part high, part low) ids WHERE id BETWEEN 3 AND 100000`)
 	b.Run("mysql", sqlKit(mariaDB, Gated[3]).bench)
 }
 
 func (k kit[H]) bench(b *testing.B) {
-	primary, replica := k.Open(b, k.dsn(k.primary.Addr), 4), k.handle(k.Open(b, k.dsn(k.replica.Addr), 4))
+	primary, replica := k.Open(b, k.dsn(b, k.primary.Addr), 4), k.handle(k.Open(b, k.dsn(b, k.replica.Addr), 4))
 	reads := k.reads(b, primary, fallback.Replica[H]{DB: replica})
 	query := "SELECT cents FROM prices WHERE id = $1"
 	if k.Driver == "mysql" {

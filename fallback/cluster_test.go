@@ -4,7 +4,6 @@ import (
 	"context"
 	"database/sql"
 	"fmt"
-	"net"
 	"testing"
 	"time"
 
@@ -27,11 +26,18 @@ type cluster struct {
 	stall, resume func()
 	// onReplica is an expression that is true there.
 	onReplica string
+	// pooled puts a PgBouncer in front of each pool's server.
+	pooled bool
 }
+
+const (
+	postgresOnReplica = "pg_is_in_recovery()"
+	mysqlOnReplica    = "concat(@@global.read_only) NOT IN ('0', 'OFF')"
+)
 
 func postgresCluster(t testing.TB) *cluster {
 	primary, srv := testdb.PrivatePostgres(t, nil)
-	c := &cluster{primary: primary, onReplica: "pg_is_in_recovery()"}
+	c := &cluster{primary: primary, onReplica: postgresOnReplica}
 	c.fill(t)
 	c.replica, _ = testdb.Replica(t, primary, srv)
 	c.stall = func() { c.replica.Exec(t, "SELECT pg_wal_replay_pause()") }
@@ -40,23 +46,16 @@ func postgresCluster(t testing.TB) *cluster {
 }
 
 func mariaDBCluster(t testing.TB) *cluster {
-	primary, _ := testdb.PrivateMariaDB(t, server.Settings{"log_bin": "bin", "server_id": "1"})
-	replica, _ := testdb.PrivateMariaDB(t, server.Settings{"server_id": "2"})
-	c := &cluster{primary: primary, replica: replica, onReplica: "@@server_id = 2"}
+	primary, srv := testdb.PrivateMariaDB(t, server.Settings{"log_bin": "bin"})
+	c := &cluster{primary: primary, onReplica: mysqlOnReplica}
+	c.fill(t)
+	var replica *server.MariaDB
+	c.replica, replica = testdb.Replica(t, primary, srv)
 
 	// A frozen link is the failure that the replica's own estimate misses.
 	link, _ := primary.Relay(t)
 	c.stall, c.resume = link.FreezeAll, link.Thaw
-	host, port, err := net.SplitHostPort(link.Addr())
-	Must(t, err)
-	var start string
-	Must(t, primary.Observer.QueryRow("SELECT @@gtid_binlog_pos").Scan(&start))
-	replica.Exec(t, "CREATE DATABASE IF NOT EXISTS "+primary.Database)
-	replica.Exec(t, "SET GLOBAL gtid_slave_pos = '"+start+"'")
-	replica.Exec(t, fmt.Sprintf("CHANGE MASTER TO master_host = '%s', master_port = %s, master_user = '%s', master_password = '%s', master_use_gtid = slave_pos",
-		host, port, primary.User, primary.Password))
-	replica.Exec(t, "START SLAVE")
-	c.fill(t)
+	Must(t, replica.Follow(t.Context(), link.Addr()))
 	return c
 }
 
@@ -67,8 +66,11 @@ func (c *cluster) fill(t testing.TB) {
 }
 
 // dsn leads the plain user to addr.
-func (c *cluster) dsn(addr string) string {
-	user := c.user
+func (k kit[H]) dsn(t testing.TB, addr string) string {
+	if k.pooled {
+		return k.pooledDSN(k.bouncer(t, addr, "100").Endpoint)
+	}
+	user := k.user
 	user.Addr = addr
 	return user.DSN()
 }
@@ -96,11 +98,16 @@ func sqlKit(c *cluster, h Handle) kit[*sql.DB] {
 		}}
 }
 
-// reads returns Reads whose replicas have all been measured.
-func (k kit[H]) reads(t testing.TB, primary Pool, replicas ...fallback.Replica[H]) *fallback.Reads[H] {
+func (k kit[H]) start(t testing.TB, primary Pool, replicas ...fallback.Replica[H]) *fallback.Reads[H] {
 	reads, err := k.build(k.handle(primary), fallback.Config[H]{Replicas: replicas, ProbeEvery: 20 * time.Millisecond, Logger: Quiet})
 	Must(t, err)
 	t.Cleanup(reads.Close)
+	return reads
+}
+
+// reads returns Reads whose replicas have all been measured.
+func (k kit[H]) reads(t testing.TB, primary Pool, replicas ...fallback.Replica[H]) *fallback.Reads[H] {
+	reads := k.start(t, primary, replicas...)
 	for i := range replicas {
 		caughtUp(t, reads, i)
 	}

@@ -23,7 +23,7 @@ const (
 
 var (
 	errUnmeasured = errors.New("fallback: the lag is not measured yet")
-	errDiverged   = errors.New("fallback: the standby has changes that the primary lacks, as after a failover that lost some")
+	errDiverged   = errors.New("fallback: the replica has changes that the primary lacks, as after a failover that lost some")
 	errFarBehind  = errors.New("fallback: the replica is behind every position seen on the primary, or follows another server")
 )
 
@@ -69,8 +69,10 @@ type watched struct {
 	// sampled follows each probe of the primary.
 	sampled chan struct{}
 
-	previous sample // its own last position, and a time after it was read
+	previous *sample // its own last position, and a time after it was read
 	diverged bool
+	// met is its own position when it last met the primary's, and the time of that probe.
+	met *sample
 }
 
 func (m *meter) watch(e endpoint, l *lag) {
@@ -122,6 +124,10 @@ func (m *meter) record(s sample, err error) {
 	if m.primaryErr = err; err != nil {
 		return
 	}
+	if n := len(m.samples); n > 0 && !s.position.Covers(m.samples[n-1].position) {
+		// A failover has made a new history. To have reached the old one says nothing.
+		m.samples = nil
+	}
 	if len(m.samples) == maxSamples {
 		// Thinning the older half keeps the whole past, ever more coarsely. That can
 		// only overstate a lag.
@@ -133,33 +139,14 @@ func (m *meter) record(s sample, err error) {
 
 func (m *meter) measure(ctx context.Context, w *watched) {
 	position, err := m.probe(ctx, &w.endpoint, (*dialect.Flavor).ReplicaPosition)
-	if err == nil && w.flavor == dialect.PostgresSQL && m.diverged(w, position) {
-		err = errDiverged
-	}
 	switch {
 	case err == nil:
-		w.latest.Store(m.locate(position))
+		w.latest.Store(m.locate(w, position))
 	case ctx.Err() != nil, busy(err):
 		// The last measurement still holds, and ages.
 	default:
 		w.latest.Store(&measurement{err: err})
 	}
-}
-
-// diverged reports whether a standby was left on a timeline that a failover
-// abandoned. WAL positions do not name their timeline, but only such a standby
-// is ever ahead of the primary. It stays suspect until it replays again.
-func (m *meter) diverged(w *watched, position dialect.Position) bool {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	last := w.previous
-	w.previous = sample{time.Now(), position}
-	if n := len(m.samples); n > 0 && last.position != nil && m.samples[n-1].at.After(last.at) {
-		ahead := last.position.Covers(m.samples[n-1].position) && !m.samples[n-1].position.Covers(last.position)
-		stuck := position.Covers(last.position) && last.position.Covers(position)
-		w.diverged = ahead || w.diverged && stuck
-	}
-	return w.diverged
 }
 
 // busy reports whether err is a refusal by a gate whose database is up.
@@ -168,14 +155,42 @@ func busy(err error) bool {
 	return ok && refusal.Reason != poolgate.ReasonUnavailable && refusal.Reason != poolgate.ReasonConnecting && refusal.Reason != poolgate.ReasonClosed
 }
 
-// locate finds the latest probe of the primary that position has caught up with.
-func (m *meter) locate(position dialect.Position) *measurement {
+// locate finds the latest probe of the primary that a replica has caught up with.
+func (m *meter) locate(w *watched, position dialect.Position) *measurement {
 	m.mu.Lock()
 	defer m.mu.Unlock()
+	previous := w.previous
+	w.previous = &sample{time.Now(), position}
+	if len(m.samples) == 0 {
+		return &measurement{err: m.primaryErr}
+	}
+	newest := m.samples[len(m.samples)-1]
+
+	// A replica is often ahead of a probe that came before its own. It is ahead of
+	// one that came after only if the primary has lost changes. The primary may then
+	// reuse their numbers, so the replica stays out of use until it moves.
+	switch {
+	case previous == nil && position.Exceeds(newest.position):
+		return &measurement{err: errUnmeasured}
+	case previous != nil && newest.at.After(previous.at):
+		ahead := previous.position.Exceeds(newest.position) && position.Exceeds(newest.position)
+		stuck := position.Covers(previous.position) && previous.position.Covers(position)
+		w.diverged = ahead || w.diverged && stuck
+	}
+	if w.diverged {
+		return &measurement{err: errDiverged}
+	}
+
 	for _, s := range slices.Backward(m.samples) {
 		if position.Covers(s.position) {
 			return &measurement{asOf: s.at}
 		}
+	}
+	if position.Meets(newest.position) {
+		w.met = &sample{newest.at, position}
+	}
+	if w.met != nil && !w.met.at.Before(m.samples[0].at) && position.Covers(w.met.position) {
+		return &measurement{asOf: w.met.at}
 	}
 	return &measurement{err: cmp.Or(m.primaryErr, errFarBehind)}
 }

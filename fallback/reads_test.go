@@ -44,7 +44,7 @@ func (k kit[H]) all(t *testing.T) {
 	}
 }
 
-func (k kit[H]) open(t *testing.T, db *testdb.DB) Pool { return k.Open(t, k.dsn(db.Addr), 2) }
+func (k kit[H]) open(t *testing.T, db *testdb.DB) Pool { return k.Open(t, k.dsn(t, db.Addr), 2) }
 
 func (k kit[H]) expect(ctx context.Context, t *testing.T, reads *fallback.Reads[H], maxAge time.Duration, want price) {
 	t.Helper()
@@ -88,7 +88,7 @@ func (k kit[H]) bound(t *testing.T) {
 func (k kit[H]) movesOn(t *testing.T) {
 	ctx := t.Context()
 	link, _ := k.replica.Relay(t)
-	first, second := k.Open(t, k.dsn(link.Addr()), 1), k.Open(t, k.dsn(k.replica.Addr), 1)
+	first, second := k.Open(t, k.dsn(t, link.Addr()), 1), k.Open(t, k.dsn(t, k.replica.Addr), 1)
 	reads := k.reads(t, k.open(t, k.primary), fallback.Replica[H]{DB: k.handle(first)}, fallback.Replica[H]{DB: k.handle(second)})
 
 	// With its one connection taken, the second replica is at its cap.

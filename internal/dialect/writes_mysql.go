@@ -71,55 +71,85 @@ func mysqlCommitRefused(number int) bool {
 // own estimate of its lag, cannot look fresh while its link is silent.
 func mysqlPosition(ctx context.Context, query QueryRow, replica bool) (Position, error) {
 	var (
-		version, set string
-		logging      bool
+		version string
+		logging bool
 	)
 	if err := query(ctx, "SELECT version(), @@log_bin", &version, &logging); err != nil {
-		return nil, err
+		return Position{}, err
 	}
 	if !replica && !logging {
-		return nil, errors.New("the primary keeps no binary log; turn on log_bin")
+		return Position{}, errors.New("the primary keeps no binary log; turn on log_bin")
 	}
 	if strings.Contains(version, "MariaDB") {
-		variable := "gtid_binlog_pos"
-		if replica {
-			variable = "gtid_slave_pos"
+		var applied, logged, history string
+		err := query(ctx, "SELECT @@global.gtid_slave_pos, @@global.gtid_binlog_pos, @@global.gtid_binlog_state", &applied, &logged, &history)
+		switch {
+		case err != nil:
+			return Position{}, err
+		case replica:
+			return parseMariaDBPosition(applied, "")
 		}
-		if err := query(ctx, "SELECT @@global."+variable, &set); err != nil {
-			return nil, err
-		}
-		return parseMariaDBPosition(set)
+		// What a primary applied before its promotion need not be in its own log.
+		return parseMariaDBPosition(logged+","+applied, history+","+applied)
 	}
-	var mode string
+	var mode, set string
 	if err := query(ctx, "SELECT @@global.gtid_mode, @@global.gtid_executed", &mode, &set); err != nil {
-		return nil, err
+		return Position{}, err
 	}
 	if mode != "ON" {
-		return nil, fmt.Errorf("gtid_mode is %s; want ON", mode)
+		return Position{}, fmt.Errorf("gtid_mode is %s; want ON", mode)
 	}
 	return parseMySQLPosition(set)
 }
 
 func gtidEntries(set string) []string { return strings.Fields(strings.ReplaceAll(set, ",", " ")) }
 
-// parseMariaDBPosition reads a list of domain-server-sequence. Sequences rise
-// within a domain whichever server wrote them.
-func parseMariaDBPosition(set string) (Position, error) {
-	p := Position{}
-	for _, gtid := range gtidEntries(set) {
-		var domain, server, last uint64
-		if _, err := fmt.Sscanf(gtid, "%d-%d-%d", &domain, &server, &last); err != nil {
-			return nil, fmt.Errorf("GTID %q: %w", gtid, err)
+// mariaDBGTID is domain-server-sequence. The server is part of the source: after
+// a failover, the new primary reuses the sequence numbers that it never got.
+type mariaDBGTID struct{ domain, server, sequence uint64 }
+
+func (g mariaDBGTID) addTo(set changeSet) {
+	source := fmt.Sprint(g.domain, "-", g.server)
+	set[source] = append(set[source], changeRange{last: g.sequence})
+}
+
+func parseMariaDBGTIDs(set string) ([]mariaDBGTID, error) {
+	var gtids []mariaDBGTID
+	for _, entry := range gtidEntries(set) {
+		var g mariaDBGTID
+		if _, err := fmt.Sscanf(entry, "%d-%d-%d", &g.domain, &g.server, &g.sequence); err != nil {
+			return nil, fmt.Errorf("GTID %q: %w", entry, err)
 		}
-		p[strconv.FormatUint(domain, 10)] = []positionRange{{last: last}}
+		gtids = append(gtids, g)
 	}
-	return p, nil
+	return gtids, nil
+}
+
+// parseMariaDBPosition takes the highest GTID of each domain in latest as the
+// position, and those in earlier as what led to it.
+func parseMariaDBPosition(latest, earlier string) (Position, error) {
+	candidates, errLatest := parseMariaDBGTIDs(latest)
+	history, errEarlier := parseMariaDBGTIDs(earlier)
+	highest := map[uint64]mariaDBGTID{}
+	for _, g := range candidates {
+		if g.sequence > highest[g.domain].sequence {
+			highest[g.domain] = g
+		}
+	}
+	p := Position{changes: changeSet{}, earlier: changeSet{}}
+	for _, g := range highest {
+		g.addTo(p.changes)
+	}
+	for _, g := range history {
+		g.addTo(p.earlier)
+	}
+	return p, errors.Join(errLatest, errEarlier)
 }
 
 // parseMySQLPosition reads a list of uuid:range:range, in which a tag may come
 // before any range and applies to those after it.
 func parseMySQLPosition(set string) (Position, error) {
-	p := Position{}
+	p := changeSet{}
 	for _, entry := range gtidEntries(set) {
 		uuid, rest, _ := strings.Cut(entry, ":")
 		source := uuid
@@ -135,10 +165,10 @@ func parseMySQLPosition(set string) (Position, error) {
 			first, errFirst := strconv.ParseUint(from, 10, 64)
 			last, errLast := strconv.ParseUint(to, 10, 64)
 			if err := errors.Join(errFirst, errLast); err != nil {
-				return nil, fmt.Errorf("GTID set %q: %w", entry, err)
+				return Position{}, fmt.Errorf("GTID set %q: %w", entry, err)
 			}
-			p[source] = append(p[source], positionRange{first, last})
+			p[source] = append(p[source], changeRange{first, last})
 		}
 	}
-	return p, nil
+	return Position{changes: p}, nil
 }

@@ -66,24 +66,35 @@ func postgresCommitRefused(state string) bool {
 	return true
 }
 
+// postgresPositionQuery takes a primary's timeline from the name of its WAL
+// file. A standby has no function for its own. Its WAL receiver shows it at once,
+// but only to members of pg_read_all_stats; the control file shows it to anyone,
+// by the next restartpoint.
+const postgresPositionQuery = `SELECT CAST(system_identifier AS text), pg_is_in_recovery(),
+	CAST(CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn() ELSE pg_current_wal_flush_lsn() END - '0/0' AS bigint),
+	CASE WHEN pg_is_in_recovery() THEN greatest(
+		(SELECT received_tli FROM pg_stat_wal_receiver),
+		(SELECT timeline_id FROM pg_control_checkpoint()),
+		(SELECT min_recovery_end_timeline FROM pg_control_recovery()))
+	ELSE CAST(CAST('x' || left(pg_walfile_name(pg_current_wal_flush_lsn()), 8) AS bit(32)) AS int) END
+	FROM pg_control_system()`
+
 // postgresPosition names the cluster as the source, so that a replica of some
 // other primary never counts as fresh.
 func postgresPosition(ctx context.Context, query QueryRow, replica bool) (Position, error) {
 	var (
-		cluster    string
-		recovering bool
-		offset     int64
+		cluster          string
+		recovering       bool
+		offset, timeline int64
 	)
-	err := query(ctx, `SELECT CAST(system_identifier AS text), pg_is_in_recovery(),
-		CAST(CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn() ELSE pg_current_wal_flush_lsn() END - '0/0' AS bigint)
-		FROM pg_control_system()`, &cluster, &recovering, &offset)
+	err := query(ctx, postgresPositionQuery, &cluster, &recovering, &offset, &timeline)
 	switch {
 	case err != nil:
-		return nil, err
+		return Position{}, err
 	case replica && !recovering:
-		return nil, errors.New("the server is not a standby")
+		return Position{}, errors.New("the server is not a standby")
 	case !replica && recovering:
-		return nil, errors.New("the primary is a standby")
+		return Position{}, errors.New("the primary is a standby")
 	}
-	return Position{cluster: {{last: uint64(max(offset, 0))}}}, nil
+	return Position{changes: changeSet{cluster: {{last: uint64(max(offset, 0))}}}, timeline: timeline}, nil
 }

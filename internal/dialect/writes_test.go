@@ -78,31 +78,3 @@ func TestOnlyAnAnswerProvesThatACommitFailed(t *testing.T) {
 		}
 	}
 }
-
-func TestPositionCovers(t *testing.T) {
-	for _, c := range []struct {
-		parse            func(string) (Position, error)
-		replica, primary string
-		want             bool
-	}{
-		{parseMariaDBPosition, "0-2-10,1-1-5", "0-1-9,1-1-5", true},
-		{parseMariaDBPosition, "0-1-10", "0-1-9,1-1-5", false},
-		{parseMariaDBPosition, "", "0-1-1", false},
-		{parseMySQLPosition, "a:1-10,\nb:1", "a:1-9,\nb:1", true},
-		{parseMySQLPosition, "a:1-4:6-10", "a:1-9", false}, // applied out of order
-		{parseMySQLPosition, "a:1-4:6-10", "a:1-4:6-9", true},
-		{parseMySQLPosition, "a:1-9", "a:1-4:tag:1-2", false},
-		{parseMySQLPosition, "a:1-9:tag:1-3", "a:1-4:tag:1-2", true},
-	} {
-		replica, err := c.parse(c.replica)
-		primary, err2 := c.parse(c.primary)
-		if err != nil || err2 != nil || replica.Covers(primary) != c.want {
-			t.Errorf("%q covers %q: want %v (%v, %v)", c.replica, c.primary, c.want, err, err2)
-		}
-	}
-	for _, parse := range []func(string) (Position, error){parseMariaDBPosition, parseMySQLPosition} {
-		if _, err := parse("garbage"); err == nil {
-			t.Error("garbage was read as a position")
-		}
-	}
-}

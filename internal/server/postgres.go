@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"net"
 	"os"
 	"path/filepath"
 	"strings"
@@ -88,21 +89,40 @@ func (p *Postgres) StartReplica(ctx context.Context) (*Postgres, error) {
 	})
 }
 
-// Promote makes a replica a primary and waits until it takes writes.
-func (p *Postgres) Promote(ctx context.Context) error {
-	conn, err := pgconn.Connect(ctx, p.DSN())
+// Follow makes a replica follow the server at addr, from where it has got to.
+func (p *Postgres) Follow(ctx context.Context, addr string) error {
+	host, port, err := net.SplitHostPort(addr)
 	if err != nil {
 		return err
 	}
-	defer conn.Close(ctx)
-	result := conn.ExecParams(ctx, "select pg_promote()", nil, nil, nil, nil).Read()
-	if result.Err != nil {
-		return fmt.Errorf("promoting the replica: %w", result.Err)
+	conninfo := fmt.Sprintf("host=%s port=%s user=%s password=%s", host, port, User, p.Password)
+	if _, err := p.query(ctx, "alter system set primary_conninfo = '"+conninfo+"'"); err != nil {
+		return err
 	}
-	if string(result.Rows[0][0]) != "t" {
+	_, err = p.query(ctx, "select pg_reload_conf()")
+	return err
+}
+
+// Promote makes a replica a primary and waits until it takes writes.
+func (p *Postgres) Promote(ctx context.Context) error {
+	rows, err := p.query(ctx, "select pg_promote()")
+	if err != nil {
+		return fmt.Errorf("promoting the replica: %w", err)
+	}
+	if string(rows[0][0]) != "t" {
 		return errors.New("promoting the replica: not done after a minute")
 	}
 	return nil
+}
+
+func (p *Postgres) query(ctx context.Context, query string) ([][][]byte, error) {
+	conn, err := pgconn.Connect(ctx, p.DSN())
+	if err != nil {
+		return nil, err
+	}
+	defer conn.Close(ctx)
+	result := conn.ExecParams(ctx, query, nil, nil, nil, nil).Read()
+	return result.Rows, result.Err
 }
 
 func startPostgres(ctx context.Context, bin, password string, settings Settings, fill func(*Postgres) error) (*Postgres, error) {
