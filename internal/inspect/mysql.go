@@ -156,9 +156,10 @@ const (
 	// MariaDB lists each lock that waits or is waited for as "transaction:place".
 	// Its innodb_lock_waits has a row for every pair in a queue.
 	mariaLocks = `select lock_id from information_schema.innodb_locks`
-	myRowWaits = `select w.processlist_id as waiter, group_concat(distinct b.processlist_id) as blockers from performance_schema.data_lock_waits
-		join performance_schema.threads w on w.thread_id = requesting_thread_id
-		join performance_schema.threads b on b.thread_id = blocking_thread_id group by 1`
+	// MySQL's blocking_thread_id is the session that made the lock's record. For a
+	// row that was inserted, that is the first waiter, not the holder.
+	myRowWaits = `select requesting_engine_transaction_id as waiter, group_concat(distinct blocking_engine_transaction_id) as blockers
+		from performance_schema.data_lock_waits group by 1`
 	// A waiter that wants to read or write is held up only by stronger locks.
 	myMetadataWaits = `select wt.processlist_id as waiter, group_concat(distinct bt.processlist_id) as blockers
 		from performance_schema.metadata_locks w join performance_schema.metadata_locks b
@@ -214,7 +215,7 @@ func (m *mySQL) sample(ctx context.Context) (*Server, error) {
 		s.UnreadWaits = waits
 		s.unseen = append(s.unseen, fmt.Sprintf("transactions, and which %d sessions wait for a row lock: reading so many would stall the server", waits))
 	} else if err := m.addTransactions(ctx, s, byID); dialect.AccessDenied(err) || dialect.MySQLNumber(err) == erSpecificAccessDenied {
-		s.unseen = append(s.unseen, "other users' sessions, transactions and locks, which need PROCESS, and on MySQL SELECT on performance_schema")
+		s.unseen = append(s.unseen, "other users' sessions, transactions and locks, which need PROCESS")
 	} else if err != nil {
 		s.unseen = append(s.unseen, "transactions and row locks: "+explain(err))
 	}
@@ -265,7 +266,7 @@ func (m *mySQL) addTransactions(ctx context.Context, s *Server, byID map[uint64]
 		if b.State == Idle {
 			b.State = IdleInTx
 		} else if r["trx_state"] == "LOCK WAIT" {
-			key := r["id"]
+			key := r["trx_id"]
 			if m.isMariaDB() {
 				key = r["trx_requested_lock_id"]
 			}
@@ -282,7 +283,9 @@ func (m *mySQL) addTransactions(ctx context.Context, s *Server, byID map[uint64]
 		}
 	}
 	if len(waiters) > 0 {
-		if err := m.addRowWaits(ctx, waiters, owners); err != nil {
+		if err := m.addRowWaits(ctx, waiters, owners); dialect.AccessDenied(err) {
+			s.unseen = append(s.unseen, "who holds a row lock: that needs SELECT on performance_schema")
+		} else if err != nil {
 			return err
 		}
 	}
@@ -295,8 +298,14 @@ func (m *mySQL) addRowWaits(ctx context.Context, waiters map[string][]*Backend, 
 	if !m.isMariaDB() {
 		waits, err := m.query(ctx, myRowWaits)
 		for _, r := range waits {
+			var holders []uint64
+			for _, tx := range r.ids("blockers") {
+				if owner := owners[tx]; owner != unknownBlocker {
+					holders = append(holders, owner)
+				}
+			}
 			for _, b := range waiters[r["waiter"]] {
-				b.waitFor(r.ids("blockers"))
+				b.waitFor(holders)
 			}
 		}
 		return err

@@ -72,6 +72,11 @@ func TestTheLockTreeLeadsToTheCallSite(t *testing.T) {
 			s.WaitRunning(t, 1)
 			if _, text := once(s); s.IsPostgres() {
 				stage.Want(t, text, "blocks 1: ", "AccessExclusiveLock on public.items")
+			} else if s.IsMySQL() {
+				stage.Want(t, text, "blocks 1: ", "idle in tx", "└─ ", "table metadata lock")
+				if strings.Contains(text, "hidden") {
+					t.Errorf("the holder is not named:\n%s", text)
+				}
 			} else {
 				stage.Want(t, text, "blocks 1: ", "table metadata lock", "not seen: who holds a table")
 			}
@@ -96,6 +101,38 @@ func TestTheLockTreeLeadsToTheCallSite(t *testing.T) {
 			_, text := once(s, "--dsn", s.NewUser(t).DSN())
 			stage.Want(t, text, "not seen: ", map[bool]string{true: "grant pg_monitor", false: "need PROCESS"}[s.IsPostgres()])
 		})
+		t.Run("an inserted row whose first waiter has left", func(t *testing.T) {
+			s := site.New(t)
+			db := s.Pool(s.App)
+			const insert = "insert into items (id) values (6)"
+			holder := s.Begin(db, insert)
+			sessionID, impatient := "select connection_id()", "set innodb_lock_wait_timeout = 1"
+			if s.IsPostgres() {
+				sessionID, impatient = "select pg_backend_pid()", "set lock_timeout = '10ms'"
+			}
+			var want uint64
+			s.Must(holder.QueryRow(sessionID).Scan(&want))
+			if <-s.Start(s.Begin(db, impatient), insert) == nil {
+				t.Fatal("the first waiter did not wait")
+			}
+			s.Start(db, insert)
+			s.WaitRunning(t, 1)
+			if v, text := once(s); len(v.Locks) != 1 || v.Locks[0].ID != want {
+				t.Errorf("want %d as the root:\n%s", want, text)
+			}
+		})
+		if site.IsMySQL() {
+			t.Run("PROCESS alone", func(t *testing.T) {
+				s := site.New(t)
+				user := s.NewUser(t)
+				s.Exec(t, "grant process on *.* to "+user.User)
+				s.Begin(s.Pool(s.App), stage.Update(1))
+				s.Start(s.Pool(s.App), stage.Update(1))
+				s.WaitRunning(t, 1)
+				_, text := once(s, "--dsn", user.DSN())
+				stage.Want(t, text, "lock wait", "not seen: who holds a row lock: that needs SELECT on performance_schema")
+			})
+		}
 		if !site.IsPostgres() {
 			return
 		}

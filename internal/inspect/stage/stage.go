@@ -51,10 +51,13 @@ func Private(t testing.TB, name string, settings server.Settings) *Site {
 	} else {
 		db.Exec(t, "grant process on *.* to "+s.Monitor.User)
 	}
+	if s.IsMySQL() {
+		db.Exec(t, "grant select on performance_schema.* to "+s.Monitor.User)
+	}
 	return s
 }
 
-// IsPostgres tells PostgreSQL from MariaDB.
+// IsPostgres tells PostgreSQL from MariaDB and MySQL.
 func (s *Site) IsPostgres() bool { return s.Protocol == server.PostgresProtocol }
 
 // Sleep returns a statement that takes d.
