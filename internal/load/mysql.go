@@ -37,7 +37,7 @@ func OpenMySQL(ctx context.Context, config *mysql.Config) (*Database, error) {
 			sleep:     took,
 			freezable: took + " from ice",
 			hotRow:    "update hot set n = n + 1 + sleep(?) where id = 1",
-			cpu:       "select count(md5(body)) from items where id < ?",
+			cpu:       "select count(sha2(body, 256)) from items where id < ?", // MySQL 9.6 has no md5
 			pointRead: "select n from items where id = ?",
 			create:    "create schema " + schema,
 			drop:      "drop schema if exists " + schema,
