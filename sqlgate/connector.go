@@ -4,8 +4,9 @@ import (
 	"context"
 	"database/sql"
 	"database/sql/driver"
+	"errors"
 	"fmt"
-	"os"
+	"io"
 	"reflect"
 	"slices"
 	"strings"
@@ -14,26 +15,76 @@ import (
 	"github.com/poolgate/poolgate/internal/dsn"
 )
 
+// connectorFor fails where sql.Open does. It opens a second connector only for
+// a string that needs repair.
 func connectorFor(driverName, text string) (driver.Connector, error) {
-	if !slices.Contains(sql.Drivers(), driverName) {
-		// The name is not quoted: swapped arguments would put a DSN here.
+	// Swapped arguments put a DSN here, and sql.Open would quote it.
+	if strings.ContainsAny(driverName, ":=@") && !slices.Contains(sql.Drivers(), driverName) {
 		return nil, fmt.Errorf("poolgate: no driver of that name; import it, or use one of %q", sql.Drivers())
 	}
-	// database/sql shows a registered driver only through a handle, for which
-	// some drivers want a DSN that they can parse. All that we know take "".
-	db, err := sql.Open(driverName, "")
+	connector, err := registeredConnector(driverName, text)
 	if err != nil {
-		if db, err = sql.Open(driverName, text); err != nil {
+		return repairedMySQL(driverName, text, err)
+	}
+	known := dialectOf(connector.Driver())
+	if known.Database != dialect.PostgreSQL && known.Database != dialect.MySQL {
+		return connector, nil
+	}
+	parsed, err := read(known, text)
+	if err != nil || parsed.Text() != text {
+		if err := closeConnector(connector); err != nil {
 			return nil, err
 		}
 	}
-	d := db.Driver()
-	if err := db.Close(); err != nil {
+	switch {
+	case errors.Is(err, dsn.ErrTooLong):
 		return nil, err
+	case err != nil:
+		return refusedConnector{connector.Driver(), err}, nil
+	case parsed.Text() != text:
+		connector, err = dsn.Parse(parsed, func(text string) (driver.Connector, error) { return registeredConnector(driverName, text) })
 	}
-	return connectorOf(d, text)
+	return guard(known, connector, parsed), err
 }
 
+// repairedMySQL follows a failure of sql.Open, which leaves the driver unknown.
+// Of those whose strings we read, only MySQL's parses that early.
+func repairedMySQL(driverName, text string, failure error) (driver.Connector, error) {
+	likely := driverName == "mysql" || dsn.IsMySQL(text) || strings.HasPrefix(failure.Error(), "default addr for network")
+	if !likely || !slices.Contains(sql.Drivers(), driverName) {
+		return nil, failure
+	}
+	parsed, err := dsn.MySQL(text)
+	if err != nil {
+		return nil, err
+	}
+	if parsed.Text() == text {
+		return nil, parsed.Rejected(failure)
+	}
+	return dsn.Parse(parsed, func(text string) (driver.Connector, error) { return registeredConnector(driverName, text) })
+}
+
+// registeredConnector takes the connector out of a handle from sql.Open, since
+// database/sql has no other way to a registered driver.
+func registeredConnector(driverName, text string) (driver.Connector, error) {
+	db, err := sql.Open(driverName, text)
+	if err != nil {
+		return nil, err
+	}
+	field := reflect.ValueOf(db).Elem().FieldByName("connector")
+	if !field.IsValid() || field.Type() != reflect.TypeFor[driver.Connector]() {
+		if err := db.Close(); err != nil {
+			return nil, err
+		}
+		return open(db.Driver(), text)
+	}
+	slot := (*driver.Connector)(field.Addr().UnsafePointer())
+	connector := *slot
+	*slot = nil // or closing the handle would close it
+	return connector, db.Close()
+}
+
+// controlFor reports a bad string at once: its first use may be in an incident.
 func controlFor(own driver.Connector, text string) (driver.Connector, error) {
 	if text == "" {
 		return own, nil
@@ -46,38 +97,37 @@ func controlFor(own driver.Connector, text string) (driver.Connector, error) {
 }
 
 func connectorOf(d driver.Driver, text string) (driver.Connector, error) {
-	var parsed dsn.DSN
-	var err error
-	switch known := dialect.Of(reflect.Indirect(reflect.ValueOf(d)).Type().PkgPath()); known.Database {
-	case dialect.PostgreSQL:
-		parsed, err = postgresDSN(known, text)
-	case dialect.MySQL:
-		parsed, err = dsn.MySQL(text)
-	default:
+	known := dialectOf(d)
+	if known.Database != dialect.PostgreSQL && known.Database != dialect.MySQL {
 		return open(d, text)
 	}
-	if err != nil {
+	parsed, err := read(known, text)
+	if err := errors.Join(err, parsed.Err()); err != nil {
 		return nil, err
 	}
-	return dsn.Parse(parsed, func(text string) (driver.Connector, error) { return open(d, text) })
+	connector, err := dsn.Parse(parsed, func(text string) (driver.Connector, error) { return open(d, text) })
+	return guard(known, connector, parsed), err
 }
 
-func postgresDSN(known *dialect.Dialect, text string) (dsn.DSN, error) {
-	parsed, err := dsn.Postgres(text)
-	if err != nil {
-		return parsed, err
+func dialectOf(d driver.Driver) *dialect.Dialect {
+	t := reflect.TypeOf(d)
+	if t == nil {
+		return dialect.Of()
 	}
-	for _, key := range strings.Fields(`pool_max_conns pool_min_conns pool_min_idle_conns pool_max_conn_lifetime
-		pool_max_conn_lifetime_jitter pool_max_conn_idle_time pool_health_check_period pool_ping_timeout`) {
-		if _, ok := parsed.Param(key); ok {
-			return parsed, fmt.Errorf("poolgate: DSN: %s: only pgxgate reads it; remove it, and set Config.MaxConns or Config.Conns", key)
-		}
+	if t.Kind() == reflect.Pointer {
+		t = t.Elem()
 	}
-	// lib/pq's handshake watches no context, and would outlive a dial given up.
-	if _, ok := parsed.Param("connect_timeout"); !ok && known == dialect.Pq && os.Getenv("PGCONNECT_TIMEOUT") == "" {
-		parsed = parsed.With("connect_timeout", "120")
+	return dialect.Of(t.PkgPath())
+}
+
+func read(known *dialect.Dialect, text string) (dsn.DSN, error) {
+	switch {
+	case known.Database == dialect.MySQL:
+		return dsn.MySQL(text)
+	case known == dialect.Pq:
+		return dsn.Pq(text)
 	}
-	return parsed, nil
+	return dsn.Postgres(text)
 }
 
 func open(d driver.Driver, text string) (driver.Connector, error) {
@@ -87,6 +137,13 @@ func open(d driver.Driver, text string) (driver.Connector, error) {
 	return plainConnector{d, text}, nil
 }
 
+func closeConnector(connector driver.Connector) error {
+	if closer, ok := connector.(io.Closer); ok {
+		return closer.Close()
+	}
+	return nil
+}
+
 type plainConnector struct {
 	driver driver.Driver
 	text   string
@@ -94,3 +151,36 @@ type plainConnector struct {
 
 func (c plainConnector) Connect(context.Context) (driver.Conn, error) { return c.driver.Open(c.text) }
 func (c plainConnector) Driver() driver.Driver                        { return c.driver }
+
+// refusedConnector fails where the driver, had it misread the string, would have.
+type refusedConnector struct {
+	driver driver.Driver
+	err    error
+}
+
+func (c refusedConnector) Connect(context.Context) (driver.Conn, error) { return nil, c.err }
+func (c refusedConnector) Driver() driver.Driver                        { return c.driver }
+
+// guard keeps the password out of the errors of PostgreSQL's drivers, which
+// parse their string at each dial.
+func guard(known *dialect.Dialect, connector driver.Connector, parsed dsn.DSN) driver.Connector {
+	if known.Database != dialect.PostgreSQL || connector == nil {
+		return connector
+	}
+	return guardedConnector{connector, parsed}
+}
+
+type guardedConnector struct {
+	driver.Connector
+	parsed dsn.DSN
+}
+
+func (c guardedConnector) Connect(ctx context.Context) (driver.Conn, error) {
+	conn, err := c.Connector.Connect(ctx)
+	if err != nil {
+		return nil, c.parsed.DialFailed(err)
+	}
+	return conn, nil
+}
+
+func (c guardedConnector) Close() error { return closeConnector(c.Connector) }

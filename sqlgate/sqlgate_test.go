@@ -85,7 +85,9 @@ func TestBadInputIsNamed(t *testing.T) {
 	}{
 		{"u:SECRET@tcp(h)/d", "mysql", poolgate.Config{}, "no driver"},
 		{"mysql", "u:SECRET@tcp(h)/d?timeout=soon", poolgate.Config{}, "soon"},
-		{"pgx", "postgres://u:SECRET@h/d?pool_max_conns=4", poolgate.Config{}, "Config.MaxConns"},
+		{"pgz", "postgres://u:SECRET@h/d", poolgate.Config{}, `unknown driver "pgz"`},
+		{"mysql", "u:SECRET/d", poolgate.Config{}, "tcp(host:port)"},
+		{"pgx", "host=h", poolgate.Config{Conns: poolgate.ConnConfig{ControlDSN: "password='SECRET"}}, "Config.Conns.ControlDSN"},
 		{"echo", "", poolgate.Config{Conns: poolgate.ConnConfig{Grace: -1}}, "Config.Conns.Grace"},
 		{"mysql", "", poolgate.Config{Conns: poolgate.ConnConfig{ControlDSN: "u:SECRET/d"}}, "Config.Conns.ControlDSN"},
 	} {

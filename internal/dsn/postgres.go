@@ -1,132 +1,139 @@
 package dsn
 
 import (
+	"fmt"
+	"net/url"
 	"regexp"
-	"slices"
 	"strings"
 )
 
-// Postgres reads a URL or a list of key=value pairs. An empty string is valid:
-// the driver then reads the PG* variables.
+// Postgres reads a string for pgx: a URL, a list of key=value pairs, or a name
+// from stdlib.RegisterConnConfig. With an empty one, pgx reads the PG* variables.
 func Postgres(s string) (DSN, error) {
+	if registered.MatchString(s) {
+		return DSN{text: s}, nil
+	}
+	return ofPgx.read(s)
+}
+
+// Pq is [Postgres] for lib/pq.
+func Pq(s string) (DSN, error) { return ofPq.read(s) }
+
+var registered = regexp.MustCompile(`^registeredConnConfig\d+$`)
+
+// grammar is where the two drivers' parsers differ.
+type grammar struct {
+	pair *regexp.Regexp
+	// takes reports whether the driver reads a URL's user or password as it is,
+	// when the given characters would end it early.
+	takes func(typed, delimiters string) bool
+}
+
+var (
+	ofPgx = grammar{pairWith(`\s\v`), func(typed, delimiters string) bool {
+		_, err := url.PathUnescape(typed)
+		return err == nil && !strings.ContainsAny(strings.Trim(typed, " "), " "+delimiters)
+	}}
+	// lib/pq uses net/url, to which escaping more than is needed makes no difference.
+	ofPq = grammar{pairWith(`\s\v\x85\pZ`), func(string, string) bool { return false }}
+)
+
+func pairWith(space string) *regexp.Regexp {
+	const pair = `(?s)^[_]*([^_=]*)[_]*=[_]*('(?:[^'\\]|\\.)*'|(?:[^_'\\]|\\.?)(?:[^_\\]|\\.?)*|$)[_]*`
+	return regexp.MustCompile(strings.ReplaceAll(pair, "_", space))
+}
+
+func (g grammar) read(s string) (DSN, error) {
 	s, err := tidy(s)
 	if err != nil {
 		return DSN{}, err
 	}
-	var d DSN
-	switch scheme := schemePrefix.FindString(s); strings.ToLower(scheme) {
+	if strings.ContainsRune(s, 0) {
+		return DSN{}, problem("it holds a NUL byte; save it as UTF-8")
+	}
+	bare := trim(s)
+	switch scheme := strings.ToLower(schemePrefix.FindString(bare)); scheme {
 	case "":
-		d, err = postgresPairs(s)
+		return g.pairs(s, "want a URL such as postgres://user@host:5432/database, or key=value pairs, with quotes around a value that has spaces")
 	case "postgres://", "postgresql://":
-		d, err = postgresURL(strings.ToLower(scheme), s[len(scheme):])
+		return g.url(scheme, parseLocation(bare[len(scheme):]))
 	case "mysql://", "mariadb://":
-		err = problem(`scheme: this is a MySQL URL; open it with sqlgate.Open("mysql", ...)`)
-	default:
-		err = problem("scheme: want postgres:// or postgresql://")
+		return g.pairs(s, `scheme: this is a MySQL URL; open it with sqlgate.Open("mysql", ...)`)
 	}
-	if err != nil {
-		return DSN{}, err
+	return g.pairs(s, "scheme: want postgres:// or postgresql://")
+}
+
+func (g grammar) url(scheme string, loc location) (DSN, error) {
+	if loc.passwordInPath() {
+		return DSN{}, problem("%s", hintEscape)
 	}
-	if ports, ok := d.params["port"]; ok && slices.ContainsFunc(strings.Split(ports, ","), func(p string) bool { return !isPort(p) }) {
-		return DSN{}, problem("port: want a number from 1 to 65535")
+	var d DSN
+	d.hint, d.suspect = loc.doubt()
+	d.malformed = loc.badPort() && loc.path != ""
+	for i, typed := range loc.login {
+		if !g.takes(typed, "@") {
+			loc.login[i] = escape(unescape(typed))
+		}
 	}
-	if mode := d.params["sslmode"]; !slices.Contains(sslModes, mode) && !strings.HasPrefix(mode, "pqgo-") {
-		return DSN{}, problem("sslmode: want one of%s", strings.Join(sslModes, " "))
+	delimiters := "="
+	if loc.login == nil && loc.path == "" {
+		delimiters = "=@" // pgx looks for a login up to the first '/'
 	}
+	for i, pair := range loc.query {
+		// With a bad port, the query may be part of a password, which pgx can read.
+		if key, typed, ok := strings.Cut(pair, "="); ok && isSecret(unescape(key)) && !g.takes(typed, delimiters) && !loc.badPort() {
+			loc.query[i] = key + "=" + escapeValue(typed)
+		}
+	}
+	d.text = scheme + loc.String()
 	return d, nil
 }
 
-var sslModes = []string{"", "disable", "allow", "prefer", "require", "verify-ca", "verify-full"}
-
-func postgresURL(scheme, rest string) (DSN, error) {
-	loc, err := parseLocation(rest)
-	if err != nil {
-		return DSN{}, err
-	}
-	d := DSN{text: scheme, redacted: scheme, params: map[string]string{}}
-	if loc.user != nil {
-		d.add(escape(loc.user.Username()))
-		if password, ok := loc.user.Password(); ok {
-			d.addSecret(":", escape(password))
+// escapeValue leaves '+' as typed: the drivers differ on it.
+func escapeValue(typed string) string {
+	parts, escaped := strings.Split(typed, "+"), unescape(typed) != typed
+	for i, part := range parts {
+		if escaped {
+			part = unescape(part)
 		}
-		d.add("@")
+		parts[i] = escape(part)
 	}
-	d.add(loc.hosts + loc.path)
-	separator := "?"
-	for _, pair := range loc.query {
-		key, value, _ := strings.Cut(pair, "=")
-		if isSecret(unescape(key)) {
-			// '+' is left as typed: the drivers differ on it.
-			parts, escaped := strings.Split(value, "+"), unescape(value) != value
-			for i, part := range parts {
-				if escaped {
-					part = unescape(part)
-				}
-				parts[i] = escape(part)
+	return strings.Join(parts, "+")
+}
+
+// As in "user= password=...", where the empty value takes the next pair, and in
+// "host=h;password=...".
+var swallowed = regexp.MustCompile(`(?i)^([^'].*[;,&])?(ssl)?password=.`)
+
+func (g grammar) pairs(s, hintForm string) (DSN, error) {
+	d := DSN{text: s}
+	secret := ""
+	for rest, item := s, 1; strings.TrimSpace(rest) != ""; item++ {
+		m := g.pair.FindStringSubmatch(rest)
+		if secret == "" && (m != nil && isSecret(m[1]) || strings.HasPrefix(rest, "password")) {
+			secret = rest
+		}
+		// No server has a setting with such a name, and it would quote the name.
+		if m == nil || strings.ContainsAny(m[1], ":@/") {
+			d.hint, d.malformed = hintForm, true
+			if secret != "" {
+				d.hint, d.suspect = `password: cannot tell where it ends; put it in single quotes, with \ before each ' and \`, secret
+			} else if strings.Contains(rest, ":") || strings.Contains(strings.ToLower(rest), "pass") {
+				d.suspect = rest
 			}
-			d.addSecret(separator+key+"=", strings.Join(parts, "+"))
-		} else {
-			d.add(separator + pair)
-			d.params[unescape(key)] = unescape(value)
+			if m != nil {
+				return DSN{}, d.Err()
+			}
+			break
 		}
-		separator = "&"
-	}
-	return d, nil
-}
-
-func (d *DSN) add(s string) {
-	d.text += s
-	d.redacted += s
-}
-
-func (d *DSN) addSecret(prefix, secret string) {
-	d.text += prefix + secret
-	d.redacted += prefix + mask
-}
-
-var pairPrefix = regexp.MustCompile(`(?s)^([A-Za-z_][\w.]*)\s*=\s*('(?:[^'\\]|\\.)*'|(?:[^\s'\\]|\\.)(?:[^\s\\]|\\.)*|$)\s*`)
-
-func postgresPairs(s string) (DSN, error) {
-	d := DSN{text: s, params: map[string]string{}}
-	var redacted []string
-	afterSecret := false
-	for rest := s; rest != ""; {
-		m := pairPrefix.FindStringSubmatch(rest)
-		switch {
-		case m != nil:
-		case afterSecret || strings.HasPrefix(rest, "password"):
-			return DSN{}, problem(`password: cannot tell where it ends; put it in single quotes, with \ before each ' and \`)
-		default:
-			return DSN{}, problem("item %d is not key=value; want a URL such as postgres://user@host:5432/database, or such pairs, with quotes around a value that has spaces", len(redacted)+1)
+		if !isSecret(m[1]) && swallowed.MatchString(m[2]) {
+			name := m[1]
+			if secret != "" {
+				name = fmt.Sprint("item ", item)
+			}
+			return DSN{}, problem("%s: it runs into the password; separate pairs with spaces, and write an empty value as ''", name)
 		}
-		key, value := m[1], m[2]
-		// An empty value swallows the next pair, as in "user= password=...".
-		if inner, _, ok := strings.Cut(value, "="); ok && !isSecret(key) && isSecret(inner) {
-			return DSN{}, problem("%s: it runs into the password; separate pairs with spaces, and write an empty value as ''", key)
-		}
-		if isSecret(key) {
-			value, afterSecret = mask, true
-		} else {
-			d.params[key] = strings.Trim(value, "'")
-		}
-		redacted = append(redacted, key+"="+value)
 		rest = rest[len(m[0]):]
 	}
-	d.redacted = strings.Join(redacted, " ")
 	return d, nil
-}
-
-// With returns a PostgreSQL string with one more parameter, whose key and
-// value need no quoting.
-func (d DSN) With(key, value string) DSN {
-	pair := key + "=" + value
-	switch {
-	case !schemePrefix.MatchString(d.text):
-		d.text, d.redacted = pair+" "+d.text, pair+" "+d.redacted
-	case strings.Contains(d.redacted, "?"):
-		d.add("&" + pair)
-	default:
-		d.add("?" + pair)
-	}
-	return d
 }

@@ -3,80 +3,95 @@ package dsn
 import (
 	"net/url"
 	"regexp"
-	"slices"
 	"strconv"
 	"strings"
 )
 
 var schemePrefix = regexp.MustCompile(`^[A-Za-z][A-Za-z0-9+:.-]*://`)
 
-// location is a URL taken apart. net/url will not do: it knows no list of
-// hosts, and cuts a password at a '#'.
+const (
+	hintEscape = "password: cannot tell where it ends; write '/' as %2F, '?' as %3F and '@' as %40, in it and after the host"
+	hintPort   = "port: want a number from 1 to 65535; if that is the password, '@' and the host must follow it"
+)
+
+// location is a URL after its scheme, cut into parts that are as typed. net/url
+// will not do: it knows no list of hosts, and cuts a password at a '#'.
 type location struct {
-	user        *url.Userinfo
+	login       []string // nothing, the user, or the user and the password
 	hosts, path string
-	query       []string // as typed: key=value
+	query       []string // nil without a '?'
 }
 
-func errUnescaped() error {
-	return problem("password: cannot tell where it ends; write '/' as %%2F, '?' as %%3F and '@' as %%40, in it and after the host")
-}
-
-func parseLocation(rest string) (location, error) {
-	end := strings.IndexAny(rest, "/?")
-	if end < 0 {
-		end = len(rest)
-	}
+func parseLocation(rest string) location {
 	var loc location
-	authority := rest[:end]
-	path, query, _ := strings.Cut(rest[end:], "?")
-	at := strings.LastIndexByte(authority, '@')
-	loc.hosts, loc.path = authority[at+1:], path
-	// A later '@' could end a password with a '/' or '?' in it, unless nothing
-	// before it could begin one.
-	if later := strings.Contains(rest[end:], "@"); later && (strings.Contains(path, "@") || strings.Contains(authority, ":") && endsInHost(query)) {
-		return loc, errUnescaped()
+	rest, query, ok := strings.Cut(rest, "?")
+	if ok {
+		loc.query = strings.Split(query, "&")
 	}
-	if at >= 0 {
-		name, password, hasPassword := strings.Cut(authority[:at], ":")
-		if loc.user = url.User(unescape(name)); hasPassword {
-			loc.user = url.UserPassword(unescape(name), unescape(password))
-		}
+	if slash := strings.IndexByte(rest, '/'); slash >= 0 {
+		rest, loc.path = rest[:slash], rest[slash:]
 	}
-	for host := range strings.SplitSeq(loc.hosts, ",") {
-		if _, port, ok := strings.Cut(host[strings.LastIndexByte(host, ']')+1:], ":"); ok && !isPort(port) {
-			return loc, problem("port: want a number from 1 to 65535; if that is the password, '@' and the host must follow it")
-		}
+	if at := strings.LastIndexByte(rest, '@'); at >= 0 {
+		loc.login, rest = strings.SplitN(rest[:at], ":", 2), rest[at+1:]
 	}
-	secret := false
-	for pair := range strings.SplitSeq(query, "&") {
-		key, _, ok := strings.Cut(pair, "=")
-		switch {
-		case pair == "":
-			continue
-		case secret && (!ok || !isWord(key)):
-			return loc, problem("password: cannot tell where it ends; write '&' as %%26")
-		case !ok:
-			return loc, problem("parameter %d has no '='", len(loc.query)+1)
-		}
-		secret = secret || isSecret(unescape(key))
-		loc.query = append(loc.query, pair)
-	}
-	return loc, nil
+	loc.hosts = rest
+	return loc
 }
 
-// endsInHost reports whether an '@' in a query is other than part of the value
-// of a parameter that often has one.
-func endsInHost(query string) bool {
-	for pair := range strings.SplitSeq(query, "&") {
-		key, _, _ := strings.Cut(pair, "=")
-		_, after, found := strings.Cut(pair, "@")
-		if found && (strings.ContainsAny(after, ":/") && key != "password" || !slices.Contains([]string{"user", "password", "application_name", "options"}, key)) {
+func (loc location) String() string {
+	s := loc.hosts + loc.path
+	if loc.login != nil {
+		s = strings.Join(loc.login, ":") + "@" + s
+	}
+	if loc.query != nil {
+		s += "?" + strings.Join(loc.query, "&")
+	}
+	return s
+}
+
+func (loc location) badPort() bool {
+	for host := range strings.SplitSeq(loc.hosts, ",") {
+		_, port, _ := strings.Cut(host[strings.LastIndexByte(host, ']')+1:], ":")
+		if _, err := strconv.ParseUint(port, 10, 16); port != "" && err != nil {
 			return true
 		}
 	}
 	return false
 }
+
+// passwordInPath reports whether the database's name is plainly the end of a
+// password with a '/' in it, and the rest of the URL, as in u:12/ab@host/database.
+func (loc location) passwordInPath() bool {
+	_, after, found := strings.Cut(loc.path, "@")
+	return found && (strings.HasSuffix(loc.hosts, ":") && loc.login == nil ||
+		strings.Contains(after, "/") && (len(loc.login) == 2 || strings.Contains(loc.hosts, ":")))
+}
+
+// doubt says which text outside the password's place could be a part of it.
+func (loc location) doubt() (hint, suspect string) {
+	s := loc.String()
+	colon, at := strings.IndexByte(s, ':'), strings.LastIndexByte(s, '@')
+	if end := strings.IndexAny(s, "/?"); 0 <= colon && colon < end && end < at {
+		return hintEscape, s[colon:at]
+	}
+	if loc.badPort() && len(loc.login) == 2 {
+		return hintPort, ""
+	}
+	if loc.badPort() {
+		return hintPort, loc.hosts
+	}
+	secret := false
+	for i, pair := range loc.query {
+		key, _, ok := strings.Cut(pair, "=")
+		if secret && pair != "" && (!ok || !word.MatchString(key)) {
+			return "password: cannot tell where it ends; write '&' as %26", strings.Join(loc.query[i:], "&")
+		}
+		secret = secret || isSecret(unescape(key))
+	}
+	return "", ""
+}
+
+var word = regexp.MustCompile(`^[A-Za-z_][\w.]*$`)
 
 // unescape takes text with a stray '%' for text that was never escaped.
 func unescape(s string) string {
@@ -87,12 +102,3 @@ func unescape(s string) string {
 }
 
 func escape(s string) string { return strings.ReplaceAll(url.QueryEscape(s), "+", "%20") }
-
-func isPort(s string) bool {
-	n, err := strconv.ParseUint(s, 10, 16)
-	return s == "" || err == nil && n > 0
-}
-
-var word = regexp.MustCompile(`^[A-Za-z_][\w.]*$`)
-
-func isWord(s string) bool { return word.MatchString(s) }

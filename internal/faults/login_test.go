@@ -195,6 +195,9 @@ func TestConnectionStringsConnectOrNameTheFix(t *testing.T) {
 		for middle, fix := range map[string]string{"#@%": "", "/": "%2F", "?": "%3F"} {
 			password := head + middle + tail
 			r.db.Exec(t, fmt.Sprintf(alter, user.User, password))
+			if middle == "?" && (r.Kind == handletest.Pgx || r.Kind == handletest.Stdlib) {
+				fix = "" // pgx reads a login up to the first '/'
+			}
 			check(asURL(password), fix)
 			check(asNative(password), "")
 			check(" "+asURL(url.QueryEscape(password))+"\r\n", "")
@@ -204,12 +207,12 @@ func TestConnectionStringsConnectOrNameTheFix(t *testing.T) {
 			return
 		}
 		check(asNative(head+" "+tail), "single quotes")
-		fix := "Config.MaxConns"
+		fix := "pool_max_conns" // as with sql.Open, the server is sent it as a setting
 		if r.Kind == handletest.Pgx {
 			fix = ""
 		}
-		check(asURL(head+"%3F"+tail)+"&pool_max_conns=many", "pool_max_conns")
 		r.db.Exec(t, fmt.Sprintf(alter, user.User, head+tail))
+		check(asURL(head+tail)+"&pool_max_conns=many", "pool_max_conns")
 		check(asURL(head+tail)+"&pool_max_conns=7", fix)
 	})
 }
