@@ -12,6 +12,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/twmb/franz-go/pkg/kerr"
 	"github.com/twmb/franz-go/pkg/kgo"
 	"golang.org/x/time/rate"
 
@@ -29,8 +30,9 @@ const (
 // messages of the past, so an instance that starts late finds the current phase.
 //
 // It joins no consumer group, since every instance needs every message. While
-// the brokers are away it logs and keeps trying, and the phase ends when its time
-// is up. The error is for options that cannot work.
+// the brokers are away or the topic does not exist, it logs and keeps trying, and
+// the phase ends when its time is up.
+// The error is for options that cannot work.
 func Follow(ctx context.Context, m *config.Manager, topic string, options ...kgo.Opt) error {
 	if topic == "" {
 		return errors.New("kafkaphase: the topic is empty")
@@ -40,6 +42,7 @@ func Follow(ctx context.Context, m *config.Manager, topic string, options ...kgo
 	client, err := kgo.NewClient(append(slices.Clip(options),
 		kgo.ConsumeTopics(topic), kgo.ConsumeStartOffset(start), kgo.ConsumeResetOffset(start),
 		kgo.FetchIsolationLevel(kgo.ReadCommitted()), kgo.WithHooks(w),
+		kgo.KeepRetryableFetchErrors(), // a topic that does not exist is one
 	)...)
 	if err != nil {
 		return fmt.Errorf("kafkaphase: %w", err)
@@ -53,7 +56,7 @@ func Follow(ctx context.Context, m *config.Manager, topic string, options ...kgo
 		if ctx.Err() != nil || fetches.IsClientClosed() {
 			return nil
 		}
-		w.warn(fetches.Err())
+		fetches.EachError(func(_ string, _ int32, err error) { w.warn(err) })
 		m.Announce(inOrder(fetches)...)
 	}
 }
@@ -87,7 +90,9 @@ func (w *warner) OnBrokerConnect(_ kgo.BrokerMetadata, _ time.Duration, _ net.Co
 }
 
 func (w *warner) warn(err error) {
-	if err == nil || errors.Is(err, context.Canceled) {
+	// The client mends the others that can be retried, such as a change of leader.
+	missing := errors.Is(err, kerr.UnknownTopicOrPartition) || errors.Is(err, kerr.UnknownTopicID)
+	if err == nil || errors.Is(err, context.Canceled) || kerr.IsRetriable(err) && !missing {
 		return
 	}
 	w.sometimes.Do(func() {

@@ -20,8 +20,10 @@ import (
 
 const topic = "phases"
 
-func manager(t *testing.T) *config.Manager {
-	gate, err := poolgate.New(poolgate.Config{MaxConns: 10, Logger: slog.New(slog.NewTextHandler(t.Output(), nil))})
+func testLog(t *testing.T) *slog.Logger { return slog.New(slog.NewTextHandler(t.Output(), nil)) }
+
+func manager(t *testing.T, log *slog.Logger) *config.Manager {
+	gate, err := poolgate.New(poolgate.Config{MaxConns: 10, Logger: log})
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -37,8 +39,8 @@ func manager(t *testing.T) *config.Manager {
 	return m
 }
 
-func follower(t *testing.T, brokers kgo.Opt) *config.Manager {
-	m := manager(t)
+func follower(t *testing.T, log *slog.Logger, brokers kgo.Opt) *config.Manager {
+	m := manager(t, log)
 	var running sync.WaitGroup
 	running.Go(func() {
 		if err := kafkaphase.Follow(t.Context(), m, topic, brokers); err != nil {
@@ -56,12 +58,16 @@ func cluster(t *testing.T) (brokers kgo.Opt, send func(age time.Duration, bodies
 	}
 	t.Cleanup(fake.Close)
 	brokers = kgo.SeedBrokers(fake.ListenAddrs()...)
-	producer, err := kgo.NewClient(brokers, kgo.DefaultProduceTopic(topic))
+	return brokers, sender(t, brokers)
+}
+
+func sender(t *testing.T, brokers kgo.Opt) func(age time.Duration, bodies ...string) {
+	producer, err := kgo.NewClient(brokers, kgo.DefaultProduceTopic(topic), kgo.AllowAutoTopicCreation())
 	if err != nil {
 		t.Fatal(err)
 	}
 	t.Cleanup(producer.Close)
-	return brokers, func(age time.Duration, bodies ...string) {
+	return func(age time.Duration, bodies ...string) {
 		var records []*kgo.Record
 		for _, body := range bodies {
 			records = append(records, &kgo.Record{Value: []byte(body), Timestamp: time.Now().Add(-age)})
@@ -75,13 +81,13 @@ func cluster(t *testing.T) (brokers kgo.Opt, send func(age time.Duration, bodies
 func TestEveryInstanceFollowsEvenIfItStartsLate(t *testing.T) {
 	t.Parallel()
 	brokers, send := cluster(t)
-	early := follower(t, brokers)
+	early := follower(t, testLog(t), brokers)
 	send(40*time.Minute, `{"phase":"warm-up","epoch":"202405210900"}`)
 	testdb.Eventually(t, "warm-up", func() bool { return early.Gate().Config().MaxConns == 20 })
 	send(30*time.Minute, `{"phase":"peak","epoch":"202405210930"}`)
 	send(0, `{"phase":"peak","epoch":"202405210930"}`, `{"phase":"warm-up","epoch":"202405210900"}`, `peak`)
 
-	for _, m := range []*config.Manager{early, follower(t, brokers)} {
+	for _, m := range []*config.Manager{early, follower(t, testLog(t), brokers)} {
 		testdb.Eventually(t, "all the messages", func() bool {
 			return m.Status().Messages == config.MessageCounts{Accepted: 2, Stale: 1, Repeated: 1, Malformed: 1}
 		})
@@ -99,17 +105,45 @@ func TestLongTopicIsReadOnlyFromNearItsEnd(t *testing.T) {
 		old = append(old, fmt.Sprintf(`{"phase":"peak","epoch":%d}`, epoch))
 	}
 	send(2*time.Hour, old...)
-	m := follower(t, brokers)
+	m := follower(t, testLog(t), brokers)
 	testdb.Eventually(t, "the replay", func() bool { return m.Status().Messages == config.MessageCounts{Stale: 1000} })
 	if p := m.Status().Phase; p != nil {
 		t.Errorf("entered %+v, whose time is over", p)
 	}
 }
 
+// warnings is a log that a test can wait on.
+type warnings chan string
+
+func (w warnings) Write(line []byte) (int, error) {
+	select {
+	case w <- string(line):
+	default:
+	}
+	return len(line), nil
+}
+
+func TestMissingTopicIsLoggedAndFollowedOnceItExists(t *testing.T) {
+	t.Parallel()
+	fake, err := kfake.NewCluster(kfake.NumBrokers(1), kfake.SeedTopics(1, "phasse"), kfake.AllowAutoTopicCreation())
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(fake.Close)
+	brokers, log := kgo.SeedBrokers(fake.ListenAddrs()...), make(warnings, 1)
+	m := follower(t, slog.New(slog.NewTextHandler(log, &slog.HandlerOptions{Level: slog.LevelWarn})), brokers)
+	testdb.Eventually(t, "a warning", func() bool { return len(log) > 0 })
+	if line := <-log; !strings.Contains(line, "topic="+topic) || !strings.Contains(line, "UNKNOWN_TOPIC") {
+		t.Errorf("the warning is %s", line)
+	}
+	sender(t, brokers)(0, `{"phase":"peak","epoch":1}`)
+	testdb.Eventually(t, "the peak", func() bool { return m.Gate().Config().MaxConns == 60 })
+}
+
 func TestConsumerGroupIsRefused(t *testing.T) {
 	t.Parallel()
 	brokers, _ := cluster(t)
-	if err := kafkaphase.Follow(t.Context(), manager(t), topic, brokers, kgo.ConsumerGroup("g")); err == nil || !strings.Contains(err.Error(), "one instance only") {
+	if err := kafkaphase.Follow(t.Context(), manager(t, testLog(t)), topic, brokers, kgo.ConsumerGroup("g")); err == nil || !strings.Contains(err.Error(), "one instance only") {
 		t.Error(err)
 	}
 }
