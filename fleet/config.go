@@ -23,7 +23,8 @@ type Config struct {
 	// connection are always reserved for each. It is required.
 	MaxInstances int
 	// Floor is the share that this instance has without asking anyone: when
-	// it starts, and when it loses the store. Zero means 1.
+	// it starts, and when it loses the store. Zero means 1 until the fleet gives
+	// it a share, and from then on half of Budget divided by MaxInstances.
 	Floor int
 
 	// Service groups instances. Busy services divide the budget by Weight,
@@ -48,6 +49,11 @@ type Config struct {
 	// 3 seconds, or 12 ms for each of MaxInstances if that is longer, which
 	// bounds the load on the store.
 	Lease time.Duration
+	// NoLabels leaves the pool's sessions unmarked, for a proxy that pins a marked
+	// one to its backend, as RDS Proxy does. The share of an instance that falls
+	// silent is then lent again when its lease runs out, even if it still has the
+	// connections. ProxySQL, and servers that refuse GET_LOCK, need no setting.
+	NoLabels bool
 }
 
 const (
@@ -65,7 +71,6 @@ const (
 var validName = regexp.MustCompile(`^[A-Za-z0-9_.-]{1,64}$`)
 
 func (c Config) withDefaults() Config {
-	c.Floor = cmp.Or(c.Floor, 1)
 	c.Weight = cmp.Or(c.Weight, 1)
 	c.Service = cmp.Or(c.Service, "default")
 	c.Name = cmp.Or(c.Name, "default")
@@ -75,6 +80,16 @@ func (c Config) withDefaults() Config {
 		c.Instance = fmt.Sprintf("%.100s/%d", host, os.Getpid())
 	}
 	return c
+}
+
+// firstFloor is the floor that an instance starts and ends with.
+func (c Config) firstFloor() int { return cmp.Or(c.Floor, 1) }
+
+func (c Config) floorRule() floorRule {
+	if c.Floor == 0 {
+		return halfSplit
+	}
+	return fixedFloor
 }
 
 // Validate reports every bad value, each by the name of its field.
@@ -91,11 +106,11 @@ func (c Config) Validate() error {
 	}
 	within("Budget", c.Budget, maxCount)
 	within("MaxInstances", c.MaxInstances, maxInstances)
-	within("Floor", c.Floor, maxCount)
+	within("Floor", c.firstFloor(), maxCount)
 	within("Weight", c.Weight, maxWeight)
-	if reserved := int64(c.MaxInstances) * int64(c.Floor+controlConns); len(errs) == 0 && reserved > int64(c.Budget) {
+	if reserved := int64(c.MaxInstances) * int64(c.firstFloor()+controlConns); len(errs) == 0 && reserved > int64(c.Budget) {
 		fail("Budget is %d; want at least %d: MaxInstances (%d) times Floor (%d) and a control connection",
-			c.Budget, reserved, c.MaxInstances, c.Floor)
+			c.Budget, reserved, c.MaxInstances, c.firstFloor())
 	}
 	if c.Lease < minLease || c.Lease > maxLease {
 		fail("Lease is %v; want %v to %v", c.Lease, minLease, maxLease)

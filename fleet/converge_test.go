@@ -9,7 +9,7 @@ import (
 // settled returns a world of n instances that want little, of six at most.
 // Floors and control connections leave 48 to lend.
 func settled(t *testing.T, seed uint64, n int) *world {
-	w := newWorld(t, seed, Config{Budget: 60, MaxInstances: 6})
+	w := newWorld(t, seed, Config{Budget: 60, MaxInstances: 6, Floor: 1})
 	w.check = w.keepBudget
 	for range n {
 		w.start(1, 60, nil)
@@ -146,7 +146,7 @@ func TestLeaderThatCannotCountStepsAside(t *testing.T) {
 
 func TestThousandInstancesConverge(t *testing.T) {
 	n := effort(1000, 100)
-	w := newWorld(t, 1, Config{Budget: 5 * n, MaxInstances: n})
+	w := newWorld(t, 1, Config{Budget: 5 * n, MaxInstances: n, Floor: 1})
 	for range n {
 		w.start(50, 50, nil)
 	}

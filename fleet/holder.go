@@ -9,11 +9,12 @@ import (
 // holder is an instance's own side of its lease. It has a lock because the
 // lease must be able to run out while a round is stuck on the store.
 type holder struct {
-	host  host
-	floor int
-	lease time.Duration
+	host       host
+	firstFloor int
+	lease      time.Duration
 
 	mu       sync.Mutex
+	floor    int
 	share    int
 	until    time.Duration
 	beat     uint64
@@ -56,34 +57,35 @@ func (h *holder) accept(g grant) {
 	h.answered, h.until = g.Beat, made+h.lease
 	h.host.lapseIn(h.until - now)
 	if g.Share > 0 && (g.Beat == h.beat || g.Share < h.share) {
-		h.allotted = true
+		h.allotted, h.floor = true, max(h.firstFloor, min(g.Floor, g.Share))
 		h.setLocked(g.Share)
 	}
 }
 
-// nextBeat returns a new beat, and the share that no grant for an earlier one can raise.
-func (h *holder) nextBeat() (beat uint64, share int) {
+// nextBeat returns a new beat, the share that no grant for an earlier one can
+// raise, and the floor.
+func (h *holder) nextBeat() (beat uint64, share, floor int) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	now := h.host.now()
 	maps.DeleteFunc(h.made, func(_ uint64, made time.Duration) bool { return now >= made+h.lease })
 	h.beat++
 	h.made[h.beat] = now
-	return h.beat, h.share
+	return h.beat, h.share, h.floor
 }
 
-// surrender drops to the floor, and voids the grants that are on their way.
+// surrender drops to the first floor, and voids the grants that are on their way.
 func (h *holder) surrender() {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	clear(h.made)
-	h.until = 0
+	h.until, h.floor = 0, h.firstFloor
 	h.setLocked(h.floor)
 }
 
 // holding is a holder's state at one moment.
 type holding struct {
-	share int
+	share, floor int
 	// answered is about the latest beat, and allotted about any so far.
 	leased, answered, allotted bool
 }
@@ -91,5 +93,5 @@ type holding struct {
 func (h *holder) state() holding {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	return holding{h.share, h.host.now() < h.until, h.answered == h.beat, h.allotted}
+	return holding{h.share, h.floor, h.host.now() < h.until, h.answered == h.beat, h.allotted}
 }

@@ -105,65 +105,50 @@ func (l *ledger) complete() bool {
 	return l.swept
 }
 
-// totals is how a budget divides.
-type totals struct {
-	budget, seats int
-	// lendable is what is left after the floors, the control connections and
-	// the other connections outside the caps, with every seat taken.
-	lendable int
-}
-
-// totalsOf applies the strictest of the instances' configs.
-func totalsOf(cfg Config, reports []report) totals {
-	t, floor, reserved := totals{budget: cfg.Budget, seats: cfg.MaxInstances}, cfg.Floor, 0
-	for _, r := range reports {
-		if r.Beat > 0 && !r.Leaving {
-			t.budget, t.seats, floor = min(t.budget, r.Budget), max(t.seats, r.MaxInstances), max(floor, r.Floor)
-		}
-		reserved += r.Floor + controlConns + r.Outside
-	}
-	t.lendable = t.budget - reserved - max(0, t.seats-len(reports))*(floor+controlConns)
-	return t
-}
-
 // answer returns a grant for every active instance. Unless it may lend, these
 // only renew. A share falls to its target at once, and rises only into what is
 // charged to nobody.
 func (l *ledger) answer(cfg Config, now time.Duration, lend bool) map[string]grant {
 	grants := map[string]grant{}
-	var active []string
-	var reports []report
-	var claims []claim
-	lent, stranded := 0, 0
-	for _, id := range l.ids() {
-		a := l.accounts[id]
-		if a.Beat == 0 {
-			a.Floor = cfg.Floor // it has a seat, like any instance that has yet to report
+	for id, a := range l.accounts {
+		if a.active(now) {
+			grants[id] = grant{Beat: a.Beat}
 		}
-		reports = append(reports, a.report)
-		lent += a.charge() - a.Floor
-		if !a.active(now) {
-			stranded += a.charge() - a.Floor
-			continue
-		}
-		grants[id] = grant{Beat: a.Beat}
-		active = append(active, id)
-		claims = append(claims, claim{a.Service, a.Weight, max(0, a.Want-a.Floor), max(0, a.Max-a.Floor)})
 	}
 	if !lend || !l.complete() {
 		return grants
 	}
-	lendable := totalsOf(cfg, reports).lendable
+	seats := seatingOf(cfg, l.accounts)
+	var active []string
+	var floors []int
+	var claims []claim
+	lendable, lent, stranded := seats.unreserved, 0, 0
+	for _, id := range l.ids() {
+		a := l.accounts[id]
+		floor := seats.floorOf(a, now)
+		above := max(0, a.charge()-floor)
+		lendable, lent = lendable-floor, lent+above
+		if !a.active(now) {
+			stranded += above
+			continue
+		}
+		active, floors = append(active, id), append(floors, floor)
+		claims = append(claims, claim{a.Service, a.Weight, max(0, a.Want-floor), max(0, a.Max-floor)})
+	}
 	targets := allocate(lendable-stranded, claims)
 	raises := divide(lendable-lent, claims, func(i int) int {
-		a := l.accounts[active[i]]
-		return max(0, a.Floor+targets[i]-a.charge())
+		return max(0, targets[i]-max(0, l.accounts[active[i]].charge()-floors[i]))
 	})
 	for i, id := range active {
 		a := l.accounts[id]
-		share := min(a.Floor+targets[i], a.charge()+raises[i])
+		most := a.charge()
+		// A floor is reserved before the others have made room for it.
+		if lent <= lendable {
+			most = max(most, floors[i]) + raises[i]
+		}
+		share := min(floors[i]+targets[i], most)
 		a.granted = max(a.granted, share)
-		grants[id] = grant{Beat: a.Beat, Share: share}
+		grants[id] = grant{Beat: a.Beat, Share: share, Floor: seats.grantedFloor(a)}
 	}
 	return grants
 }

@@ -15,7 +15,6 @@ import (
 
 	"github.com/poolgate/poolgate"
 	"github.com/poolgate/poolgate/internal/conns"
-	"github.com/poolgate/poolgate/internal/dialect"
 	"github.com/poolgate/poolgate/internal/fleetlink"
 	"github.com/poolgate/poolgate/internal/hook"
 )
@@ -30,12 +29,12 @@ const (
 // Member is one gate's membership of a fleet. It is safe for concurrent use.
 type Member struct {
 	gate     *poolgate.Gate
+	name     string
 	node     *node
 	epoch    time.Time
 	alarm    *time.Timer
 	server   *database
-	label    string
-	unlabel  func()
+	labels   labels
 	life     context.Context
 	end      context.CancelFunc
 	tasks    sync.WaitGroup
@@ -51,7 +50,7 @@ type Member struct {
 	warnedAt time.Time
 }
 
-// Join caps gate at cfg.Floor and makes it a member of the fleet, which raises
+// Join caps gate at cfg.Floor, or 1, and makes it a member of the fleet, which raises
 // and lowers that cap from then on; the gate's own MaxConns stays the most it
 // takes. Call it once the pool is open and before it serves.
 //
@@ -68,9 +67,8 @@ func Join(ctx context.Context, gate *poolgate.Gate, cfg Config) (*Member, error)
 	}
 	cfg = cfg.withDefaults()
 	m := &Member{
-		gate: gate, epoch: time.Now(), granted: make(chan struct{}),
+		gate: gate, name: cfg.Name, epoch: time.Now(), granted: make(chan struct{}),
 		server: &database{open: func() (*sql.DB, error) { return conns.Control(gate) }},
-		label:  labelOf(cfg.Name),
 	}
 	if _, err := m.server.open(); err != nil {
 		return nil, fmt.Errorf("fleet: open the pool before Join: %w", err)
@@ -80,17 +78,17 @@ func Join(ctx context.Context, gate *poolgate.Gate, cfg Config) (*Member, error)
 	} else if t, ok := cfg.Store.(*Table); ok && t.gate == gate {
 		return nil, errors.New("fleet: Config.Store is a table on the pool that the budget limits, so overload would cost the share; leave it nil")
 	}
+	m.life, m.end = context.WithCancel(context.WithoutCancel(ctx))
+	first, cancel := context.WithTimeout(ctx, patience)
+	defer cancel()
 	id := newID()
-	var ok bool
-	if m.unlabel, ok = conns.SetLabel(gate, func(d *dialect.Dialect) string { return d.FleetLabel(m.label, id) }); !ok {
+	if !m.startLabels(first, id, cfg.NoLabels) {
+		m.end()
 		return nil, errors.New("fleet: the gate is in a fleet already")
 	}
 	m.node = newNode(cfg, id, (*gateHost)(m))
 	m.alarm = time.AfterFunc(math.MaxInt64, m.node.holder.lapse)
-	m.life, m.end = context.WithCancel(context.WithoutCancel(ctx))
 
-	first, cancel := context.WithTimeout(ctx, patience)
-	defer cancel()
 	err := m.node.round(first)
 	if err = cmp.Or(ctx.Err(), err); ctx.Err() != nil || errors.Is(err, errSetup) {
 		m.stop()
@@ -146,7 +144,7 @@ func (m *Member) note(err error) {
 		}
 	}
 	if m.leased && !h.leased {
-		m.log(slog.LevelWarn, "poolgate: the fleet lease ran out; serving from the floor", slog.Int("floor", m.node.cfg.Floor))
+		m.log(slog.LevelWarn, "poolgate: the fleet lease ran out; serving from the floor", slog.Int("floor", h.floor))
 	}
 	m.leased = h.leased
 	if time.Since(m.warnedAt) < warnEvery {
@@ -165,7 +163,7 @@ func (m *Member) note(err error) {
 }
 
 func (m *Member) log(level slog.Level, message string, attrs ...slog.Attr) {
-	attrs = append(attrs, slog.String("fleet", m.node.cfg.Name))
+	attrs = append(attrs, slog.String("fleet", m.name))
 	cmp.Or(m.gate.Config().Logger, slog.Default()).LogAttrs(m.life, level, message, attrs...)
 }
 
@@ -186,9 +184,9 @@ func (m *Member) Wait(ctx context.Context) error {
 	}
 }
 
-// Close gives the share back, and leaves the gate at its floor. It waits at most
-// half a lease and five seconds for the store; if that fails, the share comes back
-// when its lease runs out. Calling it again does nothing.
+// Close gives the share back, and leaves the gate at Config.Floor, or 1. It waits
+// at most half a lease and five seconds for the store; if that fails, the share comes
+// back when its lease runs out. Calling it again does nothing.
 func (m *Member) Close() error {
 	var err error
 	m.closing.Do(func() {
@@ -211,7 +209,7 @@ func (m *Member) stop() {
 	m.status.mu.Unlock()
 	m.tasks.Wait()
 	m.alarm.Stop()
-	m.unlabel()
+	m.labels.stop()
 }
 
 // gateHost is a Member with the methods of host.
@@ -239,12 +237,4 @@ func (h *gateHost) usage() usage {
 		Outside: load.Hijacked + max(0, load.Control-controlConns),
 		Want:    h.want, Max: most, Demand: math.Round(load.Demand*10) / 10,
 	}
-}
-
-func (h *gateHost) census(ctx context.Context, known []string) (shown map[string]int, err error) {
-	err = h.server.use(ctx, func(conn *sql.Conn, f *dialect.Flavor) error {
-		shown, err = f.Fleet().Census(ctx, conn, h.label, known)
-		return err
-	})
-	return shown, err
 }

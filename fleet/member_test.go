@@ -24,13 +24,20 @@ import (
 )
 
 // Two seats leave 8 of this budget to lend.
-var small = fleet.Config{Budget: 12, MaxInstances: 2, Lease: 1200 * time.Millisecond}
+var small = fleet.Config{Budget: 12, MaxInstances: 2, Floor: 1, Lease: 1200 * time.Millisecond}
 
 func must(t *testing.T, err error) {
 	t.Helper()
 	if err != nil {
 		t.Fatal(err)
 	}
+}
+
+func openPlain(t *testing.T, driver, dsn string) *sql.DB {
+	plain, err := sql.Open(driver, dsn)
+	must(t, err)
+	t.Cleanup(func() { must(t, plain.Close()) })
+	return plain
 }
 
 // eachServer runs a test with an ordinary user's way to an empty database.
@@ -78,10 +85,7 @@ func awaitShare(t *testing.T, m *fleet.Member, share int) {
 
 func TestTableConforms(t *testing.T) {
 	eachServer(t, func(t *testing.T, db *testdb.DB, dsn string) {
-		plain, err := sql.Open(db.Driver(), dsn)
-		must(t, err)
-		t.Cleanup(func() { must(t, plain.Close()) })
-		storetest.Run(t, fleet.NewTable(plain))
+		storetest.Run(t, fleet.NewTable(openPlain(t, db.Driver(), dsn)))
 	})
 }
 
@@ -218,6 +222,65 @@ func TestInstanceServesFromItsFloorWithoutAStore(t *testing.T) {
 	}
 	store.cut.Store(false)
 	awaitShare(t, member, 8)
+}
+
+// By default each of these two seats has a floor of 5, and a share of 9.
+var even = fleet.Config{Budget: 20, MaxInstances: 2, Lease: small.Lease}
+
+// joinBoth returns once the members on two pools have equal shares.
+func joinBoth(t *testing.T, cfg fleet.Config, first, second *sqlgate.Pool) (a, b *fleet.Member) {
+	t.Helper()
+	a, b = join(t, first, cfg), join(t, second, cfg)
+	fleettest.Await(t, "shares of 9 and 9", func() bool { return a.Share() == 9 && b.Share() == 9 })
+	return a, b
+}
+
+// hold takes n connections at once, and keeps them until release.
+func hold(t *testing.T, pool *sqlgate.Pool, n int) (release func()) {
+	t.Helper()
+	var held []*sql.Tx
+	for range n {
+		tx, err := pool.DB().BeginTx(t.Context(), nil)
+		must(t, err)
+		held = append(held, tx)
+	}
+	return func() {
+		for _, tx := range held {
+			must(t, tx.Commit())
+		}
+	}
+}
+
+func TestLockedTableLeavesEachInstanceHalfOfAnEvenSplit(t *testing.T) {
+	eachServer(t, func(t *testing.T, db *testdb.DB, dsn string) {
+		first, second := openPool(t, db.Driver(), dsn), openPool(t, db.Driver(), dsn)
+		a, b := joinBoth(t, even, first, second)
+		lock, unlock := "BEGIN; LOCK TABLE poolgate_fleet", "ROLLBACK"
+		if db.Protocol == server.MySQLProtocol {
+			lock, unlock = "LOCK TABLES poolgate_fleet WRITE", "UNLOCK TABLES"
+		}
+		locker, err := db.Observer.Conn(t.Context())
+		must(t, err)
+		defer locker.Close()
+		_, err = locker.ExecContext(t.Context(), lock)
+		must(t, err)
+		peak := db.PeakBackends(t)
+
+		fleettest.Await(t, "both leases to run out", func() bool { return a.Share() < 9 && b.Share() < 9 })
+		if a.Share() != 5 || b.Share() != 5 {
+			t.Fatalf("the shares are %d and %d; want 5 each", a.Share(), b.Share())
+		}
+		defer hold(t, first, 5)()
+		defer hold(t, second, 5)()
+
+		_, err = locker.ExecContext(t.Context(), unlock)
+		must(t, err)
+		awaitShare(t, a, 9)
+		awaitShare(t, b, 9)
+		if n := peak(); n > even.Budget {
+			t.Errorf("%d backends for a budget of %d", n, even.Budget)
+		}
+	})
 }
 
 func TestJoinNamesWhatIsWrong(t *testing.T) {

@@ -58,7 +58,7 @@ func newNode(cfg Config, id string, h host) *node {
 	pages := (cfg.MaxInstances + pageSize - 1) / pageSize
 	n := &node{
 		cfg: cfg, id: id, page: int(hash(id) % uint64(pages)), keys: keysOf(cfg.Name), store: cfg.Store, host: h,
-		holder: &holder{host: h, floor: cfg.Floor, lease: cfg.Lease, made: map[uint64]time.Duration{}},
+		holder: &holder{host: h, firstFloor: cfg.firstFloor(), lease: cfg.Lease, made: map[uint64]time.Duration{}},
 	}
 	n.holder.surrender()
 	return n
@@ -121,12 +121,12 @@ func (n *node) reportDue() bool {
 
 func (n *node) report(ctx context.Context, leaving bool) error {
 	// In this order: once the share is known to be in force, Open can only fall toward it.
-	beat, share := n.holder.nextBeat()
+	beat, share, floor := n.holder.nextBeat()
 	u := n.host.usage()
 	n.saidAt = n.host.now()
 	n.said = report{
 		Format: format, Beat: beat, Term: n.seen.head.Term, Page: n.page,
-		Instance: n.cfg.Instance, Service: n.cfg.Service, Weight: n.cfg.Weight, Floor: n.cfg.Floor,
+		Instance: n.cfg.Instance, Service: n.cfg.Service, Weight: n.cfg.Weight, Floor: floor, FloorRule: n.cfg.floorRule(),
 		Budget: n.cfg.Budget, MaxInstances: n.cfg.MaxInstances, Lease: millisOf(n.cfg.Lease), Uptime: millisOf(n.saidAt),
 		Share: share, Held: max(share, u.Open), usage: u, Leaving: leaving,
 	}

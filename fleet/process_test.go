@@ -22,6 +22,7 @@ func TestRolloutNeverRunsTheServerOutOfConnections(t *testing.T) {
 	t.Parallel()
 	db, postgres := testdb.PrivatePostgres(t, server.Settings{"max_connections": "30", "superuser_reserved_connections": "3"})
 	spec := fleettest.Spec{DSN: db.NewUser(t).DSN(), MaxConns: 10, Budget: 27, MaxInstances: 6, Lease: 1500 * time.Millisecond}
+	const floor = 3 // half of an even split
 	var running []*fleettest.Process
 	scaleTo := func(n int) {
 		for len(running) < n {
@@ -31,11 +32,11 @@ func TestRolloutNeverRunsTheServerOutOfConnections(t *testing.T) {
 		fleettest.Await(t, "all to serve on the whole budget", func() bool {
 			open := 0
 			for _, p := range running {
-				if r := p.Now(); r.Share > 1 && r.Open == r.Share && p.Goodput() > 0 {
+				if r := p.Now(); r.Share >= floor && r.Open == r.Share && p.Goodput() > 0 {
 					open += r.Open
 				}
 			}
-			return open == 27-6*2+n
+			return open == 27-6*(floor+1)+n*floor
 		})
 	}
 	scaleTo(4)

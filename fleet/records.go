@@ -81,7 +81,21 @@ type report struct {
 	usage
 	// Leaving means that it is at its floor for good.
 	Leaving bool `json:"leaving,omitempty"`
+	// FloorRule says where Floor, which is the floor at this beat, comes from.
+	FloorRule floorRule `json:"floor_rule,omitempty"`
 }
+
+type floorRule string
+
+const (
+	// fixedFloor is Config.Floor.
+	fixedFloor floorRule = "fixed"
+	// halfSplit starts at 1, and is then set by grants.
+	halfSplit floorRule = "half"
+	// firstRelease has a fixed floor too. As leader it takes every floor for
+	// fixed, and so reserves too little for an instance that it has lost sight of.
+	firstRelease floorRule = ""
+)
 
 // usage is what a gate has and wants.
 type usage struct {
@@ -117,6 +131,9 @@ type grant struct {
 	Beat uint64 `json:"beat"`
 	// Share is zero to renew whatever the instance has.
 	Share int `json:"share,omitempty"`
+	// Floor is how much of Share the instance keeps when the lease runs out,
+	// if that is more than its first floor.
+	Floor int `json:"floor,omitempty"`
 }
 
 // published is an override. Its record's TTL says when it ends, and not Expires,

@@ -17,7 +17,7 @@ import (
 func sweptLedger() *ledger { return &ledger{term: "now", accounts: map[string]*account{}, swept: true} }
 
 // Two seats leave 8 of this budget to lend.
-var twoSeats = Config{Budget: 12, MaxInstances: 2}.withDefaults()
+var twoSeats = Config{Budget: 12, MaxInstances: 2, Floor: 1}.withDefaults()
 
 func says(beat uint64, term string, held, want int) report {
 	return report{Beat: beat, Term: term, Weight: 1, Floor: 1, Budget: 12, MaxInstances: 2, Lease: 3000, Held: held, usage: usage{Want: want, Max: want}}
@@ -48,7 +48,7 @@ func TestLateReportDoesNotLowerACharge(t *testing.T) {
 
 func TestLateGrantRenewsButDoesNotRaise(t *testing.T) {
 	h := newWorld(t, 1, twoSeats).start(1, 1, nil).node.holder
-	first, _ := h.nextBeat()
+	first, _, _ := h.nextBeat()
 	h.nextBeat()
 	h.accept(grant{Beat: first, Share: 9})
 	if got := h.state(); got.share != 1 || !got.leased {
@@ -80,8 +80,8 @@ func TestRecordsOfFormatOneKeepTheirMeaning(t *testing.T) {
 	}
 	k, created := keysOf("shop"), time.Date(2000, 1, 1, 0, 0, 0, 0, time.UTC)
 	checkFormat(t, stored[k.head()], head{1, "a.0", 7, "a", "b", 3000, "9f"})
-	checkFormat(t, stored[k.page(3)], page{1, map[string]grant{"a": {4, 9}, "b": {2, 0}}})
-	checkFormat(t, stored[k.members()+"a"], report{1, 4, "a.0", 3, "web-1", "web", 2, 1, 90, 12, 3000, 50, 8, 9, usage{7, 5, 20, 30, 12.5}, true})
+	checkFormat(t, stored[k.page(3)], page{1, map[string]grant{"a": {4, 9, 0}, "b": {2, 0, 0}}})
+	checkFormat(t, stored[k.members()+"a"], report{1, 4, "a.0", 3, "web-1", "web", 2, 1, 90, 12, 3000, 50, 8, 9, usage{7, 5, 20, 30, 12.5}, true, firstRelease})
 	checkFormat(t, stored[k.overrides()+"x1"], published{1, config.Override{
 		ID: "x1", Kind: config.CapClass, Target: "batch", Conns: 2, Author: config.Author{Owner: "on-call", Reason: "slow"},
 		Created: created, Expires: created.Add(10 * time.Minute),

@@ -29,29 +29,42 @@ func TestBudgetHoldsThroughRandomFaults(t *testing.T) {
 			seats := 2 + int(seed%4)
 			w := newWorld(t, seed, Config{Budget: 60, MaxInstances: seats, Floor: 1 + int(seed%3)})
 			w.check = w.keepBudget
-			w.flaky = []float64{0, 0.001, 0.01}[w.rand.IntN(3)]
-			for range seats - w.rand.IntN(2) {
-				w.start(w.rand.IntN(60), 60, nil)
-			}
-			for range 20 {
-				w.run(w.upTo(3 * w.cfg.Lease))
-				// Faults that come together are the ones that find gaps.
-				for range 1 + w.rand.IntN(5) {
-					w.misbehave()
-					w.run(w.upTo(w.cfg.Lease / 2))
-				}
-			}
-
-			w.flaky = 0
-			w.run(6 * w.cfg.Lease)
-			if len(w.running()) == 0 {
-				w.start(0, 60, nil)
-			}
-			for _, p := range w.running() {
-				p.want = 60
-			}
+			w.startSome()
+			w.suffer(20)
+			w.calm()
 			w.until(4*w.cfg.Lease, "the whole budget is lent again", func() bool { return w.exposure() == w.cfg.Budget })
 		})
+	}
+}
+
+// startSome fills every seat, or all but one.
+func (w *world) startSome() {
+	for range w.cfg.MaxInstances - w.rand.IntN(2) {
+		w.start(w.rand.IntN(60), 60, nil)
+	}
+}
+
+func (w *world) suffer(bouts int) {
+	w.flaky = []float64{0, 0.001, 0.01}[w.rand.IntN(3)]
+	for range bouts {
+		w.run(w.upTo(3 * w.cfg.Lease))
+		// Faults that come together are the ones that find gaps.
+		for range 1 + w.rand.IntN(5) {
+			w.misbehave()
+			w.run(w.upTo(w.cfg.Lease / 2))
+		}
+	}
+}
+
+// calm waits out the faults, and makes every instance busy.
+func (w *world) calm() {
+	w.flaky = 0
+	w.run(6 * w.cfg.Lease)
+	if len(w.running()) == 0 {
+		w.start(0, 60, nil)
+	}
+	for _, p := range w.running() {
+		p.want = 60
 	}
 }
 

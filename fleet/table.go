@@ -3,80 +3,69 @@ package fleet
 import (
 	"context"
 	"database/sql"
-	"database/sql/driver"
-	"errors"
 	"fmt"
 	"slices"
 	"strings"
 	"sync/atomic"
+	"time"
 
 	"github.com/poolgate/poolgate"
 	"github.com/poolgate/poolgate/internal/dialect"
 	"github.com/poolgate/poolgate/internal/virtual"
 )
 
-// database is a PostgreSQL or MySQL server, and the way to it.
-type database struct {
-	open   func() (*sql.DB, error)
-	flavor atomic.Pointer[dialect.Flavor]
-}
-
-// use runs work on one connection.
-func (d *database) use(ctx context.Context, work func(*sql.Conn, *dialect.Flavor) error) error {
-	db, err := d.open()
-	if err != nil {
-		return err
-	}
-	conn, err := db.Conn(ctx)
-	if err != nil {
-		return err
-	}
-	defer conn.Close()
-	f := d.flavor.Load()
-	if f == nil {
-		f, err = dialect.DetectFlavor(ctx, func(ctx context.Context, query string, dest ...any) error {
-			return conn.QueryRowContext(ctx, query).Scan(dest...)
-		})
-		if err != nil && ctx.Err() == nil && dialect.SQLState(err) == "" && dialect.MySQLNumber(err) == 0 &&
-			dialect.FailureOf(err) == dialect.FailurePermanent {
-			return fmt.Errorf("%w, which must be PostgreSQL, MySQL or MariaDB: %w", errSetup, err)
-		}
-		if err != nil {
-			return err
-		}
-		d.flavor.Store(f)
-	}
-	if err = work(conn, f); dialect.KindOf(err) == dialect.ReadOnly {
-		// The server was demoted. This discards the connection, so that the next finds the primary.
-		_ = conn.Raw(func(any) error { return driver.ErrBadConn })
-	}
-	return err
-}
-
 // Table is a [Store] in the table poolgate_fleet of a PostgreSQL or MySQL
-// database, which it creates when it finds none. Each call is a statement of its
-// own with no session state, so it works through a pooler in transaction mode.
+// database, which it creates when it finds none. Each call commits by itself,
+// whatever the session's defaults, and leaves the session as it was. So it works
+// through a pooler in transaction mode.
 type Table struct {
 	db   *database
 	gate *poolgate.Gate // the one in front of db, if any
+
+	defaults atomic.Pointer[defaults]
 }
+
+// defaults is what the sessions were last seen to need.
+type defaults struct {
+	plain dialect.Bracket
+	read  time.Time
+}
+
+// recheckDefaults is how soon a change of the server's or the user's defaults is
+// noticed. Asking at every call would double the load on the store.
+const recheckDefaults = 10 * time.Second
 
 // NewTable returns a Table in db, for a fleet whose store is not the database
 // that it shares. [Join] refuses one on the pool that the budget limits.
 func NewTable(db *sql.DB) *Table {
-	return &Table{&database{open: func() (*sql.DB, error) { return db, nil }}, virtual.GateOf(db)}
+	return &Table{db: &database{open: func() (*sql.DB, error) { return db, nil }}, gate: virtual.GateOf(db)}
 }
 
-// errSetup marks a fault that waiting will not cure.
-var errSetup = errors.New("fleet: cannot use this database")
+func (t *Table) plain(ctx context.Context, conn *sql.Conn, f *dialect.Flavor) (dialect.Bracket, error) {
+	if d := t.defaults.Load(); d != nil && time.Since(d.read) < recheckDefaults {
+		return d.plain, nil
+	}
+	plain, err := f.Fleet().Plain(ctx, conn)
+	if err == nil {
+		t.defaults.Store(&defaults{plain, time.Now()})
+	}
+	return plain, err
+}
 
 func (t *Table) use(ctx context.Context, work func(*sql.Conn, *dialect.Flavor) error) error {
 	return t.db.use(ctx, func(conn *sql.Conn, f *dialect.Flavor) error {
-		err := work(conn, f)
-		if dialect.TableMissing(err) {
+		plain, err := t.plain(ctx, conn, f)
+		if err != nil {
+			return err
+		}
+		try := func() error { return within(ctx, conn, plain, func() error { return work(conn, f) }) }
+		if err = try(); dialect.TableMissing(err) {
 			// This also fails when another instance is creating it, which is as good.
-			_, createErr := conn.ExecContext(ctx, f.Fleet().Create)
-			if err = work(conn, f); dialect.TableMissing(err) && createErr != nil {
+			createErr := within(ctx, conn, plain, func() error {
+				_, err := conn.ExecContext(ctx, f.Fleet().Create)
+				return err
+			})
+			if err = try(); dialect.TableMissing(err) && createErr != nil {
 				err = createErr
 			}
 		}
@@ -103,7 +92,7 @@ func (t *Table) List(ctx context.Context, prefix string) ([]Record, error) {
 
 func (t *Table) read(ctx context.Context, where string, names ...string) (records []Record, err error) {
 	err = t.use(ctx, func(conn *sql.Conn, f *dialect.Flavor) error {
-		query := "SELECT name, value, expires_ms, " + f.Fleet().NowMillis + " FROM poolgate_fleet WHERE " + where
+		query := "SELECT name, value, expires_ms, " + f.Fleet().NowMillis + " FROM poolgate_fleet WHERE " + where + dialect.AllRows
 		rows, err := conn.QueryContext(ctx, f.SQL(query), arguments(names)...)
 		if err != nil {
 			return err

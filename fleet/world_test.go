@@ -26,6 +26,8 @@ type world struct {
 	procs  []*proc
 	// check runs after every event.
 	check func()
+	// adapt changes the config of each instance that starts.
+	adapt func(*Config)
 
 	data    map[string]string
 	history []undo
@@ -64,7 +66,7 @@ func (e *events) Pop() any {
 
 func newWorld(t testing.TB, seed uint64, cfg Config) *world {
 	cfg.Instance = "simulated"
-	w := &world{t: t, rand: rand.New(rand.NewPCG(seed, 0)), cfg: cfg.withDefaults(), data: map[string]string{}, check: func() {}}
+	w := &world{t: t, rand: rand.New(rand.NewPCG(seed, 0)), cfg: cfg.withDefaults(), data: map[string]string{}, check: func() {}, adapt: func(*Config) {}}
 	if err := w.cfg.Validate(); err != nil {
 		t.Fatal(err)
 	}
@@ -140,7 +142,7 @@ func (w *world) exposure() int {
 			seats++
 		}
 	}
-	return total + max(0, w.cfg.MaxInstances-seats)*(w.cfg.Floor+controlConns)
+	return total + max(0, w.cfg.MaxInstances-seats)*(w.cfg.firstFloor()+controlConns)
 }
 
 func (w *world) keepBudget() {
@@ -192,6 +194,7 @@ func (w *world) start(want, most int, change func(*Config)) *proc {
 	if cfg.Store = p; change != nil {
 		change(&cfg)
 	}
+	w.adapt(&cfg)
 	p.node = newNode(cfg, fmt.Sprintf("%012x", w.rand.Uint64()>>16), p)
 	w.procs = append(w.procs, p)
 
@@ -257,8 +260,11 @@ func (p *proc) seated() bool { return !p.dead || p.open > 0 }
 
 // allowed is the share, taking it that a thawed process fires its timer first.
 func (p *proc) allowed() int {
-	if p.dead || p.w.time < p.frozen && p.now() >= p.node.holder.until {
-		return p.node.cfg.Floor
+	if p.dead {
+		return p.node.holder.firstFloor
+	}
+	if p.w.time < p.frozen && p.now() >= p.node.holder.until {
+		return p.node.holder.floor
 	}
 	if p.w.time == p.frozen {
 		p.node.holder.lapse()

@@ -2,8 +2,12 @@ package dialect
 
 import (
 	"context"
+	"crypto/rand"
 	"database/sql"
+	"errors"
 	"fmt"
+	"maps"
+	"slices"
 	"strings"
 )
 
@@ -20,6 +24,9 @@ type FleetSQL struct {
 	InsertNew string
 
 	census func(fleet string, known []string) string
+	// settings returns names and values, from which plain makes a bracket.
+	settings string
+	plain    func(settings map[string]string) Bracket
 }
 
 var fleetSQL = map[*Flavor]*FleetSQL{
@@ -36,6 +43,10 @@ var fleetSQL = map[*Flavor]*FleetSQL{
 				WHERE id IS NOT NULL AND (datname = current_database() OR id IN ('%s')) GROUP BY id`,
 				fleetLabel(fleet), strings.Join(known, "','"))
 		},
+		// A database or server that is read-only by default may have been demoted, and is left so.
+		settings: `SELECT name, setting FROM pg_settings WHERE name = 'default_transaction_isolation'
+			OR name = 'default_transaction_read_only' AND source IN ('client', 'session', 'user', 'database user')`,
+		plain: plainPostgres,
 	},
 	MySQLSQL: {
 		Create: "CREATE TABLE IF NOT EXISTS poolgate_fleet (name varbinary(255) PRIMARY KEY, " +
@@ -50,10 +61,57 @@ var fleetSQL = map[*Flavor]*FleetSQL{
 				fmt.Fprintf(&cases, "WHEN IS_USED_LOCK(%s) THEN '%s' ", sessionLock(fleet, id), id)
 			}
 			return fmt.Sprintf(`SELECT CASE %sWHEN db <=> DATABASE() THEN '%s' END AS instance, count(*)
-				FROM information_schema.processlist WHERE IS_USED_LOCK(%s) GROUP BY instance`,
+				FROM information_schema.processlist WHERE IS_USED_LOCK(%s) GROUP BY instance`+AllRows,
 				cases.String(), strangers, sessionLock(fleet, ""))
 		},
+		settings: "SHOW SESSION VARIABLES WHERE Variable_name IN ('" + strings.Join(slices.Sorted(maps.Keys(plainVariables)), "','") + "')",
+		plain:    plainMySQL,
 	},
+}
+
+// AllRows ends a SELECT, and overrides MySQL's sql_select_limit.
+const AllRows = " LIMIT 1000000000"
+
+// Bracket holds the statements, if any, to run before and after another.
+type Bracket struct{ Before, After string }
+
+// Plain returns what makes a statement on conn commit at once, write if it
+// wants to, and wait for a row that is being changed, whatever the session's
+// defaults. It leaves the session as it was, and is empty for most.
+func (s *FleetSQL) Plain(ctx context.Context, conn *sql.Conn) (Bracket, error) {
+	settings, err := queryMap[string](ctx, conn, s.settings)
+	return s.plain(settings), err
+}
+
+// plainPostgres uses a transaction, since a pooler would hand a session's setting
+// to other clients. Its timeout frees the rows of a process that freezes in it.
+func plainPostgres(settings map[string]string) Bracket {
+	begin := "BEGIN ISOLATION LEVEL READ COMMITTED"
+	if settings["default_transaction_read_only"] == "on" {
+		begin += " READ WRITE"
+	} else if settings["default_transaction_isolation"] == "read committed" {
+		return Bracket{}
+	}
+	return Bracket{begin + "; SET LOCAL idle_in_transaction_session_timeout = '1s'", "COMMIT"}
+}
+
+// plainVariables are the values that the table needs. A lone statement that
+// commits at once does the same at each of MySQL's isolation levels.
+var plainVariables = map[string]bool{"autocommit": true, "sql_safe_updates": false, "transaction_read_only": false, "tx_read_only": false}
+
+// plainMySQL uses no transaction, which a frozen process would keep open.
+func plainMySQL(settings map[string]string) Bracket {
+	var set, reset []string
+	for _, name := range slices.Sorted(maps.Keys(plainVariables)) {
+		if value, has := settings[name]; has && (value == "ON") != plainVariables[name] {
+			set = append(set, fmt.Sprintf("%s = %t", name, plainVariables[name]))
+			reset = append(reset, fmt.Sprintf("%s = %t", name, !plainVariables[name]))
+		}
+	}
+	if set == nil {
+		return Bracket{}
+	}
+	return Bracket{"SET " + strings.Join(set, ", "), "SET " + strings.Join(reset, ", ")}
 }
 
 // strangers stands for all the instances that a MySQL census was not told of.
@@ -98,23 +156,71 @@ func (s *FleetSQL) Census(ctx context.Context, conn *sql.Conn, fleet string, kno
 			ids = append(ids, id)
 		}
 	}
-	rows, err := conn.QueryContext(ctx, s.census(fleet, ids))
+	shown, err := queryMap[int](ctx, conn, s.census(fleet, ids))
+	return shown, noLabelsIfRefused(err)
+}
+
+// queryMap runs a query for keys and values, and leaves out a key that is NULL.
+func queryMap[V int | string](ctx context.Context, conn *sql.Conn, query string) (map[string]V, error) {
+	rows, err := conn.QueryContext(ctx, query)
 	if err != nil {
 		return nil, err
 	}
 	defer rows.Close()
-	shown := map[string]int{}
+	values := map[string]V{}
 	for rows.Next() {
-		var id sql.NullString
-		var n int
-		if err := rows.Scan(&id, &n); err != nil {
+		var key sql.NullString
+		var value V
+		if err := rows.Scan(&key, &value); err != nil {
 			return nil, err
 		}
-		if id.Valid {
-			shown[id.String] = n
+		if key.Valid {
+			values[key.String] = value
 		}
 	}
-	return shown, rows.Err()
+	return values, rows.Err()
+}
+
+// ErrNoLabels matches the reason why a server's sessions cannot be labelled and counted.
+var ErrNoLabels = errors.New("named locks are of no use here")
+
+// CheckLabels returns an error that matches [ErrNoLabels] if the server behind
+// conn refuses a fleet's labels or its census, or is a proxy that a label would hamper.
+func (f *Flavor) CheckLabels(ctx context.Context, conn *sql.Conn, fleet string) error {
+	if f != MySQLSQL {
+		return nil
+	}
+	// ProxySQL answers this very text itself.
+	var comment string
+	if err := conn.QueryRowContext(ctx, "select @@version_comment limit 1").Scan(&comment); err != nil {
+		return err
+	}
+	if strings.Contains(comment, "ProxySQL") {
+		return fmt.Errorf("%w: ProxySQL stops sharing a backend that takes one", ErrNoLabels)
+	}
+	// Vitess refuses this, and must not be sent a lock.
+	if _, err := f.Fleet().Census(ctx, conn, fleet, nil); err != nil {
+		return err
+	}
+	name := "'poolgate:" + rand.Text() + "'"
+	_, err := conn.ExecContext(ctx, "DO GET_LOCK("+name+", 0), RELEASE_LOCK("+name+")")
+	return noLabelsIfRefused(err)
+}
+
+// noLabelsIfRefused marks the errors of a server that has no named locks, or not
+// in this form. Any other may pass, and must not be taken for a count of zero.
+func noLabelsIfRefused(err error) error {
+	const (
+		erParseError      = 1064
+		erUnknownError    = 1105 // Percona XtraDB Cluster
+		erNotSupportedYet = 1235 // MariaDB with Galera, and Vitess
+		erSPDoesNotExist  = 1305 // no such function
+	)
+	switch MySQLNumber(err) {
+	case erParseError, erUnknownError, erNotSupportedYet, erSPDoesNotExist:
+		return fmt.Errorf("%w: %w", ErrNoLabels, err)
+	}
+	return err
 }
 
 // AccessDenied reports whether a statement failed for want of a privilege on a

@@ -57,7 +57,8 @@ func Run(t *testing.T, store *Server) {
 	if *full {
 		d.spec = Spec{Budget: 150, MaxInstances: 30, Lease: 3 * time.Second}
 	}
-	d.spec.MaxConns = d.spec.Budget
+	// The lowest floor leaves the most to move.
+	d.spec.MaxConns, d.spec.Floor = d.spec.Budget, 1
 	db, postgres := testdb.PrivatePostgres(t, server.Settings{"max_connections": "300"})
 	d.toDB, d.spec.DSN = db.Relay(t)
 	if d.store, d.separate = d.table(db, postgres), store != nil; d.separate {

@@ -30,8 +30,8 @@ type Spec struct {
 	DSN      string
 	MaxConns int
 	// Budget is zero for an instance in no fleet.
-	Budget, MaxInstances int
-	Lease                time.Duration
+	Budget, MaxInstances, Floor int
+	Lease                       time.Duration
 	// ControlDSN and StoreAddr lead to the store. At most one is set.
 	ControlDSN, StoreAddr string
 }
@@ -72,7 +72,7 @@ func serve(text string, connect func(string) (fleet.Store, error)) error {
 		work(pool)
 		return nil
 	}
-	cfg := fleet.Config{Budget: spec.Budget, MaxInstances: spec.MaxInstances, Lease: spec.Lease, Instance: strconv.Itoa(os.Getpid())}
+	cfg := fleet.Config{Budget: spec.Budget, MaxInstances: spec.MaxInstances, Floor: spec.Floor, Lease: spec.Lease, Instance: strconv.Itoa(os.Getpid())}
 	if spec.StoreAddr != "" {
 		if cfg.Store, err = connect(spec.StoreAddr); err != nil {
 			return err
