@@ -270,6 +270,8 @@ func TestLockedTableLeavesEachInstanceHalfOfAnEvenSplit(t *testing.T) {
 		if a.Share() != 5 || b.Share() != 5 {
 			t.Fatalf("the shares are %d and %d; want 5 each", a.Share(), b.Share())
 		}
+		// No condition marks the rounds that could each leave a backend waiting.
+		time.Sleep(3 * even.Lease)
 		defer hold(t, first, 5)()
 		defer hold(t, second, 5)()
 

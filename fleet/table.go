@@ -23,6 +23,7 @@ type Table struct {
 	gate *poolgate.Gate // the one in front of db, if any
 
 	defaults atomic.Pointer[defaults]
+	timedOut atomic.Pointer[time.Time] // when a call last did
 }
 
 // defaults is what the sessions were last seen to need.
@@ -41,6 +42,11 @@ func NewTable(db *sql.DB) *Table {
 	return &Table{db: &database{open: func() (*sql.DB, error) { return db, nil }}, gate: virtual.GateOf(db)}
 }
 
+// waryFor is how long after a timeout the server is told to limit its waits for a
+// lock, or each round would leave one more backend behind a locked table. Doing so
+// always would triple the round trips.
+const waryFor = 10 * time.Second
+
 func (t *Table) plain(ctx context.Context, conn *sql.Conn, f *dialect.Flavor) (dialect.Bracket, error) {
 	if d := t.defaults.Load(); d != nil && time.Since(d.read) < recheckDefaults {
 		return d.plain, nil
@@ -58,6 +64,11 @@ func (t *Table) use(ctx context.Context, work func(*sql.Conn, *dialect.Flavor) e
 		if err != nil {
 			return err
 		}
+		if by, limited := ctx.Deadline(); limited {
+			if at := t.timedOut.Load(); at != nil && time.Since(*at) < waryFor {
+				plain = f.LimitLockWait(plain, time.Until(by)/2)
+			}
+		}
 		try := func() error { return within(ctx, conn, plain, func() error { return work(conn, f) }) }
 		if err = try(); dialect.TableMissing(err) {
 			// This also fails when another instance is creating it, which is as good.
@@ -68,6 +79,9 @@ func (t *Table) use(ctx context.Context, work func(*sql.Conn, *dialect.Flavor) e
 			if err = try(); dialect.TableMissing(err) && createErr != nil {
 				err = createErr
 			}
+		}
+		if err != nil && ctx.Err() != nil || dialect.FailureOf(err) == dialect.FailureTimeout {
+			t.timedOut.Store(new(time.Now()))
 		}
 		if dialect.AccessDenied(err) {
 			return fmt.Errorf("%w: %w; have its owner run %s, and grant SELECT, INSERT, UPDATE and DELETE on it", errSetup, err, f.Fleet().Create)

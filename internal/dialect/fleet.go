@@ -1,14 +1,17 @@
 package dialect
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 	"database/sql"
 	"errors"
 	"fmt"
 	"maps"
+	"math"
 	"slices"
 	"strings"
+	"time"
 )
 
 // FleetSQL holds what differs in the SQL of package fleet's table. The
@@ -84,15 +87,31 @@ func (s *FleetSQL) Plain(ctx context.Context, conn *sql.Conn) (Bracket, error) {
 }
 
 // plainPostgres uses a transaction, since a pooler would hand a session's setting
-// to other clients. Its timeout frees the rows of a process that freezes in it.
+// to other clients.
 func plainPostgres(settings map[string]string) Bracket {
-	begin := "BEGIN ISOLATION LEVEL READ COMMITTED"
-	if settings["default_transaction_read_only"] == "on" {
-		begin += " READ WRITE"
-	} else if settings["default_transaction_isolation"] == "read committed" {
-		return Bracket{}
+	switch {
+	case settings["default_transaction_read_only"] == "on":
+		return postgresTransaction(" READ WRITE")
+	case settings["default_transaction_isolation"] != "read committed":
+		return postgresTransaction("")
 	}
-	return Bracket{begin + "; SET LOCAL idle_in_transaction_session_timeout = '1s'", "COMMIT"}
+	return Bracket{}
+}
+
+// postgresTransaction has a timeout that frees the rows of a process that freezes in it.
+func postgresTransaction(mode string) Bracket {
+	return Bracket{"BEGIN ISOLATION LEVEL READ COMMITTED" + mode + "; SET LOCAL idle_in_transaction_session_timeout = '1s'", "COMMIT"}
+}
+
+// LimitLockWait adds to a bracket from [FleetSQL.Plain], so that PostgreSQL gives
+// up waiting for a lock by itself. Its backend does not notice that the client has
+// left, and a pooler may drop the request to cancel.
+func (f *Flavor) LimitLockWait(b Bracket, limit time.Duration) Bracket {
+	if f == PostgresSQL {
+		b = cmp.Or(b, postgresTransaction(""))
+		b.Before += fmt.Sprintf("; SET LOCAL lock_timeout = %d", min(max(1, limit.Milliseconds()), math.MaxInt32))
+	}
+	return b
 }
 
 // plainVariables are the values that the table needs. A lone statement that
