@@ -12,6 +12,7 @@ import (
 	"regexp"
 	"strconv"
 	"strings"
+	"time"
 	"unicode/utf8"
 
 	"github.com/poolgate/poolgate/internal/dialect"
@@ -70,7 +71,7 @@ func Migrate[T any](ctx context.Context, db *txn.DB[T], t Table) error {
 	switch {
 	case err != nil:
 	case f.LockMigrations == "":
-		err = t.apply(ctx, f, driver) // each statement is atomic, and safe to repeat
+		err = t.applyUnlocked(ctx, f, driver)
 	default:
 		err = db.Background().Tx(ctx, func(ctx context.Context, tx txn.Open[T]) error {
 			if _, err := tx.Querier().Exec(ctx, f.LockMigrations); err != nil {
@@ -83,6 +84,20 @@ func Migrate[T any](ctx context.Context, db *txn.DB[T], t Table) error {
 		return fmt.Errorf("%s: migrating %s: %w", t.Package, t.name, err)
 	}
 	return nil
+}
+
+// applyUnlocked is for a server on which each statement is atomic, and safe to
+// repeat. On MySQL, sessions that create one table at once can deadlock. One of
+// them wins each time, so the others soon find the work done.
+func (t Table) applyUnlocked(ctx context.Context, f *dialect.Flavor, q txn.Querier) error {
+	const attempts = 10
+	for n := 1; ; n++ {
+		err := t.apply(ctx, f, q)
+		if dialect.FailureOf(err) != dialect.FailureConflict || n == attempts ||
+			txn.Sleep(ctx, txn.Backoff(n, 10*time.Millisecond, time.Second)) != nil {
+			return err
+		}
+	}
 }
 
 func (t Table) apply(ctx context.Context, f *dialect.Flavor, q txn.Querier) error {

@@ -53,7 +53,7 @@ const (
 
 var faultOdds = []string{
 	faultNone, faultNone, faultNone, faultNone, faultNone, faultNone,
-	faultConflict, faultConflict, faultRefused, faultUnreachable, faultReplyLost, faultRequestLost,
+	faultConflict, faultConflict, faultConflict, faultRefused, faultUnreachable, faultReplyLost, faultRequestLost,
 }
 
 // What a function does once one of its steps has failed.
@@ -87,7 +87,7 @@ func randomStep(random *rand.Rand, ids *int, depth int, p promise) *step {
 	case calls && p.readOnly:
 		s.kind = pick(stepDo, stepReadOnlyDo)
 	case calls:
-		s.kind = pick(stepDo, stepDo, stepIdempotentDo, stepIdempotentDo, stepReadOnlyDo, stepTx, stepTx, stepTx, stepKeyed)
+		s.kind = pick(stepDo, stepDo, stepDo, stepDo, stepIdempotentDo, stepIdempotentDo, stepReadOnlyDo, stepTx, stepTx, stepTx, stepKeyed)
 	case p.readOnly:
 		s.kind = stepRead
 	case p.inTx:
@@ -95,7 +95,7 @@ func randomStep(random *rand.Rand, ids *int, depth int, p promise) *step {
 	case p.idempotent:
 		s.kind = pick(stepUpsert, stepUpsert, stepRead)
 	default:
-		s.kind = pick(stepInsert, stepInsert, stepProcedure, stepRead)
+		s.kind = pick(stepInsert, stepProcedure)
 	}
 	if calls {
 		p.inTx = p.inTx || s.kind == stepTx || s.kind == stepKeyed
