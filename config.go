@@ -23,7 +23,8 @@ type Config struct {
 	// MaxQueue is the most callers that may wait. Zero means 10,000.
 	MaxQueue int
 	// MaxWait limits how long a caller waits for a connection. Zero means
-	// until its deadline, or until its queue has not moved for 30 seconds.
+	// until its deadline or, if it has none, until no holder has made progress
+	// for 30 seconds.
 	MaxWait time.Duration
 	// Mode is [Enforce] unless set. The environment variable POOLGATE_MODE
 	// overrides it when the gate is made.

@@ -11,8 +11,6 @@ const (
 	holdersNamed = 5
 	// Refusals come in thousands a second, and share one list for this long.
 	holdersFresh = 10 * time.Millisecond
-	// The need for connections looks back one to two of these.
-	peakPeriod = 15 * time.Second
 )
 
 var leaseStates = [...]LeaseState{
@@ -24,9 +22,6 @@ var leaseStates = [...]LeaseState{
 type holders struct {
 	leaseList
 	count int
-
-	peak, lastPeak int
-	peakSince      sched.Time
 
 	named   []Holder
 	namedAt sched.Time
@@ -43,7 +38,6 @@ func (h *holders) counter(goroutine uint64) *int32 {
 func (h *holders) add(l *lease) {
 	h.push(l)
 	h.count++
-	h.peak = max(h.peak, h.count)
 	*h.counter(l.goroutine)++
 }
 
@@ -89,14 +83,6 @@ func (h *holders) list(now sched.Time, most int) []Holder {
 		list = append(list, l.holder(now))
 	}
 	return list
-}
-
-// need returns the most leases that were held at once of late.
-func (h *holders) need(now sched.Time) int {
-	if now-h.peakSince >= peakPeriod {
-		h.lastPeak, h.peak, h.peakSince = h.peak, h.count, now
-	}
-	return max(h.peak, h.lastPeak)
 }
 
 func (l *lease) holder(now sched.Time) Holder {

@@ -100,16 +100,7 @@ func (h *gateHooks) SetShare(conns int) {
 	g.apply(g.base)
 }
 
-func (h *gateHooks) Sizes() hook.Sizes {
-	g := (*Gate)(h)
-	p := g.policy.Load()
-	if !p.enforcing() {
-		return hook.Sizes{Cap: p.maxConns, Need: p.maxConns}
-	}
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	return hook.Sizes{Cap: p.maxConns, Need: min(g.holders.need(g.now()), p.maxConns)}
-}
+func (h *gateHooks) Cap() int { return h.policy.Load().maxConns }
 
 func (h *gateHooks) Load() hook.Load {
 	g := (*Gate)(h)

@@ -7,6 +7,7 @@ import (
 
 	"github.com/poolgate/poolgate/internal/hook"
 	"github.com/poolgate/poolgate/internal/sched"
+	"github.com/poolgate/poolgate/internal/stack"
 	"github.com/poolgate/poolgate/internal/tags"
 )
 
@@ -34,6 +35,8 @@ type lease struct {
 	// The holder writes these without the gate's lock.
 	mark       atomic.Int64 // the state, and above it the time since which it has held
 	inSQL      atomic.Int64
+	row        atomic.Int32 // noRow, inRow or afterRow
+	sampled    atomic.Int64 // the mark, if Sample took the holder to be in SQL
 	backend    atomic.Pointer[hook.Backend]
 	used       atomic.Bool
 	abandoned  atomic.Bool
@@ -49,26 +52,6 @@ type lease struct {
 	reported   bool
 }
 
-const stateBits = 3
-
-// state returns what the holder is doing, and since when. It needs mu.
-func (l *lease) state() (hook.State, sched.Time) {
-	mark := l.mark.Load()
-	return hook.State(mark & (1<<stateBits - 1)), max(sched.Time(mark>>stateBits), l.ticket.Granted)
-}
-
-func (l *lease) SetState(s hook.State) { l.setState(l.gate.now(), s) }
-
-func (l *lease) setState(now sched.Time, s hook.State) {
-	old := l.mark.Swap(int64(now)<<stateBits | int64(s))
-	if hook.State(old&(1<<stateBits-1)) == hook.InSQL {
-		l.inSQL.Add(int64(now) - old>>stateBits)
-	}
-	if !l.used.Load() {
-		l.used.Store(true)
-	}
-}
-
 func (l *lease) SetBackend(b *hook.Backend) { l.backend.Store(b) }
 func (l *lease) Inherited() *hook.Backend   { return l.inherited }
 
@@ -76,12 +59,17 @@ func (l *lease) Abandon()     { l.abandoned.Store(true) }
 func (l *lease) RolledBack()  { l.rolledBack.Store(true) }
 func (l *lease) Site() string { return l.site.Long }
 
+func (l *lease) Entry() stack.Entry { return l.site.Entry }
+
 func (l *lease) WaitBy() time.Time {
-	if !l.policy.enforcing() {
-		return l.gate.epoch.Add(l.deadline)
+	limit := l.deadline
+	if l.policy.enforcing() {
+		limit, _ = l.waitLimit()
 	}
-	limit, _ := l.waitLimit()
-	return l.gate.epoch.Add(min(limit, l.ticket.Granted+sched.StallLimit))
+	if limit == sched.Never || limit == l.deadline && l.tags.Budget.IsZero() {
+		return time.Time{}
+	}
+	return l.gate.epoch.Add(limit)
 }
 
 func (l *lease) Connected() {
@@ -231,6 +219,15 @@ func (l *lease) Refuse(o hook.Obstacle) error {
 		request.UncountLease()
 	}
 	return l.refusedFor(o)
+}
+
+func (l *lease) Discard() {
+	g := l.gate
+	g.mu.Lock()
+	defer g.unlock()
+	if l.ticket.State == sched.Running {
+		l.endLocked(g.now(), sched.Unused)
+	}
 }
 
 func obstacleCode(o hook.Obstacle) sched.Reason {

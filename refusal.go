@@ -3,6 +3,7 @@ package poolgate
 import (
 	"errors"
 	"fmt"
+	"log/slog"
 	"strings"
 	"time"
 )
@@ -18,7 +19,7 @@ type Reason string
 const (
 	ReasonQueueFull   Reason = "queue_full"  // MaxQueue callers were waiting
 	ReasonMaxWait     Reason = "max_wait"    // it waited for MaxWait
-	ReasonStalled     Reason = "stalled"     // its queue did not move for 30 seconds
+	ReasonStalled     Reason = "stalled"     // it had no deadline, and no holder made progress for 30 seconds
 	ReasonDeadline    Reason = "deadline"    // it could not finish before its deadline
 	ReasonShedding    Reason = "shedding"    // lasting overload keeps the queue short
 	ReasonExpired     Reason = "expired"     // its context ended while it waited
@@ -43,6 +44,8 @@ type Refusal struct {
 	Reason    Reason
 	Class     Class
 	Operation string
+	// Site is the function, file and line that made the call.
+	Site string
 	// Waited is how long the call had waited.
 	Waited time.Duration
 	// RetryAfter estimates when a repeat has a chance.
@@ -56,24 +59,40 @@ type Refusal struct {
 	// Cause is the context's or the dial's error, if there is one.
 	Cause error
 
-	site string
+	named bool // Operation was given by the caller, and is no call site
 }
 
+// Error describes the refusal in words that are fit to send to a client. Call
+// sites and holders are in the fields and in [Refusal.LogValue].
 func (r *Refusal) Error() string {
 	var b strings.Builder
-	fmt.Fprintf(&b, "poolgate: %q refused after %v: %s (%d/%d in use, %d waiting)",
-		r.Operation, r.Waited.Round(time.Millisecond), r.Reason, r.Running, r.Limit, r.Waiting)
-	switch {
-	case len(r.Holders) == 0:
-	case r.Reason == ReasonDeadlock:
-		fmt.Fprintf(&b, "; %s asked for a connection while holding the one taken by %s", r.site, r.Holders[0].Site)
-	default:
-		fmt.Fprintf(&b, "; longest holder: %v", r.Holders[0])
+	b.WriteString("poolgate: ")
+	if r.named {
+		fmt.Fprintf(&b, "%q ", r.Operation)
+	}
+	fmt.Fprintf(&b, "refused after %v: %s (%d/%d in use, %d waiting)",
+		r.Waited.Round(time.Millisecond), r.Reason, r.Running, r.Limit, r.Waiting)
+	if r.Reason == ReasonDeadlock {
+		b.WriteString("; the caller asked for a connection while holding one")
 	}
 	if r.Cause != nil {
 		fmt.Fprintf(&b, ": %v", r.Cause)
 	}
 	return b.String()
+}
+
+// LogValue implements [slog.LogValuer]. It adds the call site and the longest
+// holder to the message.
+func (r *Refusal) LogValue() slog.Value {
+	attrs := []slog.Attr{
+		slog.String("message", r.Error()), slog.String("reason", string(r.Reason)), slog.String("class", string(r.Class)),
+		slog.String("operation", r.Operation), slog.String("site", r.Site),
+	}
+	if len(r.Holders) > 0 {
+		h := r.Holders[0]
+		attrs = append(attrs, slog.String("holder", h.String()), slog.String("holder_operation", h.Operation))
+	}
+	return slog.GroupValue(attrs...)
 }
 
 // Unwrap returns [ErrOverloaded] and the cause.

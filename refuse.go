@@ -55,7 +55,7 @@ func (g *Gate) refuseLocked(l *lease, code sched.Reason) {
 		Reason: reasons[code], Class: l.class.name, Operation: l.name(), Waited: now - l.ticket.Arrived,
 		RetryAfter: min(max(g.sched.RetryAfter(), shortestRetryAfter), longestRetryAfter),
 		Running:    g.sched.Running(), Limit: g.sched.Limit(), Waiting: g.sched.Waiting(),
-		site: l.site.Long,
+		Site: l.site.Long, named: l.tags.Operation != "",
 	}
 	if code >= sched.Other || code == sched.Paused || code == sched.Stalled {
 		l.refusal.RetryAfter = max(l.refusal.RetryAfter, lastingRetryAfter)

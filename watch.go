@@ -110,7 +110,10 @@ func (g *Gate) inspectLocked(now sched.Time) []Holder {
 	var leaks []Holder
 	for l := g.holders.head; l != nil; l = l.next {
 		unused, leakAfter := l.unusedFor(now), p.LeakAfter
-		if state, _ := l.state(); state == hook.Pinned && g.waiters.head == nil && !l.leaked {
+		state, since := l.state()
+		if state != hook.Pinned {
+			g.sched.Progress(since)
+		} else if g.waiters.head == nil && !l.leaked {
 			unused /= pinnedLeakFactor
 		}
 		l.leaked = unused >= leakAfter

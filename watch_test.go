@@ -117,7 +117,7 @@ func TestANestedDeadlockIsBrokenAtOneCaller(t *testing.T) {
 				t.Fatalf("%s: got %v after %v; want one error within 2s", name, errs, time.Since(began))
 			}
 			refusal, _ := errors.AsType[*poolgate.Refusal](errs[0])
-			if text := errs[0].Error(); refusal.Reason != poolgate.ReasonDeadlock || !strings.Contains(text, "rig_test.go:") || !strings.Contains(text, "watch_test.go:") {
+			if text := refusal.LogValue().String(); refusal.Reason != poolgate.ReasonDeadlock || !strings.Contains(text, "rig_test.go:") || !strings.Contains(text, "watch_test.go:") {
 				t.Errorf("%s: %q does not name both call sites", name, text)
 			}
 		})

@@ -3,13 +3,19 @@ package pgxgate
 import (
 	"context"
 	"errors"
+	"fmt"
+	"runtime"
 	"sync/atomic"
+	"time"
 
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
+	"github.com/jackc/puddle/v2"
 
+	"github.com/poolgate/poolgate"
 	"github.com/poolgate/poolgate/internal/conns"
 	"github.com/poolgate/poolgate/internal/hook"
+	"github.com/poolgate/poolgate/internal/stack"
 )
 
 // failed is a context that has ended with err. pgxpool returns its Err as it
@@ -19,25 +25,22 @@ type failed struct {
 	err error
 }
 
-var ended = func() chan struct{} {
-	c := make(chan struct{})
-	close(c)
-	return c
-}()
-
-func (*failed) Done() <-chan struct{} { return ended }
+func (*failed) Done() <-chan struct{} { return conns.Ended }
 func (f *failed) Err() error          { return f.err }
 
-// acquisition is the context of an admitted caller inside pgxpool's Acquire.
+// acquisition is the context of a caller inside pgxpool's Acquire.
 type acquisition struct {
 	context.Context
 	engine *engine
 	ticket conns.Ticket
+	group  hook.Group
 	stray  atomic.Pointer[link]
 	locked atomic.Bool // it holds popMu
 	forSQL bool
 	// settled means that the lease has been released or has its connection.
-	settled bool
+	settled  bool
+	rejected int
+	pinging  *link // whose ping the caller has left
 }
 
 type acquisitionKey struct{}
@@ -49,23 +52,79 @@ func (a *acquisition) Value(key any) any {
 	return a.Context.Value(key)
 }
 
+// obtain returns a connection that is out of the pgxpool. If it returns none
+// and no error, it holds popMu and one is idle in there.
+func (a *acquisition) obtain() (*link, error) {
+	e := a.engine
+	if a.ticket.Lease == nil {
+		e.hijacks.lookIfFull(e)
+		lease, err := a.group.Acquire(a.Context)
+		if a.settled = err != nil; a.settled {
+			return nil, err
+		}
+		a.ticket.Lease = lease
+	}
+	c, err := e.conns.Obtain(a.Context, &a.ticket, func() bool {
+		if a.lock(); !e.hasIdle() {
+			a.unlock()
+		}
+		return a.locked.Load()
+	})
+	if a.settled = err != nil; c == nil {
+		return nil, err
+	}
+	l, _ := c.Link().(*link)
+	return l, nil
+}
+
 // await returns with popMu held and a connection idle in the pgxpool.
 func (a *acquisition) await() error {
-	e := a.engine
-	err := e.conns.Await(a.Context, &a.ticket, func() bool {
-		e.popMu.Lock()
-		if !e.hasIdle() && (!e.endPassing() || !e.hasIdle()) {
-			e.popMu.Unlock()
+	for {
+		l, err := a.obtain()
+		if err != nil && !a.forSQL {
+			return a.engine.bare(err)
+		}
+		if l == nil || a.offer(l) {
+			return err
+		}
+	}
+}
+
+// offer puts l in the pgxpool for this caller. It fails if that destroys l, as
+// it does after a Reset.
+func (a *acquisition) offer(l *link) bool {
+	a.lock()
+	l.Shelve(&a.ticket)
+	l.giveBack()
+	// With an AfterRelease hook, pgxpool stores it on another goroutine.
+	for misses := 0; !a.engine.hasIdle(); misses++ {
+		if !l.Idle() {
+			a.unlock()
 			return false
 		}
-		a.locked.Store(true)
-		return true
-	})
-	a.settled = err != nil
+		if runtime.Gosched(); misses > offerYields {
+			time.Sleep(offerNap)
+		}
+	}
+	return true
+}
+
+const offerYields, offerNap = 100, 50 * time.Microsecond
+
+func (e *engine) hasIdle() bool { return e.idle() > 0 }
+
+// bare turns the error of a closed pool into that of a closed pgxpool.
+func (e *engine) bare(err error) error {
+	if (errors.Is(err, poolgate.ErrOverloaded) || errors.Is(err, conns.ErrClosed)) && e.conns.Closed() {
+		return puddle.ErrClosedPool
+	}
 	return err
 }
 
-func (e *engine) hasIdle() bool { return e.pool.Stat().IdleConns() > 0 }
+func (a *acquisition) lock() {
+	a.engine.popMu.Lock()
+	a.locked.Store(true)
+}
 
 func (a *acquisition) unlock() {
 	if a.locked.Swap(false) {
@@ -87,13 +146,11 @@ func (e *engine) TraceAcquireStart(ctx context.Context, pool *pgxpool.Pool, data
 		return ctx
 	}
 	if a == nil {
-		lease, err := e.conns.Group().Acquire(ctx)
-		if err != nil {
-			return &failed{ctx, err}
-		}
-		a = &acquisition{engine: e, ticket: conns.Ticket{Lease: lease}}
+		a = &acquisition{engine: e, group: e.conns.Group()}
 	}
-	a.Context = ctx
+	if a.Context = ctx; a.locked.Load() {
+		return a
+	}
 	if err := a.await(); err != nil {
 		return &failed{ctx, err}
 	}
@@ -108,48 +165,37 @@ func (e *engine) TraceAcquireEnd(ctx context.Context, pool *pgxpool.Pool, data p
 		ctx = ours.Context
 	case *acquisition:
 		ctx = ours.Context
+		if ours.pinging != nil {
+			e.takeBackLocked(ours.pinging)
+		}
 		ours.unlock()
 		if !ours.settled && !errors.Is(data.Err, errStray) {
-			// pgxpool returns its own error; the refusal only counts it.
-			_ = ours.ticket.Lease.Refuse(hook.Obstacle{Connecting: ctx.Err() != nil, Cause: data.Err})
+			ours.ticket.Lease.Discard()
 		}
 	}
 	e.tracers.TraceAcquireEnd(ctx, pool, data)
 }
 
-// shouldPing leaves the pings of our own connections to Take.
-func (e *engine) shouldPing(ctx context.Context, params pgxpool.ShouldPingParams) bool {
-	switch ctx.(type) {
-	case *acquisition, *errand:
-		return false
-	}
-	return e.userShouldPing(ctx, params)
-}
-
-func (e *engine) userShouldPing(ctx context.Context, params pgxpool.ShouldPingParams) bool {
-	if e.user.ShouldPing != nil {
-		return e.user.ShouldPing(ctx, params)
-	}
-	return params.IdleDuration > conns.StaleAfter
-}
-
 // prepareConn is the first hook after pgxpool has picked a connection. If it
 // returns false and no error, pgxpool picks another.
-func (e *engine) prepareConn(ctx context.Context, conn *pgx.Conn) (bool, error) {
-	l := linkOf(conn.PgConn())
+func (e *engine) prepareConn(ctx context.Context, conn *pgx.Conn) (ok bool, err error) {
+	l := e.linkOf(conn)
 	switch ours := ctx.(type) {
 	case *acquisition:
-		return ours.prepare(l)
+		ok, err = ours.prepare(l)
 	case *errand:
-		if ours.link != nil && ours.link != l {
-			return true, errFoundIdle
+		if ok = true; ours.link != nil && ours.link != l {
+			err = errFoundIdle
 		}
-		return true, nil
+	default: // the user's own AcquireAllIdle
+		if ok = l == nil || l.Take(new(conns.Ticket)); ok {
+			ok, err = e.userPrepare(ctx, conn)
+		}
+		if ok && err == nil && l != nil {
+			e.hijacks.pin(l, nil)
+		}
 	}
-	if l != nil { // the user's own AcquireAllIdle
-		l.Borrow()
-	}
-	return e.userPrepare(ctx, conn)
+	return ok, err
 }
 
 func (e *engine) userPrepare(ctx context.Context, conn *pgx.Conn) (bool, error) {
@@ -164,99 +210,78 @@ func (e *engine) userPrepare(ctx context.Context, conn *pgx.Conn) (bool, error) 
 }
 
 func (a *acquisition) prepare(l *link) (bool, error) {
-	a.unlock()
-	if !l.Take(a.Context, &a.ticket) {
+	if a.unlock(); !l.Take(&a.ticket) {
 		return false, a.await()
 	}
-	ok, err := a.engine.userPrepare(a.Context, l.conn)
-	// Only a dial of the engine's own has a database/sql side.
-	if ok = ok && (l.Driver != nil || !a.forSQL); !ok {
-		l.Dismiss()
-	}
-	switch {
-	case err != nil:
-		a.settled = true
-		if ok {
-			l.Put()
+	returned := false
+	defer func() {
+		if !returned { // a hook has panicked, and pgxpool will never see l again
+			l.Dismiss()
 		}
-		a.ticket.Lease.Release()
-		return ok, err
-	case !ok:
+	}()
+	ok, err := a.check(l)
+	returned = true
+	switch {
+	case a.pinging != nil:
+		a.lock() // so that nobody takes it before TraceAcquireEnd does
+	case !ok && err == nil:
 		return false, a.await()
+	case err != nil && ok:
+		a.settled = true
+		return l.Put(leave), err
+	case ok:
+		a.lend(l)
 	}
-	a.settled, l.forSQL = true, a.forSQL
-	if a.forSQL {
-		l.Lend(&a.ticket, hook.InSQL)
-	} else {
-		l.lease = a.ticket.Lease
-		l.lent.Store(a.engine.hijacks.clock.Load())
-		l.Lend(&a.ticket, hook.Held)
-	}
-	return true, nil
+	return ok, err
 }
 
-// TraceRelease runs just before pgxpool stores or destroys the connection.
-func (e *engine) TraceRelease(pool *pgxpool.Pool, data pgxpool.TraceReleaseData) {
-	l := linkOf(data.Conn.PgConn())
-	if l != nil && l.storing {
-		l.storing, l.skipHook = false, true
-		return
+// check does what pgxpool does before it lends a connection, and closes one
+// that is not ok.
+func (a *acquisition) check(l *link) (ok bool, err error) {
+	if !l.Vet(a.Context, &a.ticket) {
+		return false, nil
 	}
-	e.tracers.TraceRelease(pool, data)
-	if l == nil {
-		return
+	// Only a dial of the engine's own has a database/sql side.
+	if a.forSQL && l.Driver == nil {
+		l.Reject()
+		return false, nil
 	}
-	l.endStatement()
-	l.lease, l.skipHook = nil, false
-	l.lent.Store(0)
-	if !l.reusable() {
-		l.SetState(hook.Stopping) // BeforeClose is next
-		return
+	if err := a.ping(l); a.pinging != nil {
+		return true, err
+	} else if err != nil {
+		l.RejectDead()
+		return false, a.reject(fmt.Errorf("%s: ping failed: %w", tooManyAttempts, err))
 	}
-	l.compareSettings()
-	if e.user.AfterRelease == nil {
-		l.Put()
+	if ok, err = a.engine.userPrepare(a.Context, l.conn); ok {
+		return true, err
 	}
+	if l.Reject(); err != nil {
+		return false, err
+	}
+	return false, a.reject(errRejected)
 }
 
-// afterReleaseHook is nil unless the user has one, since pgxpool runs it on a new goroutine.
-func (e *engine) afterReleaseHook() func(*pgx.Conn) bool {
-	if e.user.AfterRelease == nil {
+// These are pgxpool's words, which it would say only after 2³¹ attempts.
+const tooManyAttempts = "pgxpool: too many failed attempts acquiring connection"
+
+var errRejected = errors.New(tooManyAttempts + "; likely bug in PrepareConn, BeforeAcquire, or ShouldPing hook")
+
+// reject returns err once more connections than the pool holds have been rejected.
+func (a *acquisition) reject(err error) error {
+	if a.rejected++; a.rejected <= a.engine.conns.Gate().Config().MaxConns {
 		return nil
 	}
-	return func(conn *pgx.Conn) bool {
-		l := linkOf(conn.PgConn())
-		if l != nil && l.skipHook {
-			return true
+	return err
+}
+
+func (a *acquisition) lend(l *link) {
+	a.settled, l.forSQL = true, a.forSQL
+	l.noteSettings()
+	if !a.forSQL {
+		l.holder.Store(a)
+		if a.ticket.Lease.Entry() == stack.Pin {
+			a.engine.hijacks.pin(l, a.ticket.Lease)
 		}
-		return e.user.AfterRelease(conn) && (l == nil || l.Put())
 	}
-}
-
-// beforeClose runs, on a goroutine of its own, for each connection that pgxpool destroys.
-func (e *engine) beforeClose(conn *pgx.Conn) {
-	l := linkOf(conn.PgConn())
-	if l == nil {
-		e.userBeforeClose(conn)
-		return
-	}
-	e.hijacks.remove(l)
-	// If the pool is closing it already, pgx's side is not ours to look at.
-	switch {
-	case l.Retiring():
-	case l.abandoned:
-		l.Retire()
-	case conn.IsClosed():
-		l.Lost()
-	default:
-		l.Dismiss()
-	}
-	<-l.Closed()
-	l.farewell()
-}
-
-func (e *engine) userBeforeClose(conn *pgx.Conn) {
-	if e.user.BeforeClose != nil {
-		e.user.BeforeClose(conn)
-	}
+	l.Lend(&a.ticket)
 }

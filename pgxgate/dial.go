@@ -1,11 +1,14 @@
 package pgxgate
 
 import (
+	"cmp"
 	"context"
 	"errors"
 
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgconn"
+	"github.com/jackc/pgx/v5/pgconn/ctxwatch"
+	"github.com/jackc/puddle/v2"
 
 	"github.com/poolgate/poolgate/internal/conns"
 	"github.com/poolgate/poolgate/internal/dialect"
@@ -46,24 +49,21 @@ func (e *engine) beginDial(ctx context.Context) (*link, error) {
 	if a.forSQL {
 		return nil, errStray
 	}
-	attempt, err := e.conns.Adopt(a.Context)
-	if err != nil {
-		return nil, err
+	dialCtx, c, end := e.conns.Adopt(a.Context)
+	if end == nil {
+		return nil, cmp.Or(a.Err(), puddle.ErrClosedPool)
 	}
-	l := e.newLink(attempt.Ctx, attempt.Conn)
-	l.adopted = attempt
+	l := e.newLink(dialCtx, c)
+	l.adopted = end
 	a.stray.Store(l)
 	return l, nil
 }
 
 // endDial reports the result of a dial that the engine did not ask for.
 func (l *link) endDial(err error) error {
-	if attempt := l.adopted; attempt != nil {
+	if end := l.adopted; end != nil {
 		l.adopted = nil
-		if err == nil {
-			l.engine.hijacks.add(l)
-		}
-		attempt.End(err)
+		end(err)
 	}
 	return err
 }
@@ -79,13 +79,16 @@ func (e *engine) dialing(ctx context.Context) *link {
 	return nil
 }
 
-// dialTracer is the tracer of connections. It puts a dial under the pool's context.
-type dialTracer struct {
-	*engine
-	link *link // nil under New2, where no hook comes earlier
+// linkIn returns the link whose dial has the context ctx, or nil.
+func (e *engine) linkIn(ctx context.Context) *link {
+	if l, ok := ctx.Value(linkKey{}).(*link); ok && l.engine == e && l.attached.Load() == nil {
+		return l
+	}
+	return nil
 }
 
-func (t *dialTracer) TraceConnectStart(ctx context.Context, data pgx.TraceConnectStartData) context.Context {
+// TraceConnectStart puts a dial under the pool's context. Under New2 no hook comes earlier.
+func (t *tracer) TraceConnectStart(ctx context.Context, data pgx.TraceConnectStartData) context.Context {
 	l := t.link
 	if l == nil {
 		var err error
@@ -96,59 +99,62 @@ func (t *dialTracer) TraceConnectStart(ctx context.Context, data pgx.TraceConnec
 	// With no link, or with one that has been dialed, someone is connecting
 	// with a copy of our config.
 	if l == nil || t.dialing(ctx) != l {
-		return t.tracers.TraceConnectStart(ctx, data)
+		return t.user().TraceConnectStart(ctx, data)
 	}
 	return l.tracers.TraceConnectStart(l.dialCtx, data)
 }
 
-func (t *dialTracer) TraceConnectEnd(ctx context.Context, data pgx.TraceConnectEndData) {
+func (t *tracer) TraceConnectEnd(ctx context.Context, data pgx.TraceConnectEndData) {
 	if _, ours := ctx.(*failed); ours {
 		return
 	}
-	l, ok := ctx.Value(linkKey{}).(*link)
-	if !ok {
-		t.tracers.TraceConnectEnd(ctx, data)
-		return
-	}
-	l.tracers.TraceConnectEnd(ctx, data)
-	if data.Err != nil {
+	t.user().TraceConnectEnd(ctx, data)
+	if l := t.linkIn(ctx); l != nil && data.Err != nil {
 		_ = l.endDial(data.Err) // pgx returns it
 	}
 }
 
-const customDataKey = "poolgate"
-
-// linkOf returns nil for a connection that is not, or not yet, in a gated pool.
-func linkOf(conn *pgconn.PgConn) *link {
-	l, _ := conn.CustomData()[customDataKey].(*link)
-	return l
-}
-
 func (e *engine) afterConnect(ctx context.Context, conn *pgx.Conn) error {
-	l := e.dialing(ctx)
-	if l != nil {
-		ctx = l.dialCtx
-	}
-	var err error
-	if e.user.AfterConnect != nil {
-		err = e.user.AfterConnect(ctx, conn)
+	l, hook := e.dialing(ctx), e.user.AfterConnect
+	if hook == nil {
+		hook = func(context.Context, *pgx.Conn) error { return nil }
 	}
 	if l == nil {
-		return err
+		return hook(ctx, conn)
+	}
+	l.conn = conn
+	err := conns.Guard(func() error { return hook(l.dialCtx, conn) })
+	if err == nil {
+		err = l.Label(l.dialCtx, dialect.Pgx, l)
 	}
 	if err == nil {
-		err = l.Label(dialect.Pgx, func(statement string) error { return conn.PgConn().Exec(ctx, statement).Close() })
-	}
-	if err == nil {
-		l.conn, l.dialCtx = conn, nil
-		l.Alive = func() bool { return !conn.IsClosed() }
-		for i, name := range reported {
-			l.settings[i] = conn.PgConn().ParameterStatus(name)
-		}
-		conn.PgConn().CustomData()[customDataKey] = l
-		l.Identify(uint64(conn.PgConn().PID()))
-		l.Attach(l, dialect.Pgx, conn.PgConn().Conn())
-		l.respectHandler(conn.PgConn())
+		l.attach()
 	}
 	return l.endDial(err)
+}
+
+func (l *link) attach() {
+	pg := l.conn.PgConn()
+	l.dialCtx = nil
+	l.Alive = func() bool { return !pg.IsClosed() }
+	// pgx runs any text that is prepared as a prepared statement, whatever the mode.
+	l.Forgets = l.conn.Config().DefaultQueryExecMode != pgx.QueryExecModeCacheStatement
+	pg.CustomData()[customDataKey] = l
+	traits := conns.Traits{
+		Dialect: dialect.Pgx, Socket: pg.Conn(), ID: uint64(pg.PID()), Hooked: l.engine.user.AfterConnect != nil,
+		Cancel:      func(ctx context.Context) { _ = pg.CancelRequest(ctx) }, // the pool watches for its effect
+		Uncommitted: func() bool { return pg.TxStatus() != 'I' },
+	}
+	// The user's reaction to an ended context replaces the grace. Any but a
+	// deadline may send a cancel request.
+	if l.buildHandler != nil {
+		traits.NoGrace, l.cancels = ownHandler(l.buildHandler(pg))
+	}
+	l.Attach(l, traits)
+	l.attached.Store(l.conn)
+}
+
+func ownHandler(handler ctxwatch.Handler) (own, cancels bool) {
+	deadline, ok := handler.(*pgconn.DeadlineContextWatcherHandler)
+	return !ok || deadline.DeadlineDelay != 0, !ok
 }

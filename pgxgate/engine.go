@@ -2,11 +2,13 @@ package pgxgate
 
 import (
 	"context"
+	"database/sql"
 	"database/sql/driver"
 	"errors"
 	"fmt"
 	"slices"
 	"sync"
+	"sync/atomic"
 
 	"github.com/jackc/pgx/v5/multitracer"
 	"github.com/jackc/pgx/v5/pgxpool"
@@ -14,6 +16,7 @@ import (
 
 	"github.com/poolgate/poolgate"
 	"github.com/poolgate/poolgate/internal/conns"
+	"github.com/poolgate/poolgate/internal/peek"
 	"github.com/poolgate/poolgate/internal/virtual"
 )
 
@@ -24,8 +27,10 @@ type engine struct {
 	tracers *multitracer.Tracer // the user's
 	conns   *conns.Pool
 	pool    *pgxpool.Pool
+	poolCtx context.Context // ends when pool is closed
+	idle    func() int      // counts what pool has idle
 	std     driver.Connector
-	db      *virtual.DB
+	db      *sql.DB
 
 	// popMu is held from seeing what pool has idle until its Acquire has acted
 	// on that. pgxpool dials whenever it finds nothing, and it reports a
@@ -33,9 +38,10 @@ type engine struct {
 	// that release would dial one connection too many.
 	popMu sync.Mutex
 
-	// passing holds connections on their way from one caller of the *sql.DB to the next.
-	passing conns.Stack
-	mayPass bool // no hook would miss that
+	// shared means that idle connections wait in pool. Otherwise only db uses
+	// them, and they stay checked out, which is cheaper.
+	shared  atomic.Bool
+	handles sync.Map // of each open *virtual.DB
 	hijacks hijacks
 }
 
@@ -45,38 +51,54 @@ func newEngine(ctx context.Context, r recipe, gate *poolgate.Gate, ownGate bool,
 		return nil, fmt.Errorf("poolgate: Config.Conns.ControlDSN: %w", err)
 	}
 	e := &engine{user: r.user, tracers: tracersOf(r.user.ConnConfig.Tracer)}
-	e.mayPass = !e.watchesPool()
-	e.conns = conns.New(conns.Options{Gate: gate, OwnGate: ownGate, Source: e, Limits: r.limits(), Control: control})
+	e.shared.Store(e.watchesPool())
+	e.conns = conns.New(conns.Options{Gate: gate, OwnGate: ownGate, Source: e, Limits: r.limits(), Values: context.WithoutCancel(ctx), Control: control})
 	if e.pool, err = r.build(ctx, e); err != nil {
 		e.conns.Abort()
 		return nil, err
 	}
+	if e.idle = peek.IdleCounter(e.pool); e.idle == nil {
+		e.idle = func() int { return int(e.pool.Stat().IdleConns()) }
+	}
 	e.std = stdlib.GetPoolConnector(e.pool)
-	e.db = virtual.Open(e.conns, e, e.std.Driver(), func() error {
-		dbClosed(e)
-		return nil
-	})
+	e.db = e.openDB(true, func() { dbClosed(e) })
 	gates.Store(e.pool, gate)
-	e.conns.Start()
 	e.watchClose()
+	e.conns.Start()
 	return e, nil
+}
+
+// openDB returns a new database/sql handle. The setters of the owner reach real connections.
+func (e *engine) openDB(owner bool, closed func()) *sql.DB {
+	var db *virtual.DB
+	db = virtual.Open(virtual.Options{Pool: e.conns, Source: e, Driver: e.std.Driver(), Owner: owner, OnClose: func() error {
+		e.handles.Delete(db)
+		closed()
+		return nil
+	}})
+	e.handles.Store(db, nil)
+	return db.SQL
+}
+
+func (e *engine) eachHandle(f func(*virtual.DB)) {
+	for db := range e.handles.Range {
+		f(db.(*virtual.DB))
+	}
 }
 
 // watchClose learns when somebody closes the pgxpool itself. No hook says so,
 // but the context of its dials ends then. A dial that goes no further gets it.
 func (e *engine) watchClose() {
-	var poolCtx context.Context
-	_, _ = e.pool.Acquire(&errand{Context: context.Background(), engine: e, poolCtx: &poolCtx}) //poolgate:ignore it always fails
-	context.AfterFunc(poolCtx, func() {
+	_, _ = e.pool.Acquire(&errand{Context: context.Background(), engine: e, poolCtx: &e.poolCtx}) //poolgate:ignore it always fails
+	context.AfterFunc(e.poolCtx, func() {
 		e.conns.Stop(false)
-		gates.Delete(e.pool)
-		_ = e.db.SQL.Close() // its only error would be ours, which is nil
+		e.finish()
 	})
 }
 
 func (e *engine) finish() {
 	gates.Delete(e.pool)
-	_ = e.db.SQL.Close()
+	e.eachHandle(func(db *virtual.DB) { _ = db.SQL.Close() }) // its only error would be ours, which is nil
 }
 
 // errand is the context of a call that the engine makes on its own pgxpool. It
@@ -102,7 +124,7 @@ func (er *errand) Value(key any) any {
 func (e *engine) takeIdleLocked() []*link {
 	var idle []*link
 	for _, held := range e.pool.AcquireAllIdle(&errand{Context: context.Background(), engine: e}) {
-		l := linkOf(held.Conn().PgConn())
+		l := e.linkOf(held.Conn())
 		l.held = held
 		idle = append(idle, l)
 	}
@@ -117,7 +139,6 @@ func putBack(idle []*link) {
 
 // Withdraw implements conns.Source.
 func (e *engine) Withdraw(pick func(*conns.Conn) bool) {
-	e.passing.Withdraw(pick)
 	e.popMu.Lock()
 	defer e.popMu.Unlock()
 	putBack(slices.DeleteFunc(e.takeIdleLocked(), func(l *link) bool { return pick(l.Conn) }))
@@ -155,7 +176,6 @@ func (e *engine) Dial(ctx context.Context, c *conns.Conn) error {
 		}
 		if err == nil {
 			l.Driver, l.fresh = std, true
-			e.hijacks.add(l)
 		}
 		return err
 	}
@@ -166,13 +186,16 @@ var errFoundIdle = errors.New("poolgate: found an idle connection")
 
 // Tend implements conns.Source.
 func (e *engine) Tend() {
-	e.db.Tend()
-	e.endPassing()
-	e.hijacks.look(e.pool)
+	e.eachHandle((*virtual.DB).Tend)
+	if e.shared.Load() {
+		e.share() // for a connection that came back as sharing began
+		e.hijacks.look(e, 0)
+	}
 }
 
 // Close implements conns.Source. pgxpool's Close waits for every holder.
 func (e *engine) Close() {
-	giveBack(e.passing.Close())
-	go e.pool.Close()
+	if e.poolCtx.Err() == nil {
+		go e.pool.Close()
+	}
 }

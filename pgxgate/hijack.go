@@ -3,91 +3,78 @@ package pgxgate
 import (
 	"sync"
 	"sync/atomic"
+	"time"
 
-	"github.com/jackc/pgx/v5/pgxpool"
+	"github.com/jackc/pgx/v5"
+
+	"github.com/poolgate/poolgate/internal/hook"
+	"github.com/poolgate/poolgate/internal/peek"
 )
 
-// disowned is the value of link.lent for a connection taken for hijacked.
-const disowned = -1
-
 // hijacks finds the connections that holders have taken out of the pgxpool for
-// good. No hook says so, nor which: the pool only has fewer than it was given.
-//
-// So the count is exact and the choice is a guess. A wrong one shows when that
-// connection is released after all, and is then made again among the rest.
+// good. No hook says so: they are only missing from the pool's own list.
 type hijacks struct {
-	clock atomic.Int64 // rounds of upkeep, from 1
+	count atomic.Int32 // of pinned
 
-	mu      sync.Mutex
-	links   map[*link]struct{}
-	missing int   // at the last round
-	since   int64 // the round at which some first went missing
+	mu     sync.Mutex
+	pinned map[*link]hook.Lease // held by somebody who could hijack; AcquireAllIdle gives no lease
+	taken  map[*link]struct{}
+	looked time.Time
 }
 
-func (h *hijacks) add(l *link) {
+func (h *hijacks) pin(l *link, lease hook.Lease) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	if h.links == nil {
-		h.links = map[*link]struct{}{}
+	if h.pinned == nil {
+		h.pinned, h.taken = map[*link]hook.Lease{}, map[*link]struct{}{}
 	}
-	h.links[l] = struct{}{}
-	h.clock.CompareAndSwap(0, 1)
+	l.pinned, h.pinned[l] = true, lease
+	h.count.Store(int32(len(h.pinned)))
 }
 
-func (h *hijacks) remove(l *link) {
+func (h *hijacks) unpin(l *link) {
+	if !l.pinned {
+		return
+	}
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	delete(h.links, l)
+	l.pinned = false
+	delete(h.pinned, l)
+	h.count.Store(int32(len(h.pinned)))
 }
 
-func (h *hijacks) look(pool *pgxpool.Pool) {
+// lookEvery bounds what looking costs the callers of a full pool.
+const lookEvery = time.Millisecond
+
+// lookIfFull spares a caller the wait for upkeep to free a hijacked slot.
+func (h *hijacks) lookIfFull(e *engine) {
+	if h.count.Load() > 0 && e.conns.Full() {
+		h.look(e, lookEvery)
+	}
+}
+
+func (h *hijacks) look(e *engine, every time.Duration) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	now := h.clock.Add(1)
-	stat := pool.Stat()
-	missing := -int(stat.IdleConns() + stat.AcquiredConns())
-	for l := range h.links {
-		if l.lent.Load() != disowned {
-			missing++
-		} else if l.socketGone.Load() {
-			delete(h.links, l)
+	if time.Since(h.looked) < every {
+		return
+	}
+	if h.looked = time.Now(); len(h.pinned) > 0 {
+		members, ok := peek.Members[pgx.Conn](e.pool)
+		for l, lease := range h.pinned {
+			if ok && !members[l.conn] || !ok && l.socketGone.Load() {
+				delete(h.pinned, l)
+				h.taken[l] = struct{}{}
+				l.holder.Store(nil)
+				l.Disown(lease)
+			}
+		}
+		h.count.Store(int32(len(h.pinned)))
+	}
+	for l := range h.taken {
+		if l.socketGone.Load() {
+			delete(h.taken, l)
 			l.Forget()
 		}
 	}
-	// Reset makes connections go missing too, but only for a moment.
-	sure := min(missing, h.missing)
-	if h.missing <= 0 {
-		h.since = now
-	}
-	for ; sure > 0; sure-- {
-		l, lent := h.likeliestLocked()
-		if l == nil || !l.lent.CompareAndSwap(lent, disowned) {
-			break
-		}
-		l.Disown(func() bool { return l.lent.Load() == disowned })
-		missing--
-	}
-	h.missing = missing
-}
-
-// likeliestLocked prefers a connection whose holder closed it, then one outside
-// a transaction, then the one lent last before the loss was seen.
-func (h *hijacks) likeliestLocked() (best *link, bestLent int64) {
-	var bestScore int64
-	for l := range h.links {
-		lent := l.lent.Load()
-		if lent <= 0 || lent >= h.clock.Load()-1 {
-			continue
-		}
-		score := lent
-		for i, likely := range []bool{lent < h.since, !l.inSQL.Load(), !l.inTx.Load(), l.socketGone.Load()} {
-			if likely {
-				score += 1 << (48 + i)
-			}
-		}
-		if score > bestScore {
-			best, bestLent, bestScore = l, lent, score
-		}
-	}
-	return best, bestLent
 }

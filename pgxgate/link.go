@@ -3,9 +3,7 @@ package pgxgate
 import (
 	"context"
 	"strings"
-	"sync"
 	"sync/atomic"
-	"time"
 
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/multitracer"
@@ -13,14 +11,13 @@ import (
 	"github.com/jackc/pgx/v5/pgconn/ctxwatch"
 	"github.com/jackc/pgx/v5/pgxpool"
 
-	"github.com/poolgate/poolgate/internal/conns"
 	"github.com/poolgate/poolgate/internal/hook"
 	"github.com/poolgate/poolgate/internal/virtual"
 )
 
-// reported lists the settings whose changes PostgreSQL announces, the likeliest
-// first. search_path is among them from version 18.
-var reported = [...]string{
+// reported lists the settings whose changes PostgreSQL announces. search_path
+// is among them from version 18.
+var reported = []string{
 	"TimeZone", "search_path", "application_name", "client_encoding", "DateStyle", "IntervalStyle",
 	"default_transaction_read_only", "session_authorization", "standard_conforming_strings",
 }
@@ -31,46 +28,64 @@ type link struct {
 	engine  *engine
 	tracers *multitracer.Tracer
 	conn    *pgx.Conn
-	once    sync.Once
+	cancels bool // the user's context handler may send a cancel request
 
 	// Used during the dial.
 	dialCtx      context.Context
-	adopted      *conns.Attempt
+	adopted      func(error)
 	buildHandler func(*pgconn.PgConn) ctxwatch.Handler
 
 	// Used by whoever has the connection out of the pgxpool.
-	held      *pgxpool.Conn // set while that is the engine or its *sql.DB
-	fresh     bool          // still held by the stdlib connection that dialed it
-	storing   bool          // the engine is putting it back, which is no release
-	skipHook  bool
-	forSQL    bool
-	passUntil time.Time  // set while it may go to the next caller directly
-	lease     hook.Lease // of a holder that came through Pgx()
-	statement statement
-	abandoned bool
-	settings  [len(reported)]string
+	held     *pgxpool.Conn // set while that is the engine or its *sql.DB
+	fresh    bool          // still held by the stdlib connection that dialed it
+	storing  bool          // the engine is putting it back, which is no release
+	skipHook bool
+	pinned   bool // it is among hijacks.pinned
+	forSQL   bool
+	settings []string          // the values of reported when it was lent
+	named    map[string]string // prepared statements that have effects
 
-	lent       atomic.Int64 // when it went to such a holder, by hijacks.clock; or 0
-	inSQL      atomic.Bool  // that holder has a statement under way
+	attached   atomic.Pointer[pgx.Conn]    // conn, once the dial is over
+	holder     atomic.Pointer[acquisition] // one that came through Pgx()
+	statement  atomic.Pointer[statement]
+	ping       atomic.Pointer[ping]
 	inTx       atomic.Bool
 	socketGone atomic.Bool
 }
 
-func (l *link) Stale(ctx context.Context, idle time.Duration) bool {
-	return l.engine.userShouldPing(ctx, pgxpool.ShouldPingParams{Conn: l.conn, IdleDuration: idle})
+const customDataKey = "poolgate"
+
+// linkOf returns nil for a connection that is not, or not yet, in this pool.
+func (e *engine) linkOf(conn *pgx.Conn) *link {
+	if l, ok := conn.PgConn().CustomData()[customDataKey].(*link); ok && l.engine == e {
+		return l
+	}
+	return nil
 }
 
 func (l *link) Ping(ctx context.Context) error { return l.conn.Ping(ctx) }
 
-func (l *link) ReadOnly(ctx context.Context) (bool, error) {
-	results, err := l.conn.PgConn().Exec(ctx, l.Dialect().ReadOnlyQuery).ReadAll()
-	return err == nil && len(results) == 1 && len(results[0].Rows) == 1 && string(results[0].Rows[0][0]) == "1", err
+func (l *link) Exec(ctx context.Context, statement string) error {
+	return l.conn.PgConn().Exec(ctx, statement).Close()
 }
 
-// Store has nothing to do after a holder's release, which pgxpool completes itself.
+func (l *link) Ask(ctx context.Context, query string) (row []string, err error) {
+	results, err := l.conn.PgConn().Exec(ctx, query).ReadAll()
+	if err == nil && len(results) > 0 && len(results[0].Rows) > 0 {
+		for _, value := range results[0].Rows[0] {
+			row = append(row, string(value))
+		}
+	}
+	return row, err
+}
+
+// Store keeps the connection out of the pgxpool for as long as only the *sql.DB
+// can want it and no hook would notice.
 func (l *link) Store() {
-	if l.passUntil.IsZero() || !l.engine.passing.Push(l.Conn) {
-		l.giveBack()
+	if l.engine.shared.Load() || l.held == nil && !l.fresh {
+		l.Put(l.giveBack)
+	} else {
+		l.Put(nil)
 	}
 }
 
@@ -85,7 +100,7 @@ func (l *link) giveBack() {
 // release returns the connection to the pgxpool as a holder does.
 func (l *link) release() {
 	if held := l.held; held != nil {
-		l.held, l.passUntil = nil, time.Time{}
+		l.held = nil
 		held.Release()
 	} else if l.fresh {
 		l.fresh = false
@@ -93,52 +108,34 @@ func (l *link) release() {
 	}
 }
 
-// reusable is pgxpool's test of a connection that comes back.
-func (l *link) reusable() bool {
-	pg := l.conn.PgConn()
-	return !pg.IsClosed() && !pg.IsBusy() && pg.TxStatus() == 'I'
-}
-
-func (l *link) Close(ctx context.Context) {
-	if l.Seized() {
-		l.CloseWith(ctx, nil)
-		return
+func (l *link) Close() {
+	l.stopPing()
+	if hook := l.engine.user.BeforeClose; hook != nil {
+		hook(l.conn)
 	}
-	l.farewell()
-	pg := l.conn.PgConn()
-	if !pg.IsClosed() {
-		if pg.IsBusy() {
-			_ = pg.CancelRequest(ctx) // the close that follows ends it too, only later
-		}
-		l.CloseWith(ctx, func() { _ = l.conn.Close(context.Background()) })
-	}
-	// After a timeout pgx sends a cancel request, and reads until the backend is gone.
-	select {
-	case <-pg.CleanupDone():
-	case <-ctx.Done():
-		_ = pg.Conn().Close()
-	}
-	if l.held != nil && l.forSQL && l.Lease() != nil {
-		l.engine.tracers.TraceRelease(l.engine.pool, pgxpool.TraceReleaseData{Conn: l.conn})
-	}
+	l.closeConn()
 	l.giveBack() // pgxpool destroys it
 }
 
-// farewell runs the user's BeforeClose, once.
-func (l *link) farewell() { l.once.Do(func() { l.engine.userBeforeClose(l.conn) }) }
+func (l *link) closeConn() { _ = l.conn.Close(context.Background()) } // it is closed, error or not
 
-// compareSettings finds the changes that the server has announced. Unless a
-// statement looked like one, it spends no more than two lookups on that.
-func (l *link) compareSettings() {
-	names := reported[:2]
-	if l.SettingsNoted() {
-		names = reported[:]
-	}
-	for i, name := range names {
-		value := l.conn.PgConn().ParameterStatus(name)
-		if changed := value != l.settings[i]; changed || value != "" && l.SettingsNoted() {
-			l.ReportSetting(strings.ToLower(name), changed)
-			l.settings[i] = value
+// noteSettings and tidy find the changes that only the server's announcements
+// show, if such a connection is to be closed.
+func (l *link) noteSettings() {
+	l.settings = l.settings[:0]
+	if l.Pool().DiscardsChanged() {
+		for _, name := range reported {
+			l.settings = append(l.settings, l.conn.PgConn().ParameterStatus(name))
 		}
 	}
+}
+
+func (l *link) tidy(lease hook.Lease) {
+	for i, value := range l.settings {
+		if l.conn.PgConn().ParameterStatus(reported[i]) != value {
+			l.Changed(strings.ToLower(reported[i]))
+		}
+	}
+	l.settings = l.settings[:0]
+	l.Tidy(lease)
 }

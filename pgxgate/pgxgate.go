@@ -9,6 +9,7 @@ import (
 	"database/sql"
 	"errors"
 	"sync"
+	"sync/atomic"
 
 	"github.com/jackc/pgx/v5/pgxpool"
 
@@ -17,9 +18,10 @@ import (
 
 // Pool is a gated pool. It is safe for concurrent use.
 type Pool struct {
-	gate  *poolgate.Gate
-	build func(context.Context) (*engine, error)
-	db    *sql.DB
+	gate    *poolgate.Gate
+	build   func(context.Context) (*engine, error)
+	db      *sql.DB
+	sharing atomic.Pointer[engine] // engine, once it has a handle other than db
 
 	mu      sync.Mutex
 	engine  *engine
@@ -82,9 +84,12 @@ func NewOn(ctx context.Context, gate *poolgate.Gate, config *pgxpool.Config) (*P
 	return start(ctx, r, gate, false)
 }
 
+// largestPool is the most that Config.MaxConns takes. pgx takes more, to mean no limit.
+const largestPool = 1_000_000
+
 func startOwn(ctx context.Context, r recipe, cfg poolgate.Config) (*Pool, error) {
 	if cfg.MaxConns == 0 {
-		cfg.MaxConns = int(r.user.MaxConns)
+		cfg.MaxConns = min(int(r.user.MaxConns), largestPool)
 	}
 	gate, err := poolgate.New(cfg)
 	if err != nil {
@@ -100,13 +105,18 @@ func start(ctx context.Context, r recipe, gate *poolgate.Gate, ownGate bool) (*P
 	if p.engine, err = p.build(ctx); err != nil {
 		return nil, err
 	}
-	p.db = p.engine.db.SQL
+	p.db = p.engine.db
 	return p, nil
 }
 
 // Pgx returns the pool's pgx handle. Closing it closes the pool, and like any
 // [pgxpool.Pool.Close] waits for every holder.
-func (p *Pool) Pgx() *pgxpool.Pool {
+func (p *Pool) Pgx() *pgxpool.Pool { return p.shared().pool }
+
+func (p *Pool) shared() *engine {
+	if e := p.sharing.Load(); e != nil {
+		return e
+	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.pgxUsed = true
@@ -117,13 +127,19 @@ func (p *Pool) Pgx() *pgxpool.Pool {
 			p.engine = e
 		}
 	}
-	return p.engine.pool
+	p.engine.share()
+	p.sharing.Store(p.engine)
+	return p.engine
 }
 
 // DB returns the pool's database/sql handle, on the same connections. Closing
 // it leaves [Pool.Pgx] working, since migration tools close the handle that
 // they are given; if Pgx was never called, it leaves nothing running.
 func (p *Pool) DB() *sql.DB { return p.db }
+
+// OpenDB is stdlib.OpenDBFromPool: it returns a new database/sql handle on the
+// pool's connections. Closing it, or calling its setters, affects no other handle.
+func (p *Pool) OpenDB() *sql.DB { return p.shared().openDB(false, func() {}) }
 
 func (p *Pool) dbClosed(e *engine) {
 	p.mu.Lock()

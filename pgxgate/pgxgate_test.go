@@ -167,7 +167,7 @@ func TestHookThatRejectsEveryConnectionEndsTheCall(t *testing.T) {
 		pool := open(func(config *pgxpool.Config) {
 			config.PrepareConn = func(context.Context, *pgx.Conn) (bool, error) { return false, nil }
 		})
-		if err := pool.Pgx().Ping(context.Background()); err == nil || !strings.Contains(err.Error(), "rejected") {
+		if err := pool.Pgx().Ping(context.Background()); err == nil || !strings.Contains(err.Error(), "too many failed attempts") {
 			t.Errorf("got %v", err)
 		}
 	})
@@ -303,12 +303,12 @@ func TestPoolBuiltFromOurConfigIsNotGated(t *testing.T) {
 		must(t, err)
 		defer held.Release()
 
+		if config := pool.Pgx().Config(); config.MaxConns != 1 || config.PrepareConn != nil || config.MaxConnLifetime != time.Hour {
+			t.Errorf("Config shows %+v; want the user's", config)
+		}
 		var copied *pgxpool.Pool
 		var single *pgx.Conn
 		if config, cc := pool.Pgx().Config(), held.Conn().Config(); config.New2Options == nil {
-			if config.MaxConns != 1 || config.PrepareConn != nil || config.MaxConnLifetime != time.Hour {
-				t.Errorf("Config shows %+v; want the user's", config)
-			}
 			copied, err = pgxpool.NewWithConfig(ctx, config)
 			must(t, err)
 			single, err = pgx.ConnectConfig(ctx, cc)
@@ -376,7 +376,7 @@ func TestSizeAndErrorsComeFromTheDSN(t *testing.T) {
 			t.Errorf("got %v", err)
 		}
 	}
-	if _, err := pgxgate.New(t.Context(), &pgxpool.Config{}, poolgate.Config{}); err == nil {
-		t.Error("a config made by hand was accepted")
+	if _, err := pgxgate.New(t.Context(), nil, poolgate.Config{}); err == nil {
+		t.Error("a nil config was accepted")
 	}
 }

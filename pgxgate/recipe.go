@@ -4,7 +4,6 @@ import (
 	"context"
 	"database/sql/driver"
 	"errors"
-	"fmt"
 	"math"
 	"net"
 	"time"
@@ -16,6 +15,7 @@ import (
 
 	"github.com/poolgate/poolgate/internal/conns"
 	"github.com/poolgate/poolgate/internal/dsn"
+	"github.com/poolgate/poolgate/internal/peek"
 )
 
 // recipe is the user's description of a pool, from either of pgx's constructors.
@@ -34,6 +34,9 @@ type recipe struct {
 // The control connection prepares nothing, so that it works behind any pooler.
 const controlMode = pgx.QueryExecModeExec
 
+// The default of pgxpool.Options.ConnectTimeout.
+const new2ConnectTimeout = 2 * time.Minute
+
 const never = time.Duration(math.MaxInt64)
 
 func parseConfig(text string) (*pgxpool.Config, error) {
@@ -46,21 +49,20 @@ func parseConfig(text string) (*pgxpool.Config, error) {
 
 func fromConfig(config *pgxpool.Config) (recipe, error) {
 	switch {
-	case config == nil || config.ConnConfig == nil || config.New2Options == nil && config.ConnConfig.DialFunc == nil:
-		return recipe{}, errors.New("poolgate: the pgx config must come from pgxpool.ParseConfig")
+	case config == nil:
+		return recipe{}, errors.New("poolgate: the pgx config is nil; get one from pgxpool.ParseConfig")
 	case config.New2Options != nil:
 		return recipe{}, errors.New("poolgate: the pgx config is that of a pgxpool.New2 pool; pass its ConnString and New2Options to pgxgate.New2")
+	case config.ConnConfig == nil, config.HealthCheckPeriod <= 0, config.MaxConns < 1:
+		// We replace these fields, so pgx would not see what is wrong with them.
+		_, err := pgxpool.NewWithConfig(context.Background(), config)
+		return recipe{}, err
 	}
 	user := config.Copy()
-	hosts := map[string]bool{user.ConnConfig.Host: true}
-	for _, fallback := range user.ConnConfig.Fallbacks {
-		hosts[fallback.Host] = true
-	}
 	return recipe{
-		user:           user,
-		connectTimeout: max(user.ConnConfig.ConnectTimeout*time.Duration(len(hosts)), conns.DefaultConnectTimeout),
-		build:          func(ctx context.Context, e *engine) (*pgxpool.Pool, error) { return buildFromConfig(ctx, user, e) },
-		control:        func(text string) (driver.Connector, error) { return controlFromConfig(user, text) },
+		user:    user,
+		build:   func(ctx context.Context, e *engine) (*pgxpool.Pool, error) { return buildFromConfig(ctx, user, e) },
+		control: func(text string) (driver.Connector, error) { return controlFromConfig(user, text) },
 	}, nil
 }
 
@@ -68,7 +70,7 @@ func buildFromConfig(ctx context.Context, user *pgxpool.Config, e *engine) (*pgx
 	config := user.Copy()
 	config.MaxConns, config.MinConns, config.MinIdleConns = math.MaxInt32, 0, 0
 	config.MaxConnLifetime, config.MaxConnIdleTime, config.HealthCheckPeriod = 0, never, never
-	config.ConnConfig.Tracer = e
+	config.ConnConfig.Tracer = &tracer{engine: e}
 	config.AfterConnect, config.PrepareConn, config.ShouldPing = e.afterConnect, e.prepareConn, e.shouldPing
 	config.AfterRelease, config.BeforeClose = e.afterReleaseHook(), e.beforeClose
 	config.BeforeConnect = func(ctx context.Context, cc *pgx.ConnConfig) error {
@@ -77,14 +79,11 @@ func buildFromConfig(ctx context.Context, user *pgxpool.Config, e *engine) (*pgx
 			return err
 		}
 		if user.BeforeConnect != nil {
-			if err := user.BeforeConnect(l.dialCtx, cc); err != nil {
+			if err := conns.Guard(func() error { return user.BeforeConnect(l.dialCtx, cc) }); err != nil {
 				return l.endDial(err)
 			}
 		}
-		if _, ours := cc.Tracer.(*engine); !ours {
-			l.tracers = tracersOf(cc.Tracer)
-		}
-		cc.Tracer = &dialTracer{e, l}
+		l.tracers, cc.Tracer = tracersOf(cc.Tracer), &tracer{e, l}
 		l.buildHandler = cc.BuildContextWatcherHandler
 		// Wrapping in AfterNetConnect would hide TLS from SCRAM, and so turn off channel binding.
 		dial := cc.DialFunc
@@ -93,16 +92,25 @@ func buildFromConfig(ctx context.Context, user *pgxpool.Config, e *engine) (*pgx
 			if err != nil {
 				return nil, err
 			}
-			return wrapSocket(ctx, conn), nil
+			return e.wrapSocket(ctx, conn), nil
 		}
 		return nil
 	}
 	pool, err := pgxpool.NewWithConfig(ctx, config)
-	// The pool has taken what it needs. What is left is what its Config method
-	// shows, from which libraries such as River build pools of their own.
-	*config = *user.Copy()
-	config.MaxConns = int32(e.conns.Gate().Config().MaxConns)
+	e.show(config)
 	return pool, err
+}
+
+// show fills in the config of a pool that has taken what it needs. What is left
+// is what its Config method returns, from which libraries such as River build
+// pools of their own.
+func (e *engine) show(config *pgxpool.Config) {
+	*config = *e.user.Copy()
+	if size := e.conns.Gate().Config().MaxConns; size != min(int(config.MaxConns), largestPool) {
+		if config.MaxConns = int32(size); config.New2Options != nil {
+			config.New2Options.MaxConns = config.MaxConns
+		}
+	}
 }
 
 func controlFromConfig(user *pgxpool.Config, text string) (driver.Connector, error) {
@@ -140,26 +148,33 @@ func fromOptions(ctx context.Context, text string, opts pgxpool.Options) (recipe
 	trial.Connection.Tracer, trial.Connection.ConnectionTracer = noConnect{}, nil
 	pool, err := pgxpool.New2(ctx, parsed.Text(), trial)
 	if err != nil {
-		return recipe{}, fmt.Errorf("poolgate: DSN or options: %w", err)
+		return recipe{}, parsed.Rejected(err)
 	}
 	user := pool.Config()
 	pool.Close()
-	user.ConnConfig.Tracer = opts.Connection.Tracer
+	user.New2Options, user.ConnConfig.Connect2Options, user.ConnConfig.Tracer = &opts, &opts.Connection, opts.Connection.Tracer
 	user.ConnConfig.BuildContextWatcherHandler = opts.Connection.BuildContextWatcherHandler
 
-	r := recipe{user: user}
+	r := recipe{user: user, connectTimeout: new2ConnectTimeout}
 	if opts.ConnectTimeout != nil {
 		r.connectTimeout = *opts.ConnectTimeout
 	}
 	r.build = func(ctx context.Context, e *engine) (*pgxpool.Pool, error) {
-		return pgxpool.New2(ctx, parsed.Text(), gatedOptions(opts, e))
+		pool, err := pgxpool.New2(ctx, parsed.Text(), gatedOptions(opts, e))
+		if err != nil {
+			return nil, err
+		}
+		if config, ok := peek.Field[*pgxpool.Config](pool, "config"); ok {
+			e.show(*config)
+		}
+		return pool, nil
 	}
 	r.control = func(text string) (driver.Connector, error) {
 		if text == "" {
 			return controlFromOptions(user.ConnConfig.Connect2String, opts), nil
 		}
 		own, err := dsn.Postgres(text)
-		return controlFromOptions(own.Text(), opts), err
+		return controlFromOptions(own.Text(), opts), errors.Join(err, own.Err())
 	}
 	return r, nil
 }
@@ -170,7 +185,7 @@ func gatedOptions(opts pgxpool.Options, e *engine) pgxpool.Options {
 	opts.ConnectTimeout = new(time.Duration)
 	opts.AfterConnect, opts.PrepareConn, opts.ShouldPing = e.afterConnect, e.prepareConn, e.shouldPing
 	opts.AfterRelease, opts.BeforeClose = e.afterReleaseHook(), e.beforeClose
-	opts.Connection.Tracer = &dialTracer{engine: e}
+	opts.Connection.Tracer = &tracer{engine: e}
 	afterNetConnect := opts.Connection.AfterNetConnect
 	opts.Connection.AfterNetConnect = func(ctx context.Context, info pgconn.ConnectionInfo, conn net.Conn) (_ net.Conn, err error) {
 		if afterNetConnect != nil {
@@ -178,7 +193,7 @@ func gatedOptions(opts pgxpool.Options, e *engine) pgxpool.Options {
 				return conn, err
 			}
 		}
-		return wrapSocket(ctx, conn), nil
+		return e.wrapSocket(ctx, conn), nil
 	}
 	return opts
 }
@@ -209,14 +224,9 @@ func (noConnect) TraceConnectStart(ctx context.Context, _ pgx.TraceConnectStartD
 func (noConnect) TraceConnectEnd(context.Context, pgx.TraceConnectEndData) {}
 
 func (r recipe) limits() conns.Limits {
-	limits := conns.Limits{
+	return conns.Limits{
 		Min: int(r.user.MinConns), MinIdle: int(r.user.MinIdleConns),
-		Lifetime: -1, IdleTime: r.user.MaxConnIdleTime,
-		ConnectTimeout: r.connectTimeout, PingTimeout: r.user.PingTimeout,
+		Lifetime: r.user.MaxConnLifetime, Jitter: r.user.MaxConnLifetimeJitter, IdleTime: r.user.MaxConnIdleTime,
+		CheckEvery: r.user.HealthCheckPeriod, ConnectTimeout: r.connectTimeout,
 	}
-	if r.user.MaxConnLifetime > 0 {
-		limits.Spread = max(0, r.user.MaxConnLifetimeJitter)
-		limits.Lifetime = r.user.MaxConnLifetime + limits.Spread
-	}
-	return limits
 }

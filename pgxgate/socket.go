@@ -4,14 +4,13 @@ import (
 	"context"
 	"crypto/tls"
 	"net"
-
-	"github.com/jackc/pgx/v5/pgconn"
+	"os"
 
 	"github.com/poolgate/poolgate/internal/hook"
 )
 
 // socket shows what no tracer does: whether a statement waits for the server or
-// for its reader, and when a hijacked connection closes.
+// for its reader, and when a connection fails or closes.
 type socket struct {
 	net.Conn
 	link *link
@@ -19,9 +18,9 @@ type socket struct {
 
 // wrapSocket leaves alone what is not a pool's dial, such as a cancel request,
 // and TLS, which pgx must recognise for channel binding.
-func wrapSocket(ctx context.Context, conn net.Conn) net.Conn {
-	l, ok := ctx.Value(linkKey{}).(*link)
-	if _, isTLS := conn.(*tls.Conn); !ok || isTLS && l.engine.user.New2Options == nil {
+func (e *engine) wrapSocket(ctx context.Context, conn net.Conn) net.Conn {
+	l := e.linkIn(ctx)
+	if _, isTLS := conn.(*tls.Conn); l == nil || isTLS && e.user.New2Options == nil {
 		return conn
 	}
 	l.socketGone.Store(false) // an earlier address may have failed
@@ -32,54 +31,60 @@ func (s *socket) NetConn() net.Conn { return s.Conn }
 
 func (s *socket) Read(b []byte) (int, error) {
 	l := s.link
-	if !l.inSQL.Load() {
-		n, err := s.Conn.Read(b)
-		if l.untraced() {
-			l.SetState(hook.InSQL) // so that the rest counts from now
-			l.rest()
-		}
-		return n, s.explain(err)
+	holder := l.holder.Load()
+	if holder != nil && l.statement.Load() != nil {
+		holder.ticket.Lease.SetState(hook.InSQL)
 	}
-	l.SetState(hook.InSQL)
 	n, err := s.Conn.Read(b)
-	if l.inSQL.Load() {
-		l.SetState(hook.RowsUnread)
+	switch {
+	case holder == nil:
+	case l.statement.Load() != nil:
+		holder.ticket.Lease.SetState(hook.RowsUnread)
+	default: // a call on PgConn(), which would otherwise look like a leak
+		holder.ticket.Lease.SetState(hook.InSQL)
+		l.rest(holder.ticket.Lease)
 	}
 	return n, s.explain(err)
 }
 
-func (s *socket) Write(b []byte) (int, error) {
-	if s.link.untraced() {
-		s.link.SetState(hook.InSQL)
+func (s *socket) Write(b []byte) (n int, err error) {
+	if holder := s.link.holder.Load(); holder != nil {
+		holder.ticket.Lease.SetState(hook.InSQL)
 	}
-	n, err := s.Conn.Write(b)
+	// A source of rows may stop because its context has ended. pgx, which learns
+	// of that a moment later, would commit the rows so far.
+	if s.copyEnded() {
+		err = os.ErrDeadlineExceeded
+	} else {
+		n, err = s.Conn.Write(b)
+	}
+	if err != nil {
+		s.link.SocketFailed()
+	}
 	return n, s.explain(err)
 }
 
-// untraced reports whether traffic is that of a holder's call on PgConn(),
-// such as a long COPY, which would otherwise look like a leak.
-func (l *link) untraced() bool { return !l.inSQL.Load() && l.lent.Load() > 0 }
+func (s *socket) copyEnded() bool {
+	running := s.link.statement.Load()
+	return running != nil && running.kind == copying && running.Err() != nil
+}
 
-// explain tells a holder why its connection was taken.
+// explain tells a holder why its connection failed.
 func (s *socket) explain(err error) error {
-	if err != nil && s.link.Seized() {
+	switch {
+	case err == nil:
+	case s.link.Cause() != nil:
 		return s.link.Cause()
+	case s.copyEnded():
+		return os.ErrDeadlineExceeded // which pgx turns into the context's error
 	}
 	return err
 }
 
 func (s *socket) Close() error {
+	if s.link.statement.Load() != nil {
+		s.link.SocketFailed()
+	}
 	s.link.socketGone.Store(true)
 	return s.Conn.Close()
-}
-
-// respectHandler leaves a reaction to an ended context that the user chose to
-// do its work. Any but a deadline may send a cancel request.
-func (l *link) respectHandler(conn *pgconn.PgConn) {
-	if l.buildHandler == nil {
-		return
-	}
-	if handler, ok := l.buildHandler(conn).(*pgconn.DeadlineContextWatcherHandler); !ok || handler.DeadlineDelay != 0 {
-		l.LeaveContexts(!ok)
-	}
 }

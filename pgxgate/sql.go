@@ -3,71 +3,72 @@ package pgxgate
 import (
 	"context"
 	"errors"
-	"time"
 
 	"github.com/poolgate/poolgate/internal/conns"
 	"github.com/poolgate/poolgate/internal/hook"
 	"github.com/poolgate/poolgate/internal/virtual"
 )
 
-// This file makes the engine the virtual.Source of its *sql.DB.
-//
-// While its callers queue and their statements are quick, a connection passes
-// from each to the one that its release lets in, and stays checked out of the
-// pgxpool. [conns.Stack] says why.
-
-// passFor is how long a connection may go on passing. A Reset of the pgxpool
-// reaches it only when it is back there.
-const passFor = 2 * time.Millisecond
+// This file makes the engine the virtual.Source of its *sql.DB handles.
 
 // watchesPool reports whether the user has a hook on acquires or releases.
 func (e *engine) watchesPool() bool {
 	beforeAcquire := e.user.BeforeAcquire //nolint:staticcheck // deprecated, but users still set it
 	return len(e.tracers.PoolAcquireTracers)+len(e.tracers.PoolReleaseTracers) > 0 ||
-		e.user.PrepareConn != nil || beforeAcquire != nil || e.user.AfterRelease != nil
+		e.user.PrepareConn != nil || beforeAcquire != nil || e.user.AfterRelease != nil || e.user.ShouldPing != nil
 }
 
-// endPassing returns to the pgxpool what no caller has claimed, and reports
-// whether there was any.
-func (e *engine) endPassing() bool {
-	var unclaimed []*conns.Conn
-	e.passing.Withdraw(func(c *conns.Conn) bool {
-		unclaimed = append(unclaimed, c)
-		return true
-	})
-	giveBack(unclaimed)
-	return unclaimed != nil
-}
-
-func giveBack(passing []*conns.Conn) {
-	for _, c := range passing {
-		l, _ := c.Link().(*link)
-		l.giveBack()
+// share has idle connections wait in the pgxpool from now on.
+func (e *engine) share() {
+	e.shared.Store(true)
+	for _, c := range e.conns.WithdrawKept(func(*conns.Conn) bool { return true }) {
+		c.Link().Store()
 	}
 }
 
-// sqlCall is the context with which the *sql.DB enters Acquire, already admitted.
+// sqlCall is the context with which a *sql.DB enters Acquire.
 type sqlCall struct{ acquisition }
 
-func (e *engine) Get(ctx context.Context, lease hook.Lease) (*virtual.Real, error) {
-	ticket := conns.Ticket{Lease: lease}
-	if c := e.passing.Claim(e.conns, lease); c != nil {
-		l, _ := c.Link().(*link)
-		if time.Until(l.passUntil) <= 0 {
-			l.giveBack()
-		} else if c.Take(ctx, &ticket) {
-			l.Lend(&ticket, hook.InSQL)
+func (e *engine) Get(ctx context.Context, group hook.Group) (r *virtual.Real, _ hook.Lease, err error) {
+	call := &sqlCall{acquisition{Context: ctx, engine: e, group: group, forSQL: true}}
+	if e.shared.Load() {
+		r, err = e.getShelved(call)
+	} else {
+		r, err = e.getKept(call)
+	}
+	return r, call.ticket.Lease, err
+}
+
+// getKept takes a connection that has stayed out of the pgxpool.
+func (e *engine) getKept(call *sqlCall) (*virtual.Real, error) {
+	for {
+		l, err := call.obtain()
+		if err != nil {
+			return nil, err
+		}
+		if l == nil {
+			return e.getShelved(call)
+		}
+		switch ok, err := call.check(l); {
+		case call.pinging != nil:
+			go l.finishPing()
+			return nil, err
+		case err != nil:
+			call.ticket.Lease.Discard()
+			return nil, err
+		case ok:
+			call.lend(l)
 			return &l.Real, nil
 		}
 	}
+}
+
+func (e *engine) getShelved(call *sqlCall) (*virtual.Real, error) {
 	for {
-		held, err := e.pool.Acquire(&sqlCall{acquisition{Context: ctx, engine: e, ticket: ticket, forSQL: true}})
+		held, err := e.pool.Acquire(call)
 		if err == nil {
-			l := linkOf(held.Conn().PgConn())
+			l := e.linkOf(held.Conn())
 			l.held = held
-			if e.mayPass && lease.Inherited() != nil {
-				l.passUntil = time.Now().Add(passFor)
-			}
 			return &l.Real, nil
 		}
 		if !errors.Is(err, errStray) {
@@ -76,20 +77,18 @@ func (e *engine) Get(ctx context.Context, lease hook.Lease) (*virtual.Real, erro
 	}
 }
 
-func (e *engine) Put(r *virtual.Real) {
+// Put leaves it to pgxpool's own test whether a connection is bad, as stdlib does.
+func (e *engine) Put(r *virtual.Real, lease hook.Lease, _ bool) {
 	l, _ := r.Link().(*link)
-	if l.passUntil.IsZero() || !l.reusable() {
+	l.endStatements()
+	pg := l.conn.PgConn()
+	reusable := !pg.IsClosed() && !pg.IsBusy() && pg.TxStatus() == 'I'
+	if reusable {
+		l.tidy(lease)
+	}
+	if reusable && !e.shared.Load() {
+		l.Put(nil)
+	} else {
 		l.release()
-		return
 	}
-	l.compareSettings()
-	if !l.Put() && l.Seized() {
-		e.Dispose(r)
-	}
-}
-
-func (*engine) Dispose(r *virtual.Real) {
-	l, _ := r.Link().(*link)
-	_ = l.conn.Close(context.Background()) // its socket is closed
-	l.release()
 }

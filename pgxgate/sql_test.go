@@ -35,14 +35,12 @@ func crowd(t *testing.T, pool *pgxgate.Pool, seen func(pid int64)) (stop func())
 	return func() { cancel(); wg.Wait() }
 }
 
-func TestAConnectionThatPassesBetweenCallersIsResetAndComesBack(t *testing.T) {
+func TestConnectionsOfDBJoinThePgxpoolOnceThatIsInUse(t *testing.T) {
 	each(t, poolgate.Config{MaxConns: 1}, func(t *testing.T, _ *testdb.DB, open opener) {
 		pool := open(nil)
 		var latest atomic.Int64
 		stop := crowd(t, pool, latest.Store)
-		testdb.Eventually(t, "calls that go past the pgxpool", func() bool {
-			return int64(pool.Gate().Stats().Admitted) > pool.Pgx().Stat().AcquireCount()+10
-		})
+		testdb.Eventually(t, "100 calls", func() bool { return pool.Gate().Stats().Admitted > 100 })
 		old := latest.Load()
 		pool.Pgx().Reset()
 		testdb.Eventually(t, "a new backend", func() bool { return latest.Load() != old })

@@ -46,19 +46,6 @@ func TestHandWrittenCommitThatWasNotSentCanBeRepeated(t *testing.T) {
 	})
 }
 
-func TestTxCommitThatWasNotSentKeepsItsConnection(t *testing.T) {
-	each(t, poolgate.Config{MaxConns: 1}, func(t *testing.T, _ *testdb.DB, open opener) {
-		tx, err := open(nil).Pgx().Begin(t.Context())
-		must(t, err)
-		conn := tx.Conn()
-		ended, cancel := context.WithCancel(t.Context())
-		cancel()
-		if err := tx.Commit(ended); err == nil || conn.IsClosed() {
-			t.Errorf("got %v, and closed is %t; want an error and an open connection", err, conn.IsClosed())
-		}
-	})
-}
-
 func TestACallOnPgConnIsSQLAndNoLeak(t *testing.T) {
 	each(t, poolgate.Config{MaxConns: 1}, func(t *testing.T, db *testdb.DB, open opener) {
 		pool := open(nil)

@@ -5,32 +5,28 @@ import (
 	"database/sql/driver"
 	"errors"
 	"log/slog"
-	"reflect"
-	"strconv"
-	"time"
 
 	"github.com/poolgate/poolgate/internal/conns"
 	"github.com/poolgate/poolgate/internal/dialect"
 	"github.com/poolgate/poolgate/internal/dsn"
 	"github.com/poolgate/poolgate/internal/hook"
 	"github.com/poolgate/poolgate/internal/peek"
+	"github.com/poolgate/poolgate/internal/sqlcall"
 	"github.com/poolgate/poolgate/internal/virtual"
 )
 
-// source dials a driver's connections and keeps the idle ones.
+// source dials a driver's connections. The pool keeps the idle ones.
 type source struct {
 	connector driver.Connector
+	hooked    bool // the connector is the user's own
 	pool      *conns.Pool
 	db        *virtual.DB
-	idle      conns.Stack
 }
 
 // link is one real connection.
 type link struct {
 	virtual.Real
-	source *source
-	kill   dialect.Killer
-	used   bool
+	dialect.Session
 }
 
 func (s *source) Dial(ctx context.Context, c *conns.Conn) error {
@@ -38,150 +34,101 @@ func (s *source) Dial(ctx context.Context, c *conns.Conn) error {
 	if err != nil {
 		return dsn.Unquote(err)
 	}
-	socket, packages := peek.Conn(driverConn)
-	d := dialect.Of(packages...)
-	l := &link{source: s}
-	l.Conn, l.Driver, l.Alive = c, driverConn, liveness(driverConn)
-	if execer, ok := driverConn.(driver.ExecerContext); ok {
-		if err := l.mark(ctx, d, execer); err != nil {
-			return errors.Join(err, driverConn.Close())
+	l := &link{virtual.Real{Conn: c, Driver: driverConn, Alive: func() bool { return true }}, sqlcall.Session{Conn: driverConn}}
+	inside := peek.Conn(driverConn)
+	if untraced, ok := inside.Pgx(); ok {
+		l.Session = untraced
+	}
+	traits := conns.Traits{Dialect: dialect.Of(inside.Packages...), Socket: inside.Socket, Hooked: s.hooked}
+	if traits.Dialect.Remote {
+		traits.ID, traits.Cancel, traits.Uncommitted = inside.PID(), inside.Canceller(), inside.Uncommitted()
+		if alive := inside.Alive(); alive != nil {
+			l.Alive = alive
 		}
 	}
-	if err := l.identify(ctx, d); err != nil {
-		return errors.Join(err, driverConn.Close())
+	if traits.Dialect.Database == dialect.MySQL {
+		traits.ID, traits.Kill, err = dialect.IdentifyMySQL(ctx, l, s.pool.Peer(inside))
+		if dialect.Refused(err) {
+			s.pool.Warn("mark", "poolgate: the server refused GET_LOCK, so abandoned statements cannot be stopped", slog.Any("error", err))
+			err = nil
+		}
 	}
-	c.Attach(l, d, socket)
+	if err == nil {
+		err = c.Label(ctx, traits.Dialect, l)
+	}
+	if err != nil {
+		_ = driverConn.Close() // err says more
+		return err
+	}
+	c.Attach(l, traits)
 	return nil
 }
 
-// identify finds the session's id. A server that will not say is no reason to
-// fail the dial.
-func (l *link) identify(ctx context.Context, d *dialect.Dialect) error {
-	if d.IDQuery == "" {
-		l.Identify(peek.PID(l.Driver))
-		l.SetCancelKey(peek.SecretKey(l.Driver))
-		return nil
-	}
-	text, err := virtual.Ask(ctx, l.Driver, d.IDQuery)
-	if err != nil && (ctx.Err() != nil || !l.Alive()) {
-		return err
-	}
-	if id, err := strconv.ParseUint(text, 10, 64); err == nil {
-		l.Identify(id)
-	}
-	return nil
-}
+// database/sql asks for a new connection after this many that it could not reuse.
+const reuseTries = 2
 
-// mark makes a new session recognisable on the server.
-func (l *link) mark(ctx context.Context, d *dialect.Dialect, execer driver.ExecerContext) (err error) {
-	if d.Mark != nil {
-		if l.kill, err = d.Mark(ctx, execer); err != nil && (ctx.Err() != nil || !l.Alive()) {
-			return err
-		} else if err != nil {
-			l.Pool().Warn("mark", "poolgate: the server refused GET_LOCK, so abandoned statements cannot be stopped", slog.Any("error", err))
-		}
+func (s *source) Get(ctx context.Context, group hook.Group) (*virtual.Real, hook.Lease, error) {
+	lease, err := group.Acquire(ctx)
+	if err != nil {
+		return nil, nil, err
 	}
-	return l.Label(d, func(statement string) error {
-		_, err := execer.ExecContext(ctx, statement, nil)
-		return err
-	})
-}
-
-// liveness finds the driver's way to say whether a connection works.
-func liveness(c driver.Conn) func() bool {
-	if validator, ok := c.(driver.Validator); ok {
-		return validator.IsValid
-	}
-	// pgx's has no IsValid, but shows its *pgx.Conn.
-	if get := reflect.ValueOf(c).MethodByName("Conn"); get.IsValid() && get.Type().NumIn() == 0 && get.Type().NumOut() == 1 {
-		if inner, ok := get.Call(nil)[0].Interface().(interface{ IsClosed() bool }); ok {
-			return func() bool { return !inner.IsClosed() }
-		}
-	}
-	return func() bool { return true }
-}
-
-func (s *source) Get(ctx context.Context, lease hook.Lease) (*virtual.Real, error) {
 	ticket := conns.Ticket{Lease: lease}
-	for {
-		c, err := s.idle.Take(ctx, s.pool, &ticket)
+	for tries := 1; ; tries++ {
+		c, err := s.pool.Obtain(ctx, &ticket, nil)
 		if err != nil {
-			return nil, err
+			return nil, nil, err
 		}
-		if l, _ := c.Link().(*link); l.reset(ctx) {
-			l.Lend(&ticket, hook.InSQL)
-			return &l.Real, nil
+		if l, _ := c.Link().(*link); ticket.New || c.Vet(ctx, &ticket) && l.reset(ctx) {
+			c.Lend(&ticket)
+			return &l.Real, lease, nil
 		}
+		if err := ctx.Err(); err != nil {
+			lease.Discard()
+			return nil, nil, err
+		}
+		ticket.WantsNew = tries >= reuseTries
 	}
 }
 
-// reset runs the driver's own check before reuse, which may be a user's hook.
+// reset runs the driver's own step before reuse, which may be a user's hook. It
+// runs for every caller but the one whose context the dial had.
 func (l *link) reset(ctx context.Context) bool {
 	resetter, ok := l.Driver.(driver.SessionResetter)
 	if !ok {
 		return true
 	}
-	if !l.used {
-		l.used = true
+	returned := false
+	defer func() {
+		if !returned {
+			l.Dismiss()
+		}
+	}()
+	err := resetter.ResetSession(ctx)
+	if returned = true; !errors.Is(err, driver.ErrBadConn) {
 		return true
 	}
-	if !errors.Is(resetter.ResetSession(ctx), driver.ErrBadConn) {
-		return true
-	}
-	l.Lost()
+	l.Reject()
 	return false
 }
 
-func (s *source) Put(r *virtual.Real) {
-	if !r.Put() && r.Seized() {
-		s.Dispose(r)
+func (*source) Put(r *virtual.Real, lease hook.Lease, bad bool) {
+	if bad {
+		r.Discard()
 	}
+	r.Tidy(lease)
+	r.Put(nil)
 }
 
-func (*source) Dispose(r *virtual.Real) { _ = r.Driver.Close() } // its socket is closed
+func (*source) Withdraw(func(*conns.Conn) bool) {}
+func (s *source) Tend()                         { s.db.Tend() }
+func (*source) Close()                          {}
 
-func (s *source) Withdraw(pick func(*conns.Conn) bool) { s.idle.Withdraw(pick) }
-
-func (s *source) Tend() { s.db.Tend() }
-
-func (s *source) Close() {
-	for _, c := range s.idle.Close() {
-		c.Dismiss()
-	}
-}
-
-func (l *link) Store() {
-	if !l.source.idle.Push(l.Conn) {
-		l.Dismiss()
-	}
-}
-
-func (l *link) Stale(_ context.Context, idle time.Duration) bool {
-	return idle > conns.StaleAfter && l.Dialect().Remote
-}
+func (l *link) Store() { l.Put(nil) }
+func (l *link) Close() { l.CloseDriver() }
 
 func (l *link) Ping(ctx context.Context) error {
 	if pinger, ok := l.Driver.(driver.Pinger); ok {
 		return pinger.Ping(ctx)
 	}
 	return nil
-}
-
-func (l *link) ReadOnly(ctx context.Context) (bool, error) {
-	answer, err := virtual.Ask(ctx, l.Driver, l.Dialect().ReadOnlyQuery)
-	return answer == "1", err
-}
-
-func (l *link) Close(ctx context.Context) {
-	if l.kill != nil && l.source.pool.Enforcing() && (l.Cause() != nil || l.Lease() != nil && !l.Alive()) {
-		// A session that lost its socket in use may still be running its
-		// statement, though more likely the server is down.
-		killed := make(chan struct{})
-		go func() {
-			defer close(killed)
-			l.source.pool.Kill(ctx, l.kill, l.Cause() != nil)
-		}()
-		defer func() { <-killed }()
-	}
-	l.CloseWith(ctx, func() { _ = l.Driver.Close() }) // it is closed, error or not
 }

@@ -67,15 +67,17 @@ func start(gate *poolgate.Gate, ownGate bool, connector driver.Connector) (*Pool
 	if err != nil {
 		return nil, err
 	}
-	s := &source{connector: connector}
-	s.pool = conns.New(conns.Options{Gate: gate, OwnGate: ownGate, Source: s, Control: control})
-	s.db = virtual.Open(s.pool, s, connector.Driver(), func() error {
+	_, plain := connector.(guardedConnector)
+	s := &source{connector: connector, hooked: !plain}
+	s.pool = conns.New(conns.Options{Gate: gate, OwnGate: ownGate, Source: s, BindsDials: true, Control: control})
+	closePool := func() error {
 		s.pool.Release(false)
 		if closer, ok := connector.(io.Closer); ok {
 			return closer.Close()
 		}
 		return nil
-	})
+	}
+	s.db = virtual.Open(virtual.Options{Pool: s.pool, Source: s, Driver: connector.Driver(), Owner: true, Sole: true, OnClose: closePool})
 	s.pool.Start()
 	return &Pool{conns: s.pool, db: s.db}, nil
 }
@@ -107,11 +109,14 @@ func GateOf(db *sql.DB) *poolgate.Gate { return virtual.GateOf(db) }
 
 // Raw is [sql.Conn.Raw] for code that needs the driver's own connection type,
 // which a gated handle hides. It works on a plain handle too. f must not keep
-// the connection. If ctx ends while f runs, the connection may be closed.
+// the connection. It is not called if ctx has ended.
 func Raw(ctx context.Context, conn *sql.Conn, f func(driver.Conn) error) error {
+	if err := ctx.Err(); err != nil {
+		return err
+	}
 	return conn.Raw(func(raw any) error {
 		driverConn, _ := raw.(driver.Conn)
-		if gated, err := virtual.Raw(ctx, driverConn, f); gated {
+		if gated, err := virtual.Raw(driverConn, f); gated {
 			return err
 		}
 		return f(driverConn)

@@ -83,7 +83,7 @@ func (b *budget) now() time.Duration { return time.Since(b.epoch) }
 func (b *budget) refreshCap() {
 	b.capMu.Lock()
 	defer b.capMu.Unlock()
-	limit := b.hooks.Sizes().Cap
+	limit := b.hooks.Cap()
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	b.cap = limit
@@ -104,23 +104,22 @@ func (b *budget) kickAtLocked(now, at time.Duration) {
 	}
 }
 
-// settleLocked starts the dials that are due, for the longest waiter's pool
-// first, and wakes the waiters that have news.
+// settleLocked serves the waiters, those of the longest waiter's pool first,
+// and starts the spare dials that are due.
 func (b *budget) settleLocked(now time.Duration) {
 	slices.SortStableFunc(b.pools, func(p, q *Pool) int {
 		return cmp.Compare(p.waitingSinceLocked(), q.waitingSinceLocked())
 	})
+	unused := false
 	for _, p := range b.pools {
-		for p.shortLocked() > 0 && p.startDialLocked(now) {
-		}
-		if len(p.waiters) > 0 && (p.count[idle] > 0 || p.hopelessLocked(now)) {
-			p.waiters[0].wake()
-		}
+		p.serveLocked(now)
+		unused = unused || p.count[idle] > 0
 	}
 	for _, p := range b.pools {
-		if p.wantsSpareLocked(now) {
-			p.startDialLocked(now)
-		}
+		p.spareLocked(now)
+	}
+	if len(b.pools) > 1 && b.open >= b.cap && b.excessLocked(now) > 0 && unused {
+		b.kickAtLocked(now, now+time.Millisecond)
 	}
 }
 
@@ -134,16 +133,15 @@ const giveWayAfter = 20 * time.Millisecond
 func (b *budget) excessLocked(now time.Duration) int {
 	excess := b.open - b.cap
 	for _, p := range b.pools {
-		excess -= p.count[closing]
-		short := p.shortLocked()
-		if short <= 0 {
+		excess += p.adopting - p.count[closing]
+		if p.short == 0 {
 			continue
 		}
 		if due := p.waitingSinceLocked() + giveWayAfter; now < due && p.liveLocked() > 0 {
 			b.kickAtLocked(now, due)
 			continue
 		}
-		excess += min(short, p.dialRoomLocked())
+		excess += min(p.short, p.dialRoomLocked(true, now))
 	}
 	return excess
 }

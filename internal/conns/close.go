@@ -2,12 +2,10 @@ package conns
 
 import (
 	"context"
-	"fmt"
 	"log/slog"
-	"slices"
-	"strings"
 	"time"
 
+	"github.com/poolgate/poolgate/internal/dialect"
 	"github.com/poolgate/poolgate/internal/hook"
 )
 
@@ -16,48 +14,78 @@ const (
 	overtime = 15 * time.Second
 	// The same behind a pooler: PgBouncer's default query_wait_timeout.
 	poolerOvertime = 2 * time.Minute
-	// How long Close waits for holders, and then for backends.
-	closePatience = 500 * time.Millisecond
-	// The same once the context of Shutdown has ended.
-	lastMoment = 50 * time.Millisecond
+	// A goodbye that cannot be written in this time never will be.
+	goodbyeTimeout = time.Second
+	// How long the driver's own cancel request gets, before the pool sends one.
+	cancelPatience = 100 * time.Millisecond
+	// What a backend gets to exit in, if the driver closed its socket before we could watch it.
+	unseenExit = 20 * time.Millisecond
+	// The same as cancelPatience behind a pooler, which also needs the driver's goodbye to drop
+	// a statement that is still in its queue.
+	poolerPatience = 500 * time.Millisecond
 )
 
-// Retire closes a connection that is broken or unwanted, without blocking. Its
-// slot and lease are freed when its backend has stopped or StopTimeout has
-// passed. Calling it again does nothing.
-func (c *Conn) Retire() { c.retire(broken) }
-
-// Lost is Retire for a connection that failed by no fault of its holder, which
-// casts doubt on the others.
-func (c *Conn) Lost() {
-	c.retire(broken)
-	c.pool.doubtAll(maybeDead)
-}
-
-// Dismiss is Retire for a connection with nothing wrong with it.
+// Dismiss closes a connection with nothing wrong with it. Its slot and lease
+// are freed when its backend has stopped or StopTimeout has passed.
 func (c *Conn) Dismiss() { c.retire(surplus) }
 
-// Closed is closed when Link.Close has returned, or will never be called.
-func (c *Conn) Closed() <-chan struct{} { return c.closed }
-
-// Retiring reports whether the connection is closing or closed.
-func (c *Conn) Retiring() bool {
-	c.pool.mu.Lock()
-	defer c.pool.mu.Unlock()
-	return c.retiringLocked()
+// Retire is Dismiss for a connection that is broken.
+func (c *Conn) Retire() {
+	c.Drop()
+	c.closeDriver()
 }
 
-func (c *Conn) retiringLocked() bool {
-	return c.phase == closing || c.phase == writtenOff || c.phase == gone
+// Discard has the connection closed, and not kept, when it is next put back.
+func (c *Conn) Discard() {
+	c.pool.mu.Lock()
+	defer c.pool.mu.Unlock()
+	c.fate = max(c.fate, surplus)
+}
+
+// Abandon says that the holder has left a statement which may still be running.
+func (c *Conn) Abandon() { c.abandoned.Store(true) }
+
+// Drop gives up a broken connection that its holder still has: the backend is
+// stopped now, and the driver's side is left for Retire.
+func (c *Conn) Drop() {
+	if c.beginClose(broken) && !c.abandoned.Load() {
+		c.pool.doubtAll(maybeDead)
+	}
 }
 
 func (c *Conn) retire(f fate) {
+	c.beginClose(f)
+	c.closeDriver()
+}
+
+// closeDriver closes the driver's side, once.
+func (c *Conn) closeDriver() {
+	c.closer.Do(func() {
+		defer close(c.closed)
+		if c.Cuttable() {
+			_ = c.traits.Socket.SetWriteDeadline(time.Now().Add(goodbyeTimeout)) // it fails only on a closed socket
+		} else if c.Dialect().Database == dialect.SQLite {
+			// Two SQLite connections that close at once each leave the checkpoint to the other.
+			c.pool.closingLocal.Lock()
+			defer c.pool.closingLocal.Unlock()
+		}
+		c.link.Close()
+	})
+}
+
+// beginClose starts to follow the connection's end, unless that has begun.
+func (c *Conn) beginClose(f fate) bool {
 	p := c.pool
 	p.mu.Lock()
-	if c.retiringLocked() {
+	if c.closingLocked() {
 		p.mu.Unlock()
-		return
+		return false
 	}
+	if c.phase == idle {
+		p.shelved.Add(-1) // the pool withdraws its own first
+	}
+	f = max(f, c.fate)
+	c.fate = f
 	p.moveLocked(c, closing)
 	switch f {
 	case aged:
@@ -67,38 +95,91 @@ func (c *Conn) retire(f fate) {
 	default:
 		p.totals.ClosedIdle++
 	}
+	if c.lease != nil {
+		p.warmAfter = min(p.warmAfter, p.now()+refillDelay)
+	}
 	p.settleLocked(p.now())
+	lease := c.lease
 	p.mu.Unlock()
-	c.SetState(hook.Stopping)
-	go c.close()
+	if lease != nil {
+		lease.SetState(hook.Stopping)
+	}
+	go c.follow(c.endTap(), f == broken && (lease != nil || c.abandoned.Load()))
+	return true
 }
 
-func (c *Conn) close() {
+func (c *Conn) closingLocked() bool {
+	return c.phase == closing || c.phase == writtenOff || c.phase == gone
+}
+
+// follow frees the slot once the backend is gone, and stops its statement if it may have one.
+func (c *Conn) follow(tap tap, running bool) {
 	p := c.pool
 	timeout := p.policy.Load().stopTimeout
 	writeOff := time.AfterFunc(timeout, c.writeOff)
-	var pooler tap
-	if c.pooled() {
-		pooler.open(c.socket)
-	}
 	ctx, cancel := context.WithTimeout(p.stopCtx, timeout+overtime)
 	defer cancel()
-	c.link.Close(ctx)
-	c.mu.Lock()
-	c.tap.close()
-	for c.watches != nil {
-		c.watches.endLocked()
+	switch {
+	case !running:
+		<-c.closed
+	case c.traits.Kill != nil:
+		// A session that lost its socket may still be running its statement,
+		// though more likely the server is down.
+		tap.closeWrite()
+		p.Kill(ctx, c.traits.Kill, c.abandoned.Load())
+	case c.traits.Cancel != nil:
+		c.cancel(ctx, tap)
+	case !c.Cuttable():
+		<-c.closed
 	}
-	c.mu.Unlock()
-	close(c.closed)
-	pooler.awaitPooler(p.stopCtx)
+	switch {
+	case c.pooled():
+		tap.awaitPooler(p.stopCtx)
+	case tap.file == nil && c.abandoned.Load() && c.traits.Kill == nil:
+		time.Sleep(unseenExit)
+	default:
+		tap.awaitEnd(ctx)
+	}
+	if tap.close(); running && c.Cuttable() {
+		_ = innermost(c.traits.Socket).Close() // pgx may still be reading it
+	}
 	writeOff.Stop()
 	c.shift(closing, gone)
 	c.shift(writtenOff, gone)
 	c.releaseLease()
 }
 
-func (c *Conn) pooled() bool { return c.socket != nil && c.dialect.Pooled(c.backend.ID) }
+// cancel sends cancel requests until the backend is gone. Drivers send their
+// own, but not on every path, and one that comes before its statement is lost.
+func (c *Conn) cancel(ctx context.Context, tap tap) {
+	patience := cancelPatience
+	if c.pooled() {
+		patience = poolerPatience
+	}
+	seized := c.Cause() != nil
+	if seized { // the driver knows nothing of it
+		c.traits.Cancel(ctx)
+	}
+	for ; !tap.ends(ctx, patience); patience *= 4 {
+		c.traits.Cancel(ctx)
+		if c.pooled() {
+			return
+		}
+		tap.closeWrite()
+	}
+}
+
+func (c *Conn) releaseLease() {
+	c.pool.mu.Lock()
+	lease := c.lease
+	c.lease = nil
+	c.pool.mu.Unlock()
+	if lease != nil {
+		lease.Release()
+	}
+}
+
+func (c *Conn) pooled() bool { return c.Cuttable() && c.Dialect().Pooled(c.backend.ID) }
 
 // writeOff frees the slot of a connection whose backend was not seen to stop.
 //
@@ -122,144 +203,7 @@ func (c *Conn) writeOff() {
 	if due {
 		c.releaseLease()
 		p.doubtAll(maybeDead)
+		p.verifyIdle()
 		p.Warn("written off", "poolgate: a closed connection's backend was not seen to stop; it no longer counts against MaxConns", slog.Bool("pooler", c.pooled()))
 	}
-}
-
-// Shutdown refuses new work, waits for the holders until ctx ends, and closes
-// the pool. The error names the holders that remained.
-func (p *Pool) Shutdown(ctx context.Context) error {
-	var err error
-	if p.alone() {
-		err = p.gate.Shutdown(ctx)
-	} else {
-		err = p.drain(ctx)
-	}
-	p.Stop(false)
-	patience := closePatience
-	if err != nil {
-		patience = lastMoment
-	}
-	p.sever(patience)
-	return err
-}
-
-// drain is Shutdown's wait for a pool whose gate goes on serving others.
-func (p *Pool) drain(ctx context.Context) error {
-	p.mu.Lock()
-	p.refuseLocked()
-	p.mu.Unlock()
-	poll := time.NewTicker(5 * time.Millisecond)
-	defer poll.Stop()
-	for len(p.held()) > 0 {
-		select {
-		case <-poll.C:
-		case <-ctx.Done():
-			var sites []string
-			for _, c := range p.held() {
-				if lease := c.Lease(); lease != nil {
-					sites = append(sites, lease.Site())
-				}
-			}
-			return fmt.Errorf("poolgate: shutdown: connections still held by %s: %w", strings.Join(sites, ", "), ctx.Err())
-		}
-	}
-	return nil
-}
-
-func (p *Pool) held() []*Conn {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	return p.inPhaseLocked(busy)
-}
-
-func (p *Pool) refuseLocked() {
-	p.draining = true
-	p.mirrorQueueLocked()
-	for _, w := range p.waiters {
-		w.wake()
-	}
-}
-
-// Close closes the pool within about a second. Connections still held after
-// half of that are taken from their holders.
-func (p *Pool) Close() {
-	p.Stop(false)
-	p.await(closePatience)
-	p.sever(closePatience)
-}
-
-// Release closes the pool as database/sql would: a held connection closes when
-// its holder is done with it.
-func (p *Pool) Release(keepGate bool) {
-	p.Stop(keepGate)
-	if len(p.held()) == 0 {
-		p.await(closePatience)
-	}
-}
-
-func (p *Pool) sever(patience time.Duration) {
-	for _, c := range p.held() {
-		if lease := c.Lease(); lease != nil {
-			go c.seize(lease, ErrClosed)
-		}
-	}
-	p.await(patience)
-	// Abandoned statements still get a moment in which to be stopped.
-	time.AfterFunc(closePatience-patience, p.endStops)
-}
-
-func (p *Pool) await(patience time.Duration) {
-	timer := time.NewTimer(patience)
-	defer timer.Stop()
-	select {
-	case <-p.emptied:
-	case <-timer.C:
-	}
-}
-
-// Abort undoes New, in place of Start.
-func (p *Pool) Abort() {
-	p.endDials()
-	p.endStops()
-	p.leave()
-}
-
-// Stop begins to close the pool, and does not wait.
-func (p *Pool) Stop(keepGate bool) {
-	p.mu.Lock()
-	if p.closed {
-		p.mu.Unlock()
-		return
-	}
-	p.closed = true
-	p.refuseLocked()
-	p.mu.Unlock()
-
-	p.endDials()
-	p.source.Close()
-	if p.leave() && !keepGate {
-		p.gate.Close()
-	}
-	p.mu.Lock()
-	p.left = true
-	p.finishLocked()
-	p.mu.Unlock()
-}
-
-// finishLocked lets go of the rest once a closed pool has no connection left.
-func (p *Pool) finishLocked() {
-	if !p.left || p.finished || p.liveLocked()+p.count[dialing]+p.count[closing] > 0 {
-		return
-	}
-	p.finished = true
-	go func() {
-		p.endStops()
-		p.control.close()
-		p.detach()
-		p.mu.Lock()
-		p.pools = slices.DeleteFunc(p.pools, func(q *Pool) bool { return q == p })
-		p.mu.Unlock()
-		close(p.emptied)
-	}()
 }

@@ -11,27 +11,38 @@ import (
 
 	"github.com/poolgate/poolgate/internal/dialect"
 	"github.com/poolgate/poolgate/internal/hook"
+	"github.com/poolgate/poolgate/internal/stack"
 )
 
 // Link is the driver's side of one connection.
 type Link interface {
-	// Stale reports whether a connection that sat idle this long needs a ping.
-	Stale(ctx context.Context, idle time.Duration) bool
+	dialect.Session
 	// Ping makes one round trip.
 	Ping(ctx context.Context) error
-	// ReadOnly runs the dialect's ReadOnlyQuery.
-	ReadOnly(ctx context.Context) (bool, error)
-	// Store puts a new, withdrawn or returned connection among the idle ones.
+	// Store calls Put for a connection that the pool has opened or checked by itself.
 	Store()
 	// Sever takes back a seized connection that is not Cuttable.
 	Sever()
-	// Close closes the connection and waits, for as long as ctx allows, until
-	// its backend is gone.
-	Close(ctx context.Context)
+	// Close closes the driver's connection. Nobody is using it.
+	Close()
 }
 
-// StaleAfter is the idle time past which a connection is pinged before use.
-const StaleAfter = time.Second
+// Traits is what a dial has learned of its connection. All but Dialect may be zero.
+type Traits struct {
+	Dialect *dialect.Dialect
+	Socket  net.Conn
+	// ID is that of the session on the server.
+	ID uint64
+	// Cancel or Kill stops a statement that its caller has left.
+	Cancel func(context.Context)
+	Kill   dialect.Killer
+	// Uncommitted reports whether the session's next statement would not be committed.
+	Uncommitted func() bool
+	// Hooked means that the user's code may have prepared the session.
+	Hooked bool
+	// NoGrace leaves the end of a context to a handler that the user gave the driver.
+	NoGrace bool
+}
 
 // The errors of a connection that was taken from its holder.
 var (
@@ -46,7 +57,7 @@ const (
 	dialing
 	idle
 	busy
-	checking
+	checking // in the pool's own hands, and about to be idle
 	closing
 	hijacked
 	writtenOff
@@ -76,62 +87,53 @@ const (
 
 // Conn is one real connection, from the start of its dial until its backend is gone.
 type Conn struct {
-	pool       *Pool
-	link       Link
-	dialect    *dialect.Dialect
-	socket     net.Conn        // nil unless the connection can be cut
-	raw        syscall.RawConn // nil unless socket has a file descriptor
-	ownWatch   bool            // the driver watches contexts itself
-	ownCancels bool            // and may send a cancel request when one ends
-	backend    hook.Backend
-	cancelKey  []byte // of PostgreSQL's cancel requests, if it is known
-	jitter     float64
-	closed     chan struct{}
+	pool    *Pool
+	link    Link
+	traits  Traits
+	raw     syscall.RawConn // nil unless the socket has a file descriptor
+	backend hook.Backend
+	jitter  float64
+	closer  sync.Once
+	closed  chan struct{} // closed with the driver's side
 
 	// Guarded by budget.mu.
 	phase       phase
+	attempt     *attempt // while it is dialing
+	lease       hook.Lease
 	born, since time.Duration
 	used        bool
 	doubt       doubt
 	fate        fate
 
-	// Used by the holder alone.
-	settings   map[string]bool
-	cancelsOut int // cancel requests that may have been sent, and were not seen to land
+	session session // used by the holder alone
 
-	cause atomic.Pointer[error] // why it was cut or seized
-	rows  atomic.Int32          // noRow, inRow or afterRow
+	cause     atomic.Pointer[error] // why it was seized
+	abandoned atomic.Bool           // a statement may still be running
+	tapped    atomic.Bool
 
-	mu         sync.Mutex
-	lease      hook.Lease
-	state      hook.State
-	resting    bool // state has not changed since the last round of upkeep
-	sampled    bool // state is a guess of upkeep
-	seized     bool
-	cancelling bool            // cut in mid-statement
-	halt       context.Context // ends when the connection is cut
-	endHalt    context.CancelFunc
-	watches    *Watch // the open ones, as a list
-	tap        tap
+	mu      sync.Mutex
+	watches *Watch // the open ones, as a list
+	tap     tap
+	ending  bool // the tap is that of follow, or nothing is left to tap
 }
 
-// Identify notes the id of the session on the server. It comes before Attach.
-func (c *Conn) Identify(id uint64) { c.backend.ID = id }
-
-// Attach completes a dial. The socket may be nil.
-func (c *Conn) Attach(link Link, d *dialect.Dialect, socket net.Conn) {
-	c.link, c.dialect = link, d
-	if d.Remote && socket != nil {
-		c.socket, c.raw = socket, rawConn(socket)
-		if addr, ok := socket.LocalAddr().(*net.TCPAddr); ok {
+// Attach completes a dial.
+func (c *Conn) Attach(link Link, t Traits) {
+	if !t.Dialect.Remote {
+		t.Socket = nil
+	}
+	c.link, c.traits, c.backend.ID = link, t, t.ID
+	c.session.manual = t.Uncommitted != nil && t.Uncommitted()
+	if t.Socket != nil {
+		c.raw = rawConn(t.Socket)
+		if addr, ok := t.Socket.LocalAddr().(*net.TCPAddr); ok {
 			c.backend.ClientAddr = addr.String()
 		}
-		c.halt, c.endHalt = context.WithCancel(context.Background())
 	}
 }
 
 // Dialect returns the dialect given to Attach.
-func (c *Conn) Dialect() *dialect.Dialect { return c.dialect }
+func (c *Conn) Dialect() *dialect.Dialect { return c.traits.Dialect }
 
 // Link returns the link given to Attach.
 func (c *Conn) Link() Link { return c.link }
@@ -139,12 +141,14 @@ func (c *Conn) Link() Link { return c.link }
 // Pool returns the pool that c belongs to.
 func (c *Conn) Pool() *Pool { return c.pool }
 
+// Cuttable reports whether the pool can end a call on c by closing its socket.
+func (c *Conn) Cuttable() bool { return c.traits.Socket != nil }
+
 func (p *Pool) moveLocked(c *Conn, to phase) {
 	from := c.phase
 	c.phase = to
 	p.count[from]--
 	p.count[to]++
-	p.stored.Store(int32(p.count[idle]))
 	if from.capped() {
 		p.open--
 	}
@@ -159,160 +163,6 @@ func (p *Pool) moveLocked(c *Conn, to phase) {
 	}
 }
 
-// Lend gives a connection that passed Take to the ticket's holder.
-func (c *Conn) Lend(t *Ticket, s hook.State) {
-	if t.waited {
-		t.Lease.Connected()
-	}
-	t.Lease.SetBackend(&c.backend)
-	c.mu.Lock()
-	c.lease, c.state, c.resting, c.sampled = t.Lease, s, false, false
-	t.Lease.SetState(s)
-	c.mu.Unlock()
-	if c.pool.policy.Load().holdLimited {
-		t.Lease.OnHoldLimit(reclaimer{c, t.Lease})
-	}
-}
-
-// Lease returns the holder's lease, or nil.
-func (c *Conn) Lease() hook.Lease {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	return c.lease
-}
-
-// SetState says what the holder is doing.
-func (c *Conn) SetState(s hook.State) {
-	c.mu.Lock()
-	c.setStateLocked(s)
-	c.mu.Unlock()
-}
-
-func (c *Conn) setStateLocked(s hook.State) {
-	if c.lease != nil && (c.state != s || c.sampled) && c.state != hook.Stopping {
-		c.state, c.resting, c.sampled = s, false, false
-		c.lease.SetState(s)
-	}
-}
-
-const (
-	noRow int32 = iota
-	inRow
-	afterRow
-)
-
-// EnterRow and LeaveRow bracket the read of one row. They cost too little to
-// read the clock: upkeep samples them.
-func (c *Conn) EnterRow() { c.rows.Store(inRow) }
-
-// LeaveRow follows EnterRow.
-func (c *Conn) LeaveRow() { c.rows.Store(afterRow) }
-
-// sample works out the states that a handle cannot report: a long read of
-// rows, and a connection that is kept between statements.
-func (c *Conn) sample() {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	reading := c.sampled || c.state == hook.RowsUnread
-	switch {
-	case c.rows.CompareAndSwap(afterRow, noRow) && reading:
-		c.sampled = true // so that the same state counts as new
-		c.setStateLocked(hook.RowsUnread)
-	case c.rows.Load() == inRow && reading:
-		c.setStateLocked(hook.InSQL)
-		c.sampled = true
-	case c.resting && c.state == hook.Held:
-		c.setStateLocked(hook.Pinned)
-	}
-	c.resting = true
-}
-
-func (c *Conn) releaseLease() {
-	c.mu.Lock()
-	lease := c.lease
-	c.lease = nil
-	c.mu.Unlock()
-	if lease != nil {
-		lease.Release()
-	}
-}
-
-// Put takes back a sound connection, stores it and releases its lease. If the
-// connection was cut meanwhile, it is retired and Put returns false.
-func (c *Conn) Put() bool {
-	p := c.pool
-	if c.settings != nil {
-		c.reviewSettings()
-	}
-	c.mu.Lock()
-	if c.socket != nil && c.Cause() != nil {
-		c.mu.Unlock()
-		c.Retire()
-		return false
-	}
-	// A panic in a driver or a Valuer leaves a watch that would cut the next holder.
-	for c.watches != nil {
-		c.watches.endLocked()
-	}
-	if c.seized {
-		c.seized = false
-		c.cause.Store(nil)
-	}
-	lease := c.lease
-	c.lease = nil
-	c.mu.Unlock()
-
-	now := p.now()
-	p.mu.Lock()
-	if c.phase == busy || c.phase == hijacked {
-		p.moveLocked(c, idle)
-		c.since = now
-	}
-	if c.cancelsOut > 0 {
-		c.fate = surplus
-	}
-	c.cancelsOut = 0
-	if p.waiting > 0 {
-		p.settleLocked(now)
-	}
-	needsUpkeep := p.open > p.cap || c.fate != kept || c.doubt != trusted
-	p.mu.Unlock()
-
-	c.link.Store()
-	if lease != nil {
-		lease.Release()
-	}
-	if needsUpkeep {
-		p.kick()
-	}
-	return true
-}
-
-// Disown moves a connection that its holder took for good outside the cap,
-// unless stillHeld says that it has been released meanwhile. Put undoes that.
-func (c *Conn) Disown(stillHeld func() bool) {
-	c.mu.Lock()
-	lease := c.lease
-	if lease == nil || !stillHeld() {
-		c.mu.Unlock()
-		return
-	}
-	c.lease = nil
-	c.shift(busy, hijacked)
-	c.mu.Unlock()
-	lease.Release()
-}
-
-// Forget notes that a disowned connection was closed.
-func (c *Conn) Forget() {
-	if c.shift(hijacked, gone) {
-		close(c.closed)
-	}
-}
-
-// Borrow notes that a connection left the store with no lease. Put returns it.
-func (c *Conn) Borrow() { c.shift(idle, busy) }
-
 func (c *Conn) shift(from, to phase) bool {
 	p := c.pool
 	p.mu.Lock()
@@ -325,6 +175,123 @@ func (c *Conn) shift(from, to phase) bool {
 	return true
 }
 
+// Lend gives a connection that passed Vet to the ticket's holder.
+func (c *Conn) Lend(t *Ticket) {
+	if t.Waited {
+		t.Lease.Connected()
+	}
+	t.Lease.SetBackend(&c.backend)
+	if t.Lease.Entry() == stack.Pin {
+		t.Lease.SetState(hook.Held)
+	} else {
+		t.Lease.SetState(hook.InSQL)
+	}
+	if c.pool.policy.Load().holdLimited {
+		t.Lease.OnHoldLimit(reclaimer{c, t.Lease})
+	}
+}
+
+// Put takes back a sound connection and releases its lease. The pool keeps it
+// if shelve is nil; otherwise shelve hands it to the source's own store. If the
+// connection may not be used again, Put closes it and returns false.
+func (c *Conn) Put(shelve func()) bool {
+	p := c.pool
+	if c.tapped.Load() {
+		c.untap()
+	}
+	now := p.now()
+	p.mu.Lock()
+	if f := c.fateLocked(now); f != kept {
+		p.mu.Unlock()
+		if c.reprieved(f) {
+			return c.Put(shelve)
+		}
+		c.retire(f)
+		return false
+	}
+	if c.Cause() != nil { // it is not Cuttable, and its holder has cleaned up
+		c.cause.Store(nil)
+	}
+	lease := c.lease
+	c.lease, c.since = nil, now
+	p.moveLocked(c, idle)
+	if shelve == nil {
+		p.idle = append(p.idle, c)
+	} else {
+		p.shelved.Add(1)
+	}
+	if p.waiting > 0 {
+		p.settleLocked(now)
+	}
+	over := p.open > p.cap
+	p.mu.Unlock()
+
+	if shelve != nil {
+		shelve()
+	}
+	if lease != nil {
+		lease.Release()
+	}
+	if over {
+		p.kick()
+	}
+	return true
+}
+
+// reprieved reports whether a setter has just lifted the lifetime that c is past.
+func (c *Conn) reprieved(f fate) bool {
+	if f != aged {
+		return false
+	}
+	c.pool.source.Tend()
+	return !c.Spent()
+}
+
+// Spent reports whether Put would close the connection.
+func (c *Conn) Spent() bool {
+	c.pool.mu.Lock()
+	defer c.pool.mu.Unlock()
+	return c.fateLocked(c.pool.now()) != kept
+}
+
+// fateLocked returns why c must not be lent again, or kept.
+func (c *Conn) fateLocked(now time.Duration) fate {
+	limits := &c.pool.policy.Load().Limits
+	switch {
+	case c.fate != kept:
+		return c.fate
+	case c.pool.closed:
+		return surplus
+	case limits.Lifetime <= 0, !c.used && now-c.born < time.Second: // whoever waited for the dial gets a turn
+	case now-c.born > limits.Lifetime+time.Duration(c.jitter*float64(limits.Jitter)):
+		return aged
+	}
+	return kept
+}
+
+// Disown moves a connection that its holder took for good outside the cap, if
+// that holder is still lease.
+func (c *Conn) Disown(lease hook.Lease) {
+	p := c.pool
+	p.mu.Lock()
+	held := c.lease == lease && c.phase == busy
+	if held {
+		c.lease = nil
+		p.moveLocked(c, hijacked)
+		p.settleLocked(p.now())
+	}
+	p.mu.Unlock()
+	if held && lease != nil {
+		lease.Release()
+	}
+}
+
+// Forget notes that a disowned connection was closed.
+func (c *Conn) Forget() {
+	c.endTap().close()
+	c.shift(hijacked, gone)
+}
+
 type reclaimer struct {
 	conn  *Conn
 	lease hook.Lease
@@ -334,29 +301,37 @@ func (r reclaimer) Reclaim() { r.conn.seize(r.lease, ErrHoldLimit) }
 
 // seize takes the connection from its holder, if that is still lease.
 func (c *Conn) seize(lease hook.Lease, cause error) {
-	c.mu.Lock()
-	if c.lease != lease || c.seized || c.state == hook.Stopping {
-		c.mu.Unlock()
+	p := c.pool
+	p.mu.Lock()
+	held := c.lease == lease && c.phase == busy && c.cause.CompareAndSwap(nil, &cause)
+	if held && c.Cuttable() {
+		c.fate = broken // so that a Put from now on does not store it
+	}
+	p.mu.Unlock()
+	if !held {
 		return
 	}
-	c.seized = true
-	c.cutLocked(cause)
-	c.mu.Unlock()
-	if c.Cuttable() {
-		c.Retire()
-	} else {
+	lease.Abandon()
+	if !c.Cuttable() {
 		c.link.Sever()
+		return
 	}
+	c.abandoned.Store(true)
+	c.Tap()
+	_ = innermost(c.traits.Socket).Close() // an error means that it is closed
+	c.beginClose(broken)
 }
 
-// Seized reports whether the connection is being taken from its holder.
-func (c *Conn) Seized() bool {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	return c.seized
+// SeizeAt takes the connection from its holder at the given time, unless stop
+// is called first. It is for a call that takes no context. A zero time is never.
+func (c *Conn) SeizeAt(lease hook.Lease, by time.Time) (stop func() bool) {
+	if by.IsZero() || !c.Cuttable() {
+		return func() bool { return false }
+	}
+	return time.AfterFunc(time.Until(by), func() { c.seize(lease, ErrStatementLimit) }).Stop
 }
 
-// Cause returns why the connection was cut or seized, or nil.
+// Cause returns why the connection was taken from its holder, or nil.
 func (c *Conn) Cause() error {
 	if cause := c.cause.Load(); cause != nil {
 		return *cause

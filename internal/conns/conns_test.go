@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"log/slog"
+	"net"
 	"sync"
 	"testing"
 	"testing/synctest"
@@ -15,11 +16,12 @@ import (
 	"github.com/poolgate/poolgate/internal/hook"
 )
 
+var errDown = &net.OpError{Op: "dial", Err: errors.New("connection refused")}
+
 // fake is a database in fake time, and a source of connections to it.
 type fake struct {
 	*conns.Pool
 	dialect *dialect.Dialect
-	idle    conns.Stack
 
 	mu              sync.Mutex
 	down            error
@@ -40,7 +42,7 @@ func newFake(t *testing.T, d *dialect.Dialect, cfg poolgate.Config) *fake {
 		t.Fatal(err)
 	}
 	f := &fake{dialect: d}
-	f.Pool = conns.New(conns.Options{Gate: gate, OwnGate: true, Source: f})
+	f.Pool = conns.New(conns.Options{Gate: gate, OwnGate: true, Source: f, BindsDials: true})
 	f.Start()
 	t.Cleanup(func() {
 		f.Pool.Close()
@@ -68,32 +70,21 @@ func (f *fake) Dial(ctx context.Context, c *conns.Conn) (err error) {
 	case <-ctx.Done():
 		return ctx.Err()
 	}
-	c.Attach(link{f, c}, f.dialect, nil)
+	c.Attach(link{f, c}, conns.Traits{Dialect: f.dialect})
 	return err
 }
 
-func (f *fake) Withdraw(pick func(*conns.Conn) bool) { f.idle.Withdraw(pick) }
+func (*fake) Withdraw(func(*conns.Conn) bool) {}
+func (*fake) Tend()                           {}
+func (*fake) Close()                          {}
 
-func (*fake) Tend() {}
+func (link) Ping(context.Context) error                    { return nil }
+func (link) Exec(context.Context, string) error            { return nil }
+func (link) Ask(context.Context, string) ([]string, error) { return nil, nil }
+func (l link) Sever()                                      { l.conn.Retire() }
+func (l link) Store()                                      { l.conn.Put(nil) }
 
-func (f *fake) Close() {
-	for _, c := range f.idle.Close() {
-		c.Dismiss()
-	}
-}
-
-func (link) Stale(context.Context, time.Duration) bool { return false }
-func (link) Ping(context.Context) error                { return nil }
-func (link) ReadOnly(context.Context) (bool, error)    { return false, nil }
-func (l link) Sever()                                  { l.conn.Retire() }
-
-func (l link) Store() {
-	if !l.idle.Push(l.conn) {
-		l.conn.Dismiss()
-	}
-}
-
-func (l link) Close(context.Context) {
+func (l link) Close() {
 	var exit time.Duration
 	l.with(func() { l.closes, exit = append(l.closes, time.Now()), l.exit })
 	time.Sleep(exit)
@@ -109,11 +100,16 @@ func (f *fake) get(ctx context.Context) (*conns.Conn, error) {
 
 func (f *fake) take(ctx context.Context, lease hook.Lease) (*conns.Conn, error) {
 	ticket := &conns.Ticket{Lease: lease}
-	c, err := f.idle.Take(ctx, f.Pool, ticket)
-	if err == nil {
-		c.Lend(ticket, hook.InSQL)
+	for {
+		c, err := f.Obtain(ctx, ticket, nil)
+		if err != nil {
+			return nil, err
+		}
+		if c.Vet(ctx, ticket) {
+			c.Lend(ticket)
+			return c, nil
+		}
 	}
-	return c, err
 }
 
 // use has n callers hold a connection each, all at once.
@@ -127,7 +123,7 @@ func (f *fake) use(t *testing.T, n int, hold time.Duration) {
 				return
 			}
 			time.Sleep(hold)
-			c.Put()
+			c.Put(nil)
 		})
 	}
 	wg.Wait()
@@ -138,40 +134,6 @@ func reasonOf(err error) poolgate.Reason {
 		return refusal.Reason
 	}
 	return ""
-}
-
-func TestIdleConnectionsAboveTheNeedCloseSlowly(t *testing.T) {
-	for name, c := range map[string]struct {
-		dialect *dialect.Dialect
-		cfg     poolgate.Config
-		left    int
-	}{
-		"to one":              {dialect.Pgx, poolgate.Config{}, 1},
-		"to Min":              {dialect.Pgx, poolgate.Config{Conns: poolgate.ConnConfig{Min: 4}}, 4},
-		"not in observe mode": {dialect.Pgx, poolgate.Config{Mode: poolgate.Observe}, 10},
-		"not in SQLite":       {dialect.Of("modernc.org/sqlite"), poolgate.Config{}, 10},
-	} {
-		t.Run(name, func(t *testing.T) {
-			synctest.Test(t, func(t *testing.T) {
-				c.cfg.MaxConns = 10
-				f := newFake(t, c.dialect, c.cfg)
-				f.use(t, 10, time.Second)
-				time.Sleep(25 * time.Second)
-				if open := f.Status().Open; open != 10 {
-					t.Errorf("%d open after 25 s; want all 10", open)
-				}
-				time.Sleep(4 * time.Minute)
-				if open := f.Status().Open; open != c.left {
-					t.Errorf("%d open in the end; want %d", open, c.left)
-				}
-				f.with(func() {
-					if n := len(f.closes); n > 0 && f.closes[n-1].Sub(f.closes[0]) < 4*time.Second {
-						t.Errorf("%d closed within %v", n, f.closes[n-1].Sub(f.closes[0]))
-					}
-				})
-			})
-		})
-	}
 }
 
 func TestLifetimesAreSpreadBelowTheLimit(t *testing.T) {
@@ -232,9 +194,9 @@ func TestDialsAreBounded(t *testing.T) {
 	})
 }
 
-func TestSilentDatabaseOpensTheBreakerAfterOneTimeout(t *testing.T) {
+func TestConnectTimeoutOpensTheBreaker(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		f := newFake(t, dialect.Pgx, poolgate.Config{MaxConns: 4})
+		f := newFake(t, dialect.Pgx, poolgate.Config{MaxConns: 4, Conns: poolgate.ConnConfig{ConnectTimeout: 3 * time.Second}})
 		f.with(func() { f.handshake = time.Hour })
 		start := time.Now()
 		for range 5 {
@@ -242,19 +204,63 @@ func TestSilentDatabaseOpensTheBreakerAfterOneTimeout(t *testing.T) {
 				t.Fatalf("got %v", err)
 			}
 		}
-		if took := time.Since(start); took != conns.DefaultConnectTimeout {
+		if took := time.Since(start); took != 3*time.Second {
 			t.Errorf("five refusals took %v", took)
 		}
 	})
 }
 
+func (f *fake) getWithin(t *testing.T, d time.Duration) error {
+	ctx, cancel := context.WithTimeout(t.Context(), d)
+	defer cancel()
+	c, err := f.get(ctx)
+	if err == nil {
+		c.Put(nil)
+	}
+	return err
+}
+
+func TestSilentDatabaseIsRefusedAndRejoinedWithNoTimeoutSet(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		f := newFake(t, dialect.Pgx, poolgate.Config{MaxConns: 1})
+		f.with(func() { f.handshake = time.Hour })
+		for start := time.Now(); time.Since(start) < 21*time.Second; time.Sleep(10 * time.Millisecond) {
+			_ = f.getWithin(t, time.Second) // it cannot succeed
+		}
+		start := time.Now()
+		if err := f.getWithin(t, time.Second); reasonOf(err) != poolgate.ReasonUnavailable || time.Since(start) > 0 {
+			t.Errorf("got %v after %v; want a refusal at once", err, time.Since(start))
+		}
+		f.with(func() { f.handshake = 0 })
+		if err := f.getWithin(t, time.Minute); err != nil {
+			t.Errorf("a patient caller got %v", err)
+		}
+	})
+}
+
+func TestHandshakeThatOutlastsEveryDeadlineStillWarmsThePool(t *testing.T) {
+	for _, handshake := range []time.Duration{time.Second, 15 * time.Second} {
+		synctest.Test(t, func(t *testing.T) {
+			f := newFake(t, dialect.Pgx, poolgate.Config{MaxConns: 1})
+			f.with(func() { f.handshake = handshake })
+			for start := time.Now(); f.getWithin(t, 100*time.Millisecond) != nil; time.Sleep(10 * time.Millisecond) {
+				if time.Since(start) > 2*handshake+2*time.Second {
+					t.Fatalf("a handshake of %v never ended", handshake)
+				}
+			}
+		})
+	}
+}
+
 func TestOldFailureRefusesNobody(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		f := newFake(t, dialect.Pgx, poolgate.Config{MaxConns: 4})
-		down := errors.New("connection refused")
+		down := errDown
 		f.with(func() { f.down, f.handshake = down, time.Millisecond })
-		if _, err := f.get(t.Context()); !errors.Is(err, down) {
-			t.Fatalf("got %v", err)
+		for call := 1; call <= 4; call++ {
+			if _, err := f.get(t.Context()); !errors.Is(err, down) || errors.Is(err, poolgate.ErrOverloaded) != (call == 4) {
+				t.Fatalf("call %d got %v; want the driver's error three times, and then a refusal", call, err)
+			}
 		}
 		time.Sleep(2 * time.Minute)
 		probes := f.Status().Dials
@@ -267,11 +273,16 @@ func TestOldFailureRefusesNobody(t *testing.T) {
 	})
 }
 
-func TestForcedBreakerLetsCallersWait(t *testing.T) {
+func TestForcedBreakerRefusesNobody(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		f := newFake(t, dialect.Pgx, poolgate.Config{Breaker: poolgate.BreakerConfig{Force: poolgate.BreakerClosed}})
-		f.with(func() { f.down = errors.New("connection refused") })
-		time.AfterFunc(5*time.Second, func() { f.with(func() { f.down = nil }) })
+		f.with(func() { f.down = errDown })
+		for range 10 {
+			if _, err := f.get(t.Context()); !errors.Is(err, errDown) || reasonOf(err) != "" {
+				t.Fatalf("got %v; want the driver's error", err)
+			}
+		}
+		f.with(func() { f.down = nil })
 		f.use(t, 1, 0)
 	})
 }
@@ -286,7 +297,7 @@ func TestSlotCountsUntilTheBackendStopsOrIsWrittenOff(t *testing.T) {
 				t.Fatal(err)
 			}
 			start := time.Now()
-			c.Retire()
+			go c.Retire()
 			f.use(t, 1, 0)
 			if waited, off := time.Since(start), f.Status().WrittenOff; waited != want || (off == 1) != (exit > want) {
 				t.Errorf("backend gone in %v: waited %v with %d written off; want %v", exit, waited, off, want)
@@ -306,12 +317,12 @@ func TestAWaiterGetsTheConnectionWhoseReleaseLetItIn(t *testing.T) {
 			admitted <- lease
 		}()
 		synctest.Wait()
-		first.Put()
-		second.Put()
+		first.Put(nil)
+		second.Put(nil)
 		got, err := f.take(t.Context(), <-admitted)
 		if err != nil || got != first {
 			t.Fatalf("got %p, %v; want %p, not the newest, %p", got, err, first, second)
 		}
-		got.Put()
+		got.Put(nil)
 	})
 }

@@ -50,7 +50,11 @@ func (p *paced) Connect(ctx context.Context) (driver.Conn, error) {
 			return nil, ctx.Err()
 		}
 	}
-	conn, err := p.Connector.Connect(ctx)
+	var conn driver.Conn
+	err := Guard(func() (err error) {
+		conn, err = p.Connector.Connect(ctx)
+		return err
+	})
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if err != nil {

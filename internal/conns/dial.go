@@ -7,237 +7,287 @@ import (
 	"fmt"
 	"log/slog"
 	"math/rand/v2"
+	"runtime"
+	"runtime/debug"
 	"time"
 
 	"github.com/poolgate/poolgate/internal/breaker"
-	"github.com/poolgate/poolgate/internal/hook"
+	"github.com/poolgate/poolgate/internal/dialect"
 )
 
 const (
-	// While dials fail, callers wait for the live connections as long as one
-	// of them has changed hands this recently.
-	servingWindow = time.Second
-	// Probes of a database that is down stop this long after the last caller.
-	probeWindow = time.Minute
-	// A failure older than this says nothing of the database now.
-	verdictLife = 2 * time.Second
 	// How long a driver gets to notice that its dial's context has ended.
 	dialLinger = 100 * time.Millisecond
+	// After this many callers in a row have left before their dial ended, dials
+	// go on without their callers. Otherwise a pool whose handshake outlasts its
+	// deadlines would never connect.
+	cutShortLimit = 8
+	// pgxpool's limit on a dial that nobody waits for.
+	warmTimeout = time.Minute
+	// pgxpool replaces a connection that it needs for its minimum this much later.
+	refillDelay = 500 * time.Millisecond
 )
 
-// shortLocked returns how many waiters no connection is on its way to.
-func (p *Pool) shortLocked() int {
-	return len(p.waiters) - p.count[idle] - p.count[dialing] - p.count[checking]
+// attempt is a dial that holds a slot. Its fields are guarded by budget.mu.
+type attempt struct {
+	conn   *Conn
+	ctx    context.Context
+	cancel context.CancelFunc
+	round  breaker.Round
+	began  time.Duration
+	// owner is the caller whose context it has, for as long as that caller waits.
+	owner *waiter
+	// bound means that it ends with that context. Otherwise it has only the values.
+	bound   bool
+	overdue bool
+
+	// Set for the owner when it fails.
+	err      error
+	cutShort bool // by its caller
+	mayWait  bool // for a live connection, before it returns err
+	refuse   bool // the breaker is open
 }
 
-// wantsSpareLocked reports whether to dial with no caller waiting for it: to
-// warm the pool, or to probe.
-func (p *Pool) wantsSpareLocked(now time.Duration) bool {
-	if p.count[dialing] > 0 {
-		return false
-	}
+// spareLocked dials with no caller waiting for it: to reach Min, or to probe.
+func (p *Pool) spareLocked(now time.Duration) {
 	policy := p.policy.Load()
-	if p.liveLocked() < policy.Min || p.count[idle]+p.count[checking] < policy.MinIdle {
-		return true
-	}
-	return p.totals.LastDialError != nil && policy.enforce && now-p.lastAsked < probeWindow
-}
-
-func (p *Pool) dialRoomLocked() int {
-	policy := p.policy.Load()
-	allowed := policy.maxDials
-	if policy.enforce || len(p.waiters) == 0 {
-		allowed = min(allowed, p.breaker.Allowed(time.Now()))
-	}
-	return max(0, allowed-p.count[dialing])
-}
-
-// servingLocked reports whether a waiter can hope for a live connection.
-func (p *Pool) servingLocked(now time.Duration) bool {
-	for c := range p.conns {
-		if c.phase == idle || c.phase == checking || c.phase == busy && now-c.since < servingWindow {
-			return true
+	for now >= p.warmAfter {
+		spare := p.count[dialing] + p.count[checking] + p.count[idle]
+		if spare+p.count[busy] >= policy.Min && spare >= policy.MinIdle {
+			p.warmAfter, p.warmValues = p.lastCheck+policy.CheckEvery, context.Background()
+			break
+		}
+		if !p.startDialLocked(nil, now) {
+			break
 		}
 	}
-	return false
-}
-
-// hopelessLocked reports whether waiters are to be refused at once.
-func (p *Pool) hopelessLocked(now time.Duration) bool {
-	if p.totals.LastDialError == nil || !p.policy.Load().breaks {
-		return false
+	if p.fault >= unreachable && policy.enforce && p.downLocked() && now-p.lastAsked < probeWindow {
+		p.startDialLocked(nil, now)
 	}
-	return p.breaker.State(time.Now()) == hook.BreakerOpen && !p.dormant && !p.servingLocked(now)
 }
 
-func (p *Pool) retryAfterLocked() time.Duration {
-	return max(time.Until(p.breaker.RetryAt()), 100*time.Millisecond)
-}
-
-// Attempt is a dial that holds a slot.
-type Attempt struct {
-	Conn *Conn
-	// Ctx limits the dial. It has the values of a waiting caller's context,
-	// but ends with no caller.
-	Ctx    context.Context
-	cancel func()
-	round  breaker.Round
-}
-
-func (p *Pool) startDialLocked(now time.Duration) bool {
+// startDialLocked starts a dial for w, or for nobody, if there is room for one.
+func (p *Pool) startDialLocked(w *waiter, now time.Duration) bool {
 	if p.draining {
 		return false
 	}
-	if p.dialRoomLocked() == 0 {
+	if p.dialRoomLocked(w != nil, now) == 0 {
 		if pause := time.Until(p.breaker.RetryAt()); pause > 0 {
 			p.kickAtLocked(now, now+pause)
 		}
 		return false
 	}
 	if p.open >= p.cap {
-		if len(p.pools) > 1 && p.shortLocked() > 0 && p.excessLocked(now) > 0 && p.othersIdleLocked() {
-			p.kickAtLocked(now, now+time.Millisecond)
-		}
+		p.evictOverdueLocked()
 		return false
 	}
-	values := context.Background()
-	if len(p.waiters) > 0 {
-		values = p.waiters[len(p.waiters)-1].ctx
+	var a *attempt
+	if w == nil {
+		a = p.beginLocked(p.warmValues, false, warmTimeout)
+	} else {
+		a = p.beginLocked(w.ctx, p.bindsDials && w.by.IsZero() && (p.cutShort < cutShortLimit || !p.Enforcing()), 0)
+		a.owner, w.attempt = w, a
 	}
-	go p.dial(p.beginLocked(values))
+	go p.dial(a)
 	return true
 }
 
-func (p *Pool) othersIdleLocked() bool {
-	for _, q := range p.pools {
-		if q != p && q.count[idle] > 0 {
-			return true
-		}
-	}
-	return false
-}
-
-func (p *Pool) beginLocked(values context.Context) *Attempt {
+func (p *Pool) beginLocked(ctx context.Context, bound bool, timeout time.Duration) *attempt {
+	now := p.now()
 	c := &Conn{pool: p, jitter: rand.Float64(), closed: make(chan struct{})}
+	a := &attempt{conn: c, ctx: ctx, cancel: func() {}, round: p.breaker.Round(), began: now, bound: bound}
+	a.refuse = p.downLocked() && p.policy.Load().breaks
+	if !bound {
+		a.ctx, a.cancel = context.WithCancel(context.WithoutCancel(ctx))
+	}
+	if own := p.policy.Load().ConnectTimeout; own > 0 {
+		timeout = own
+	}
+	if timeout > 0 {
+		limited, stop := context.WithTimeoutCause(a.ctx, timeout, errConnectTimeout)
+		a.ctx, a.cancel = limited, stop
+	}
+	c.attempt = a
 	p.conns[c] = struct{}{}
 	p.moveLocked(c, dialing)
 	p.totals.Dials++
 	// After a spell without probes, callers wait for this one's answer.
-	p.dormant = p.dormant || p.now()-p.lastTried > verdictLife
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(values), p.policy.Load().ConnectTimeout)
-	stop := context.AfterFunc(p.dialCtx, cancel)
-	return &Attempt{Conn: c, Ctx: ctx, cancel: func() { stop(); cancel() }, round: p.breaker.Round()}
+	p.reprobing = p.reprobing || now-p.lastTried > verdictLife
+	return a
 }
 
-func (p *Pool) dial(a *Attempt) {
-	result := make(chan error, 1)
-	go func() { result <- p.source.Dial(a.Ctx, a.Conn) }()
-	var err error
-	select {
-	case err = <-result:
-	case <-a.Ctx.Done():
-		select {
-		case err = <-result:
-		case <-time.After(dialLinger):
-			// The driver ignores its context, as lib/pq does in the handshake.
-			a.end(a.Ctx.Err(), writtenOff)
-			if <-result == nil {
-				a.Conn.link.Close(p.stopCtx)
-			}
-			close(a.Conn.closed)
-			a.Conn.shift(writtenOff, gone)
-			return
-		}
+var errConnectTimeout = errors.New("poolgate: no connection within the time allowed for a dial")
+
+// Panic carries a panic in a connect hook from the dial's goroutine to the caller's.
+type Panic struct {
+	value any // nil for runtime.Goexit
+	stack []byte
+}
+
+func (p *Panic) Error() string { return fmt.Sprint("poolgate: a connect hook panicked: ", p.value) }
+
+func (p *Panic) again() {
+	if p.value == nil {
+		runtime.Goexit()
 	}
-	a.End(err)
+	panic(p.value)
+}
+
+// Guard runs f, and returns a panic in it as a *Panic.
+func Guard(f func() error) (err error) {
+	defer func() {
+		if value := recover(); value != nil {
+			err = &Panic{value, debug.Stack()}
+		}
+	}()
+	return f()
+}
+
+func (p *Pool) dial(a *attempt) {
+	result := make(chan error, 1)
+	go func() {
+		var err error = &Panic{}
+		defer func() { result <- err }()
+		err = Guard(func() error { return p.source.Dial(a.ctx, a.conn) })
+		if err == nil {
+			err = a.conn.provePooler(a.ctx)
+		}
+	}()
+	select {
+	case err := <-result:
+		a.end(err, gone)
+		return
+	case <-a.ctx.Done():
+	}
+	patience := dialLinger
+	if a.bound && !errors.Is(context.Cause(a.ctx), errConnectTimeout) {
+		patience = p.policy.Load().stopTimeout // its caller does not wait for this
+	}
+	select {
+	case err := <-result:
+		a.end(err, gone)
+	case <-time.After(patience):
+		// The driver ignores its context, as lib/pq does in the handshake.
+		a.end(a.ctx.Err(), writtenOff)
+		if <-result == nil {
+			a.conn.closeDriver()
+		}
+		a.conn.shift(writtenOff, gone)
+	}
 }
 
 // Adopt gives a slot to a dial that the source began unasked. At the cap it
-// first waits for an idle connection to close. The caller must call End.
-func (p *Pool) Adopt(values context.Context) (*Attempt, error) {
+// first waits for an idle connection to close. The caller must call end,
+// unless that is nil because the wait was in vain.
+func (p *Pool) Adopt(values context.Context) (_ context.Context, _ *Conn, end func(error)) {
 	p.mu.Lock()
-	a := p.beginLocked(values)
-	for p.open > p.cap && a.Ctx.Err() == nil {
+	defer p.mu.Unlock()
+	for p.adopting++; p.open >= p.cap && !p.closed && values.Err() == nil; {
 		p.mu.Unlock()
 		p.kick()
 		time.Sleep(time.Millisecond)
 		p.mu.Lock()
 	}
-	p.mu.Unlock()
-	if err := a.Ctx.Err(); err != nil {
-		a.cancel()
-		a.Conn.shift(dialing, gone)
-		return nil, fmt.Errorf("poolgate: no room for another connection: %w", err)
+	if p.adopting--; p.open >= p.cap || p.closed {
+		return nil, nil, nil
 	}
-	return a, nil
+	a := p.beginLocked(values, false, 0)
+	return a.ctx, a.conn, func(err error) { a.end(err, gone) }
 }
 
-// End records the dial's result, and stores the connection if there is one.
-func (a *Attempt) End(err error) { a.end(err, gone) }
-
-func (a *Attempt) end(err error, failed phase) {
-	c, p := a.Conn, a.Conn.pool
-	timedOut := errors.Is(a.Ctx.Err(), context.DeadlineExceeded)
-	a.cancel()
+// end records the dial's result, and passes it to the caller if that still waits.
+func (a *attempt) end(err error, failed phase) {
+	c, p := a.conn, a.conn.pool
+	if panicked, ok := errors.AsType[*Panic](err); ok {
+		err = panicked
+		p.Warn("panic", panicked.Error(), slog.String("stack", string(panicked.stack)))
+	}
+	timedOut := errors.Is(context.Cause(a.ctx), errConnectTimeout)
+	cutShort := a.ctx.Err() != nil && !timedOut || a.bound && deadlinePassed(a.ctx) && !timedOut
 	now := p.now()
 
 	p.mu.Lock()
-	wasOpen := p.breaker.State(time.Now()) == hook.BreakerOpen
-	p.lastTried, p.dormant = now, false
-	if err == nil {
-		c.born, c.since = now, now
-		p.moveLocked(c, idle)
-		p.breaker.Succeed(time.Now())
-		p.totals.LastDialError = nil
-	} else {
-		p.moveLocked(c, failed)
-		p.failLocked(a.round, err, timedOut)
+	wasDown, w := p.downLocked(), a.owner
+	c.attempt = nil
+	if a.overdue {
+		p.overdue--
 	}
-	isOpen := p.breaker.State(time.Now()) == hook.BreakerOpen
-	dialErr := p.totals.LastDialError
+	switch {
+	case err == nil:
+		c.born, c.since = now, now
+		p.moveLocked(c, checking)
+		p.succeedLocked(now)
+	case cutShort, p.closed:
+		p.moveLocked(c, failed)
+	default:
+		p.moveLocked(c, failed)
+		p.totals.DialErrors++
+		p.failLocked(a.round, err, timedOut)
+		p.warmAfter = now + p.policy.Load().CheckEvery
+	}
+	switch {
+	case w == nil:
+	case err == nil:
+		c.takeLocked(&w.ticket, now)
+		w.conn, w.ticket.New = c, true
+		p.removeLocked(w)
+	default:
+		a.err, a.cutShort = err, cutShort
+		a.mayWait = p.Enforcing() && !cutShort && p.fault >= denied
+		a.refuse = !cutShort && (a.refuse || timedOut && p.policy.Load().ownTimeout) && p.downLocked() && p.policy.Load().breaks
+		w.attempt, w.failed = nil, a
+	}
+	isDown, hidden := p.downLocked(), w != nil && a.mayWait && p.servingLocked(now)
 	p.settleLocked(now)
 	p.mu.Unlock()
 
-	if err == nil {
+	if err != nil {
+		a.cancel()
+	} else if w == nil {
 		c.link.Store()
 	}
-	switch {
-	case isOpen && !wasOpen:
-		p.doubtAll(maybeDead)
-		p.Warn("dial", "poolgate: cannot connect to the database", slog.Any("error", dialErr))
-	case wasOpen && !isOpen:
-		p.Warn("rejoin", "poolgate: connected to the database again")
+	if hidden || w == nil && err != nil && !cutShort {
+		p.warnOfDial(err) // no caller may ever see it
 	}
+	p.announce(wasDown, isDown, err)
 }
 
-func (p *Pool) failLocked(round breaker.Round, err error, timedOut bool) {
-	if p.closed {
-		return
+// deadlinePassed covers a socket's deadline that beats its context's timer.
+func deadlinePassed(ctx context.Context) bool {
+	deadline, ok := ctx.Deadline()
+	return ok && !time.Now().Before(deadline)
+}
+
+// provePooler makes sure, after a pooler has said that it has no server, that it
+// has one again. Its login does not show that.
+func (c *Conn) provePooler(ctx context.Context) error {
+	if !c.pool.poolerDown.Load() {
+		return nil
 	}
-	p.totals.DialErrors++
-	if !p.Enforcing() {
-		for _, w := range p.waiters {
-			if w.err == nil {
-				w.err = err
-				w.wake()
-				break
-			}
-		}
+	watched, w := c.Watch(ctx, time.Time{})
+	defer w.End()
+	err := c.link.Exec(watched, "select 1")
+	if err != nil {
+		c.closeDriver()
 	}
-	// A refusal matches its cause, and must pass neither for the caller's
-	// deadline nor for an error that database/sql retries.
-	var timeout interface{ Timeout() bool }
-	silent := timedOut || errors.As(err, &timeout) && timeout.Timeout()
+	return err
+}
+
+// withheld returns a dial's error as the cause of a refusal, which must pass
+// neither for the caller's deadline nor for an error that database/sql retries.
+func withheld(err error) error {
+	if errors.Is(err, driver.ErrBadConn) || errors.Is(err, context.DeadlineExceeded) {
+		return fmt.Errorf("connecting: %s", err.Error())
+	}
+	return err
+}
+
+func faultOf(err error) fault {
 	switch {
-	case timedOut:
-		err = fmt.Errorf("no connection within %v: %s", p.policy.Load().ConnectTimeout, err.Error())
-	case errors.Is(err, driver.ErrBadConn), errors.Is(err, context.DeadlineExceeded):
-		err = fmt.Errorf("connecting: %s", err.Error())
+	case dialect.Denied(err):
+		return denied
+	case dialect.FailureOf(err) == dialect.FailurePermanent:
+		return otherFault
 	}
-	p.totals.LastDialError = err
-	if silent {
-		p.breaker.Open(time.Now(), round)
-	} else {
-		p.breaker.Fail(time.Now(), round)
-	}
+	return unreachable
 }

@@ -1,7 +1,8 @@
 package conns
 
 import (
-	"fmt"
+	"context"
+	"log/slog"
 	"sync"
 
 	"github.com/poolgate/poolgate"
@@ -29,7 +30,7 @@ func SetLabel(g *poolgate.Gate, label Labeler) (remove func(), ok bool) {
 		for _, p := range b.pools {
 			for c := range p.conns {
 				// A connection that is still dialing has no dialect yet.
-				if c.fate == kept && !c.retiringLocked() && (c.phase == dialing || label(c.dialect) != "") {
+				if c.fate == kept && !c.closingLocked() && (c.phase == dialing || label(c.Dialect()) != "") {
 					c.fate = aged
 				}
 			}
@@ -40,17 +41,21 @@ func SetLabel(g *poolgate.Gate, label Labeler) (remove func(), ok bool) {
 	return func() { labelers.Delete(g) }, true
 }
 
-// Label has exec run the statement from [SetLabel], if there is one. A source
-// calls it at the end of a dial, and fails the dial on an error.
-func (c *Conn) Label(d *dialect.Dialect, exec func(statement string) error) error {
+// Label runs the statement from [SetLabel], if there is one. A source calls it
+// at the end of a dial. A server that refuses the label still gets its connection.
+func (c *Conn) Label(ctx context.Context, d *dialect.Dialect, s dialect.Session) error {
 	label, ok := labelers.Load(c.pool.gate)
 	if !ok {
 		return nil
 	}
-	if statement := label.(Labeler)(d); statement != "" {
-		if err := exec(statement); err != nil {
-			return fmt.Errorf("poolgate: labelling the connection for its fleet: %w", err)
-		}
+	statement := label.(Labeler)(d)
+	if statement == "" {
+		return nil
 	}
-	return nil
+	err := s.Exec(ctx, statement)
+	if dialect.Refused(err) {
+		c.pool.Warn("label", "poolgate: the server refused to label a connection for its fleet", slog.Any("error", err))
+		return nil
+	}
+	return err
 }

@@ -5,8 +5,6 @@ import (
 	"context"
 	"log/slog"
 	"maps"
-	"slices"
-	"strings"
 	"sync"
 	"time"
 
@@ -50,10 +48,13 @@ func (p *Pool) Warn(topic, message string, attrs ...slog.Attr) {
 
 // Observe draws what follows for the connection from a statement's error.
 func (c *Conn) Observe(err error) {
+	if dialect.PgBouncerFailure(err) == dialect.FailureConnect {
+		c.pool.poolerFailed(err)
+	}
 	switch dialect.KindOf(err) {
 	case dialect.ReadOnly:
 		// Only the server can say whether it or the transaction is read-only.
-		if c.dialect.ReadOnlyQuery != "" {
+		if c.Dialect().ReadOnlyQuery != "" {
 			c.pool.mu.Lock()
 			c.doubt = maybeDemoted
 			c.pool.mu.Unlock()
@@ -61,50 +62,6 @@ func (c *Conn) Observe(err error) {
 	case dialect.PreparedMixup:
 		c.pool.Warn("prepared", "poolgate: prepared statements are mixed up between sessions, as behind PgBouncer in transaction mode; "+
 			"add default_query_exec_mode=exec to the DSN (binary_parameters=yes for lib/pq), or set max_prepared_statements in PgBouncer 1.21 or later")
-	case dialect.Cancelled:
-		c.cancelsOut--
-	case dialect.Other, dialect.StalePlan, dialect.TxEnded, dialect.TxMayHaveEnded:
-	}
-}
-
-// NoteSetting records that the holder changed a session setting. A second
-// change of one setting is taken for its undoing, and is not logged.
-func (c *Conn) NoteSetting(name string) {
-	if c.settings == nil {
-		c.settings = map[string]bool{}
-	}
-	if name == "all" { // RESET ALL
-		clear(c.settings)
-		return
-	}
-	c.settings[name] = !c.settings[name]
-}
-
-// SettingsNoted reports whether the holder is known to have changed a setting.
-func (c *Conn) SettingsNoted() bool { return c.settings != nil }
-
-// ReportSetting records the server's word on a setting, which overrules NoteSetting.
-func (c *Conn) ReportSetting(name string, changed bool) {
-	delete(c.settings, name)
-	if changed {
-		c.NoteSetting(name)
-	}
-}
-
-func (c *Conn) reviewSettings() {
-	settings, p := c.settings, c.pool
-	c.settings = nil
-	policy := p.policy.Load()
-	discard := policy.discardChanged && policy.enforce && len(settings) > 0
-	if discard {
-		p.mu.Lock()
-		c.fate = surplus
-		p.mu.Unlock()
-	}
-	maps.DeleteFunc(settings, func(_ string, changed bool) bool { return !changed })
-	if lease := c.Lease(); lease != nil && len(settings) > 0 {
-		site := lease.Site()
-		p.Warn("setting "+site, "poolgate: a connection came back with changed session settings; use SET LOCAL, or Config.Conns.DiscardChanged",
-			slog.String("settings", strings.Join(slices.Sorted(maps.Keys(settings)), ",")), slog.String("site", site), slog.Bool("discarded", discard))
+	case dialect.Other, dialect.Cancelled, dialect.TxEnded, dialect.TxMayHaveEnded:
 	}
 }

@@ -1,10 +1,9 @@
 // Package conns runs the life of real connections for every kind of pool: the
 // cap, dialing, the breaker, checks, lifetimes and closing.
 //
-// It does not keep the idle connections, since a pgxpool insists on keeping
-// its own. A [Source] does, and reports each one that it hands out or gets
-// back. All counts follow from the phase of each [Conn], so a source that
-// acts on its own cannot make them drift.
+// A pool keeps its idle connections itself, or shelves them in a store of its
+// [Source], since a pgxpool insists on keeping its own. All counts follow from
+// the phase of each [Conn], so a source that acts on its own cannot make them drift.
 package conns
 
 import (
@@ -23,16 +22,15 @@ import (
 	"github.com/poolgate/poolgate/internal/hook"
 )
 
-// Source opens connections and stores the idle ones.
+// Source opens connections.
 type Source interface {
-	// Dial opens a connection and calls c.Attach. It does not store it.
+	// Dial opens a connection and calls c.Attach.
 	Dial(ctx context.Context, c *Conn) error
-	// Withdraw takes the connections that pick accepts out of the store.
+	// Withdraw takes the connections that pick accepts out of the source's store.
 	Withdraw(pick func(*Conn) bool)
-	// Tend is called ten times a second. It must not block.
+	// Tend is called ten times a second.
 	Tend()
-	// Close retires the stored connections, and from then on each that is
-	// stored. It must not block.
+	// Close closes the source's store. It must not block.
 	Close()
 }
 
@@ -40,12 +38,15 @@ type Source interface {
 // Those in poolgate.ConnConfig override them. Zero means not set.
 type Limits struct {
 	Min, MinIdle int
-	// Lifetime is negative for none at all.
-	Lifetime time.Duration
-	// Spread is how much earlier than Lifetime a connection may retire.
-	Spread                      time.Duration
-	IdleTime                    time.Duration
-	ConnectTimeout, PingTimeout time.Duration
+	// A connection retires at Lifetime plus a random part of Jitter.
+	Lifetime, Jitter time.Duration
+	IdleTime         time.Duration
+	// CheckEvery is how often the bare pool looks at its idle connections, and
+	// tries again to reach Min.
+	CheckEvery     time.Duration
+	ConnectTimeout time.Duration
+	// Single means that the handle is limited to one connection.
+	Single bool
 }
 
 // Options describes a new pool.
@@ -55,16 +56,16 @@ type Options struct {
 	OwnGate bool
 	Source  Source
 	Limits  Limits
+	// BindsDials ends a dial with its caller's context, as database/sql does.
+	// Otherwise it goes on and serves the next caller, as in pgxpool.
+	BindsDials bool
+	// Values, if set, has the values for the dials that first warm the pool.
+	Values context.Context
 	// Control opens the control connection, when something first needs it.
 	Control driver.Connector
 }
 
-// DefaultConnectTimeout limits a dial for which nothing else is set.
-const DefaultConnectTimeout = 10 * time.Second
-
 const (
-	defaultLifetime    = time.Hour
-	defaultPingTimeout = time.Second
 	defaultStopTimeout = 2 * time.Second
 	defaultDials       = 16
 	// Longer than a busy machine keeps a backend off the CPU, and short beside
@@ -80,7 +81,9 @@ type policy struct {
 	enforce                       bool
 	breaks                        bool // the breaker may refuse callers
 	quiet                         bool
+	ownTimeout                    bool // ConnectTimeout is not the driver's
 	holdLimited                   bool
+	single, multiplexed           bool
 	discardChanged                bool
 	logger                        *slog.Logger
 }
@@ -88,19 +91,25 @@ type policy struct {
 // Pool is one set of real connections behind a gate.
 type Pool struct {
 	*budget
-	source  Source
-	group   hook.Group
-	policy  atomic.Pointer[policy]
-	control control
-	warned  warnings
-	detach  func()
+	source     Source
+	group      hook.Group
+	policy     atomic.Pointer[policy]
+	control    control
+	warned     warnings
+	detach     func()
+	bindsDials bool
 
 	// dialCtx ends when the pool closes, and stopCtx a little later.
 	dialCtx, stopCtx   context.Context
 	endDials, endStops context.CancelFunc
 
-	// Mirrors of len(waiters) and count[idle], for reading without the lock.
-	queued, stored atomic.Int32
+	// How many callers wait, and how many idle connections the source has.
+	// They are written under budget.mu.
+	queued, shelved atomic.Int32
+
+	suspicious   atomic.Bool // upkeep is to verify the doubted connections
+	poolerDown   atomic.Bool
+	closingLocal sync.Mutex
 
 	poller  *time.Timer
 	polling atomic.Bool
@@ -111,14 +120,24 @@ type Pool struct {
 	// Guarded by budget.mu.
 	conns          map[*Conn]struct{}
 	count          [phases]int
+	idle           []*Conn // those that the pool keeps itself, oldest first
 	waiters        []*waiter
+	short          int // waiters that no connection is on its way to
+	adopting       int // dials of the source's that wait for a slot
+	fault          fault
+	cutShort       int           // callers in a row that left before their dial ended
+	overdue        int           // dials
+	patience       time.Duration // until a dial is overdue
+	warmValues     context.Context
+	warmAfter      time.Duration
+	lastCheck      time.Duration
 	breaker        *breaker.Breaker
 	totals         hook.PoolStatus
 	started        time.Duration
 	lastAsked      time.Duration // when a caller last needed a dial
 	lastTried      time.Duration // when a dial last ended
 	lastDemoted    time.Duration // when all connections were last suspected of that
-	dormant        bool          // the breaker is open on old evidence, and a dial is out for new
+	reprobing      bool          // the breaker is open on old evidence, and a dial is out for new
 	draining       bool
 	closed         bool
 	left, finished bool          // the later steps of closing
@@ -134,10 +153,12 @@ func New(o Options) *Pool {
 		conns:   map[*Conn]struct{}{},
 		emptied: make(chan struct{}),
 		breaker: newBreaker(),
+
+		bindsDials: o.BindsDials, warmValues: cmp.Or(o.Values, context.Background()), patience: firstPatience, lastAsked: -probeWindow,
 	}
 	p.dialCtx, p.endDials = context.WithCancel(context.Background())
 	p.stopCtx, p.endStops = context.WithCancel(context.Background())
-	p.control.connector = &succession{Connector: &paced{Connector: o.Control, breaker: newBreaker()}, stop: p.stopCtx}
+	p.control.connector = &succession{Connector: &paced{Connector: o.Control, breaker: newBreaker()}, pool: p}
 	p.poller = time.AfterFunc(math.MaxInt64, p.poll)
 	p.poller.Stop()
 	p.budget = joinBudget(o.Gate, o.OwnGate)
@@ -154,6 +175,7 @@ func (p *Pool) Start() {
 	p.detach = p.hooks.Attach(p)
 	p.mu.Lock()
 	p.started = p.now()
+	p.lastCheck = p.started
 	p.pools = append(p.pools, p)
 	p.mu.Unlock()
 	p.Changed()
@@ -168,9 +190,11 @@ func (p *Pool) Group() hook.Group { return p.group }
 // Enforcing is false in the modes that never refuse, shrink or kill.
 func (p *Pool) Enforcing() bool { return p.policy.Load().enforce }
 
-// SetLifetimes adopts the values of a handle's setters. Zero means not set.
-func (p *Pool) SetLifetimes(lifetime, idleTime time.Duration) {
-	set := Limits{Lifetime: lifetime, IdleTime: idleTime}
+// Full reports whether a caller might have to wait.
+func (p *Pool) Full() bool { return p.shelved.Load() == 0 }
+
+// SetLimits adopts the values of a handle's setters.
+func (p *Pool) SetLimits(set Limits) {
 	p.configMu.Lock()
 	same := p.handle == set
 	p.handle = set
@@ -183,6 +207,11 @@ func (p *Pool) SetLifetimes(lifetime, idleTime time.Duration) {
 // Changed implements hook.Pool.
 func (p *Pool) Changed() {
 	p.configure()
+	if p.policy.Load().CheckEvery == 0 { // Config.Conns.Min may be new
+		p.mu.Lock()
+		p.warmAfter = 0
+		p.mu.Unlock()
+	}
 	p.kick()
 }
 
@@ -197,15 +226,23 @@ func (p *Pool) configure() {
 		enforce:        cfg.Mode == poolgate.Enforce,
 		breaks:         cfg.Mode == poolgate.Enforce && cfg.Breaker.Force != poolgate.BreakerClosed,
 		quiet:          cfg.Mode == poolgate.Off,
-		discardChanged: cfg.Conns.DiscardChanged,
+		discardChanged: cfg.Conns.DiscardChanged && cfg.Mode == poolgate.Enforce,
 		logger:         cfg.Logger,
 	}
+	next.single, next.multiplexed = cfg.MaxConns == 1 || p.handle.Single, cfg.Conns.Multiplexed
 	next.Min = cmp.Or(cfg.Conns.Min, next.Min)
 	next.IdleTime = cmp.Or(cfg.Conns.MaxIdleTime, p.handle.IdleTime, next.IdleTime)
-	next.ConnectTimeout = cmp.Or(cfg.Conns.ConnectTimeout, next.ConnectTimeout, DefaultConnectTimeout)
-	next.PingTimeout = cmp.Or(next.PingTimeout, defaultPingTimeout)
-	if lifetime := cmp.Or(cfg.Conns.MaxLifetime, p.handle.Lifetime); lifetime > 0 {
-		next.Lifetime, next.Spread = lifetime, 0
+	next.ConnectTimeout, next.ownTimeout = cmp.Or(cfg.Conns.ConnectTimeout, next.ConnectTimeout), cfg.Conns.ConnectTimeout > 0
+	if p.handle.Lifetime > 0 {
+		next.Lifetime, next.Jitter = p.handle.Lifetime, 0
+	}
+	if p.handle.Lifetime > 0 || p.handle.IdleTime > 0 {
+		next.CheckEvery = time.Second // database/sql's shortest interval
+	}
+	if own := cfg.Conns; own.MaxLifetime > 0 {
+		next.Lifetime, next.Jitter, next.CheckEvery = own.MaxLifetime, -own.MaxLifetime/4, 0
+	} else if own.MaxIdleTime > 0 || own.Min > 0 {
+		next.CheckEvery = 0
 	}
 	if next.enforce {
 		next.grace = cmp.Or(cfg.Conns.Grace, defaultGrace)
@@ -229,7 +266,7 @@ func (p *Pool) Status() hook.PoolStatus {
 	s.Connecting, s.Stopping = p.count[dialing], p.count[closing]
 	s.Control, s.Hijacked, s.WrittenOff = control, p.count[hijacked], p.count[writtenOff]+replaced
 	s.Breaker = p.breaker.State(time.Now())
-	if !p.policy.Load().breaks || s.Breaker == hook.BreakerOpen && p.servingLocked(p.now()) {
+	if !p.policy.Load().breaks || s.Breaker == hook.BreakerOpen && (!p.downLocked() || p.servingLocked(p.now())) {
 		s.Breaker = hook.BreakerClosed // it refuses nobody
 	}
 	return s

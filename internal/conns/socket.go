@@ -10,13 +10,6 @@ import (
 	"time"
 )
 
-const (
-	// A goodbye that cannot be written in this time never will be.
-	goodbyeTimeout = time.Second
-	// A pooler drops a cancel request whose client has already gone.
-	cancelPatience = 500 * time.Millisecond
-)
-
 // innermost looks through TLS and other wrappers.
 func innermost(socket net.Conn) net.Conn {
 	for {
@@ -47,65 +40,85 @@ func (t *tap) open(socket net.Conn) {
 	}
 }
 
-func (t *tap) close() {
+func (t tap) close() {
 	if t.file != nil {
 		_ = t.file.Close()
 	}
 }
 
-// awaitEnd says that we have no more to send, and waits for the server to close
-// its side.
-func (t *tap) awaitEnd(ctx context.Context) {
-	defer context.AfterFunc(ctx, t.close)()
-	closeWrite(t.file)
-	_, _ = io.Copy(io.Discard, t.file) // any error is an end too
+// closeWrite tells the server that we have no more to send.
+func (t tap) closeWrite() {
+	if t.file != nil {
+		closeWrite(t.file)
+	}
 }
 
-// awaitPooler is awaitEnd for a client that a pooler may keep queued for longer
-// than its driver waits. It closes the tap, and does nothing if that is not open.
-func (t *tap) awaitPooler(ctx context.Context) {
+// ends reports whether the wait for the server's side is over within the given
+// time: it has closed, or ctx has ended, or there is nothing to watch.
+func (t tap) ends(ctx context.Context, within time.Duration) bool {
+	if t.file == nil {
+		return true
+	}
+	defer context.AfterFunc(ctx, t.close)()
+	_ = t.file.SetReadDeadline(time.Now().Add(within)) // the read fails too
+	_, err := io.Copy(io.Discard, t.file)
+	return !errors.Is(err, os.ErrDeadlineExceeded)
+}
+
+// awaitEnd waits until the server closes its side, or ctx ends.
+func (t tap) awaitEnd(ctx context.Context) {
+	t.closeWrite()
+	t.ends(ctx, poolerOvertime)
+}
+
+// awaitPooler is awaitEnd for a client that a pooler may keep queued for long.
+func (t tap) awaitPooler(ctx context.Context) {
 	if t.file != nil {
 		defer t.close()
 		giveUpIfUnacknowledged(t.file, overtime)
-		_ = t.file.SetReadDeadline(time.Now().Add(poolerOvertime))
 		t.awaitEnd(ctx)
 	}
 }
 
-// CloseWith runs the driver's close, and then waits until the server closes
-// its side or ctx ends. The driver of a seized connection still belongs to its
-// holder, so only the socket is closed.
-func (c *Conn) CloseWith(ctx context.Context, closeDriver func()) {
-	if c.socket == nil {
-		closeDriver()
-		return
-	}
+// Tap lets the pool follow the backend's end even if the driver closes the socket
+// unannounced. It lasts until Put.
+func (c *Conn) Tap() {
 	c.mu.Lock()
-	c.tap.open(c.socket)
-	tap, cancelling, seized := c.tap, c.cancelling && c.dialect.Mark == nil, c.seized
-	c.mu.Unlock()
-	if seized {
-		_ = innermost(c.socket).Close()
-	} else {
-		if c.Cause() == nil {
-			_ = c.socket.SetDeadline(time.Now().Add(goodbyeTimeout))
-		} else if c.pooled() {
-			// PgBouncer drops a queued statement that a goodbye follows, and runs any other.
-			_ = c.socket.SetWriteDeadline(time.Now().Add(goodbyeTimeout))
-		}
-		closeDriver()
+	defer c.mu.Unlock()
+	c.openTapLocked()
+}
+
+func (c *Conn) openTapLocked() {
+	if c.Cuttable() && !c.ending {
+		c.tap.open(c.traits.Socket)
+		c.tapped.Store(true)
 	}
-	if tap.file == nil {
-		return
+}
+
+func (c *Conn) untap() {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.tap.close()
+	c.tap = tap{}
+	c.tapped.Store(false)
+}
+
+// endTap hands over the tap of a connection that is ending, opened if it still can be.
+func (c *Conn) endTap() tap {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.openTapLocked()
+	t := c.tap
+	c.tap, c.ending = tap{}, true
+	return t
+}
+
+// SocketFailed is for a source that sees its driver close the socket in use, or
+// fail to write to it. The server would wait for the rest of a message, with
+// its locks, so it is told that none is coming.
+func (c *Conn) SocketFailed() {
+	c.Tap()
+	if s, ok := innermost(c.traits.Socket).(interface{ CloseWrite() error }); ok && !c.pooled() {
+		_ = s.CloseWrite() // it fails only if the socket is already down
 	}
-	if cancelling {
-		defer context.AfterFunc(ctx, tap.close)()
-		_ = tap.file.SetReadDeadline(time.Now().Add(cancelPatience))
-		if _, err := io.Copy(io.Discard, tap.file); !errors.Is(err, os.ErrDeadlineExceeded) {
-			return
-		}
-		_ = tap.file.SetReadDeadline(time.Time{})
-		c.cancel(ctx)
-	}
-	tap.awaitEnd(ctx)
 }

@@ -5,6 +5,7 @@ import (
 	"database/sql"
 	"database/sql/driver"
 	"errors"
+	"fmt"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -12,6 +13,7 @@ import (
 
 	"github.com/poolgate/poolgate/internal/dialect"
 	"github.com/poolgate/poolgate/internal/peek"
+	"github.com/poolgate/poolgate/internal/sqlcall"
 )
 
 // succession has each control connection end the sessions of those before it.
@@ -20,23 +22,23 @@ import (
 // It connects one at a time.
 type succession struct {
 	driver.Connector
-	stop context.Context // ends when the pool has closed
+	pool *Pool
 
 	queued atomic.Int32 // replaced clients that a pooler has not let go
 
 	mu       sync.Mutex
-	sessions []session // oldest first
-	pooler   tap       // of the latest connection, if that is a pooler's client
+	sessions []predecessor // oldest first
+	pooler   tap           // of the latest connection, if that is a pooler's client
 }
 
-type session struct {
+type predecessor struct {
 	kill     dialect.Killer
 	replaced time.Time // zero until the next dial begins
 }
 
 // replace notes that the latest connection is given up, and returns the
 // sessions that may be left.
-func (s *succession) replace() []session {
+func (s *succession) replace() []predecessor {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if last := len(s.sessions) - 1; last >= 0 && s.sessions[last].replaced.IsZero() {
@@ -47,7 +49,7 @@ func (s *succession) replace() []session {
 		s.queued.Add(1)
 		go func() {
 			defer s.queued.Add(-1)
-			pooler.awaitPooler(s.stop)
+			pooler.awaitPooler(s.pool.stopCtx)
 		}()
 	}
 	return slices.Clone(s.sessions)
@@ -67,27 +69,26 @@ func (s *succession) Connect(ctx context.Context) (driver.Conn, error) {
 	if err != nil {
 		return nil, err
 	}
-	socket, packages := peek.Conn(conn)
-	execer, ok := conn.(driver.ExecerContext)
-	d, pid := dialect.Of(packages...), peek.PID(conn)
-	if d.Pooled(pid) {
+	inside := peek.Conn(conn)
+	d, own := dialect.Of(inside.Packages...), sqlcall.Session{Conn: conn}
+	if d.Pooled(inside.PID()) {
 		s.mu.Lock()
 		defer s.mu.Unlock()
-		if s.stop.Err() == nil {
-			s.pooler.open(socket)
+		if s.pool.stopCtx.Err() == nil {
+			s.pooler.open(inside.Socket)
 		}
 		return conn, nil
 	}
-	if !ok || !d.Remote {
+	if !d.Remote {
 		return conn, nil
 	}
 	// A server that refuses either step still gets its control connection.
-	var left []session
-	if kill, err := d.MarkControl(ctx, execer, pid); err == nil {
-		left = append(left, session{kill: kill})
+	var left []predecessor
+	if kill, err := d.MarkControl(ctx, own, s.pool.Peer(inside)); err == nil && kill != nil {
+		left = append(left, predecessor{kill: kill})
 	}
 	for _, old := range earlier {
-		if old.kill(ctx, direct{execer}) != nil && ctx.Err() != nil {
+		if old.kill(ctx, direct{own}) != nil && ctx.Err() != nil {
 			left = slices.Insert(left, 0, old)
 		}
 	}
@@ -114,8 +115,17 @@ func (s *succession) writtenOff() (n int) {
 }
 
 // direct is a dialect.Execer on a connection that database/sql does not have yet.
-type direct struct{ conn driver.ExecerContext }
+type direct struct{ session dialect.Session }
 
 func (d direct) ExecContext(ctx context.Context, query string, _ ...any) (sql.Result, error) {
-	return d.conn.ExecContext(ctx, query, nil)
+	return nil, d.session.Exec(ctx, query)
+}
+
+// Peer describes a new connection to its dialect.
+func (p *Pool) Peer(inside peek.Inside) dialect.Peer {
+	peer := dialect.Peer{PID: inside.PID(), Server: inside.Server(), Multiplexed: p.policy.Load().multiplexed}
+	if inside.Socket != nil {
+		peer.Local = fmt.Sprint(inside.Socket.LocalAddr())
+	}
+	return peer
 }

@@ -4,48 +4,45 @@ import (
 	"cmp"
 	"slices"
 	"time"
+
+	"github.com/poolgate/poolgate/internal/hook"
 )
 
-const (
-	tick = 100 * time.Millisecond
-	// Connections above the need close after this long unused, a few a second.
-	shrinkAfter = 30 * time.Second
-	shrinkEvery = time.Second
-)
+const tick = 100 * time.Millisecond
 
 func (b *budget) run() {
 	ticker := time.NewTicker(tick)
 	defer ticker.Stop()
 	defer b.alarm.Stop()
-	var shrunk time.Duration
 	for {
-		need := -1
 		select {
 		case <-b.done:
 			return
 		case <-b.kicks:
 		case <-ticker.C:
 			b.tend()
-			if now := b.now(); now-shrunk >= shrinkEvery {
-				shrunk, need = now, max(1, b.hooks.Sizes().Need)
-			}
 		}
-		b.sweep(need)
+		b.sweep()
 	}
 }
 
 func (b *budget) tend() {
-	var held []*Conn
+	var leases []hook.Lease
 	b.mu.Lock()
 	pools := slices.Clone(b.pools)
 	for _, p := range pools {
-		held = append(held, p.inPhaseLocked(busy)...)
+		for _, c := range p.inPhaseLocked(busy) {
+			if c.lease != nil {
+				leases = append(leases, c.lease)
+			}
+		}
 	}
 	b.mu.Unlock()
-	for _, c := range held {
-		c.sample()
+	for _, lease := range leases {
+		lease.Sample()
 	}
 	for _, p := range pools {
+		p.findOverdue()
 		p.source.Tend()
 	}
 }
@@ -60,35 +57,82 @@ func (p *Pool) inPhaseLocked(ph phase) []*Conn {
 	return found
 }
 
-// sweep closes the idle connections that are due and verifies the doubted
-// ones. With a need of zero or more, it also shrinks toward that.
-func (b *budget) sweep(need int) {
+// Withdraw takes the idle connections that pick accepts into the pool's own
+// hands. pick runs under the pool's lock. Each must be stored or closed.
+func (p *Pool) Withdraw(pick func(*Conn) bool) []*Conn {
+	taken := p.WithdrawKept(pick)
+	if p.shelved.Load() > 0 {
+		p.source.Withdraw(func(c *Conn) bool {
+			p.mu.Lock()
+			defer p.mu.Unlock()
+			if c.phase != idle || !pick(c) {
+				return false
+			}
+			p.shelved.Add(-1)
+			p.moveLocked(c, checking)
+			taken = append(taken, c)
+			return true
+		})
+	}
+	return taken
+}
+
+// WithdrawKept is Withdraw for the connections that the pool keeps itself, oldest first.
+func (p *Pool) WithdrawKept(pick func(*Conn) bool) (taken []*Conn) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.idle = slices.DeleteFunc(p.idle, func(c *Conn) bool {
+		if !pick(c) {
+			return false
+		}
+		p.moveLocked(c, checking)
+		taken = append(taken, c)
+		return true
+	})
+	return taken
+}
+
+// Trim closes the newest of the idle connections that the pool keeps itself,
+// until at most that many connections are open.
+func (p *Pool) Trim(most int) {
+	var extra []*Conn
+	p.mu.Lock()
+	for live := p.liveLocked(); live > max(most, p.policy.Load().Min) && len(p.idle) > 0; live-- {
+		c := p.idle[len(p.idle)-1]
+		p.idle, extra = p.idle[:len(p.idle)-1], append(extra, c)
+		p.moveLocked(c, checking)
+	}
+	p.mu.Unlock()
+	for _, c := range extra {
+		c.Dismiss()
+	}
+}
+
+// sweep closes the idle connections that are due, and verifies the doubted
+// ones if that has been asked for.
+func (b *budget) sweep() {
 	now := b.now()
 	b.mu.Lock()
 	b.settleLocked(now)
-	plans := b.planLocked(now, need)
+	plans := b.planLocked(now)
 	b.mu.Unlock()
 
 	for p, plan := range plans {
-		doubted := map[*Conn]doubt{}
-		p.source.Withdraw(func(c *Conn) bool {
-			b.mu.Lock()
-			defer b.mu.Unlock()
-			if _, planned := plan[c]; !planned || c.phase != idle {
-				return false
+		doubts := map[*Conn]doubt{}
+		for _, c := range p.Withdraw(func(c *Conn) bool {
+			_, planned := plan[c]
+			if planned {
+				doubts[c], c.doubt = c.doubt, trusted
 			}
-			p.moveLocked(c, checking)
-			doubted[c], c.doubt = c.doubt, trusted
-			return true
-		})
-		for c, d := range doubted {
+			return planned
+		}) {
 			if plan[c] != kept {
-				c.retire(plan[c])
+				c.beginClose(plan[c])
+				go c.closeDriver()
 				continue
 			}
 			go func() {
-				if c.verify(p.dialCtx, d) {
-					c.shift(checking, idle)
+				if c.verify(p.dialCtx, doubts[c]) {
 					c.link.Store()
 				}
 			}()
@@ -98,39 +142,42 @@ func (b *budget) sweep(need int) {
 
 // planLocked returns the idle connections to withdraw from each pool. Those
 // that are kept are to be verified.
-func (b *budget) planLocked(now time.Duration, need int) map[*Pool]map[*Conn]fate {
+func (b *budget) planLocked(now time.Duration) map[*Pool]map[*Conn]fate {
+	type standing struct {
+		live, idle           int
+		checking, suspicious bool
+	}
 	var stored []*Conn
-	live := map[*Pool]int{}
-	total := 0
+	pools := map[*Pool]*standing{}
 	for _, p := range b.pools {
 		stored = append(stored, p.inPhaseLocked(idle)...)
-		live[p] = p.liveLocked()
-		total += live[p]
+		s := &standing{p.liveLocked(), p.count[idle], now >= p.lastCheck+p.policy.Load().CheckEvery, p.suspicious.Swap(false)}
+		if pools[p] = s; s.checking {
+			p.lastCheck = now
+		}
 	}
 	slices.SortFunc(stored, func(c, d *Conn) int { return cmp.Compare(c.since, d.since) })
-	excess, spare := b.excessLocked(now), 0
-	if need >= 0 && total > need {
-		spare = 1 + (total-need)/10
-	}
+	excess := b.excessLocked(now)
 
 	plans := map[*Pool]map[*Conn]fate{}
 	for _, c := range stored {
-		p, policy, rested := c.pool, c.pool.policy.Load(), now-c.since
-		aboveMin := live[p] > policy.Min && p.count[idle]-len(plans[p]) > policy.MinIdle
-		verdict := c.fateLocked(now)
+		p, policy, s := c.pool, c.pool.policy.Load(), pools[c.pool]
+		verdict := c.fate
+		if s.checking {
+			verdict = c.fateLocked(now)
+		}
 		switch {
 		case verdict != kept:
-		case excess > 0 && len(p.waiters) == 0 && (c.dialect.Remote || live[p] > 1),
-			aboveMin && policy.IdleTime > 0 && rested > policy.IdleTime,
-			aboveMin && spare > 0 && policy.enforce && c.dialect.Remote && rested > shrinkAfter:
+		case excess > 0 && len(p.waiters) == 0 && (c.Dialect().Remote || s.live > 1),
+			s.checking && s.live > policy.Min && s.idle > policy.MinIdle && policy.IdleTime > 0 && now-c.since > policy.IdleTime:
 			verdict = surplus
-		case c.doubt == trusted:
+		case c.doubt == trusted || !s.suspicious:
 			continue
 		}
 		if verdict != kept {
 			excess--
-			spare--
-			live[p]--
+			s.live--
+			s.idle--
 		}
 		if plans[p] == nil {
 			plans[p] = map[*Conn]fate{}

@@ -2,15 +2,11 @@ package conns
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"maps"
 	"slices"
-	"sync"
 	"sync/atomic"
 	"time"
-
-	"github.com/poolgate/poolgate/internal/hook"
 )
 
 // ErrStatementLimit ends a statement that ran past its class's MaxStatement,
@@ -20,33 +16,41 @@ var ErrStatementLimit = fmt.Errorf("poolgate: statement ran out of time: %w", co
 // RollbackTimeout limits a rollback whose own context has ended.
 const RollbackTimeout = 250 * time.Millisecond
 
-// A driver that was told to stop has this long before its socket times out.
-// lib/pq would wait for the server, and MySQL's commit watches no context.
-const backstop = 20 * time.Millisecond
+// A driver that waits for the server's answer to its cancel request gets this
+// long, after which the network is taken for silent.
+const cancelAnswerTimeout = 500 * time.Millisecond
 
-// Watch stands between a statement's context and the driver. When the context
-// ends it waits out the grace, and only then interrupts the statement.
+// Watch is a statement's context as the driver sees it. A driver that asks
+// after the caller's context has ended learns so at once, and sends nothing
+// more. One that is already waiting for an answer is woken only after the
+// grace. What it does then is its own affair, as on a bare pool.
 //
 // Since there is a grace to wait anyway, nothing is registered with the
-// context. The pool polls its open watches instead, which costs a statement
-// less than the driver's own watching would.
-//
-// A Watch is the context that the driver sees: the caller's values, and an end
-// that comes with the interruption.
+// caller's context. The pool polls its open watches instead, which costs less.
 type Watch struct {
 	context.Context
 	conn   *Conn
-	cancel context.CancelFunc // set, in place of conn, if the driver does the watching
+	cancel context.CancelFunc // set, in place of conn, if there is no grace
 
-	expired atomic.Pointer[error] // why it interrupted
+	fired atomic.Pointer[error]
+	after atomic.Pointer[func()]
+	heard atomic.Int32 // what it has made of the end of the caller's context
+	ended atomic.Bool
+	quiet atomic.Bool
 
 	// Guarded by conn.mu.
+	halt    chan struct{} // made when it is asked for, and closed when the watch fires
 	next    *Watch
 	timer   *time.Timer
 	overdue int // polls that found the context ended
-	ended   bool
-	gentle  bool
 }
+
+// An end that the driver has been told of cannot be taken back.
+const (
+	untold int32 = iota
+	told
+	ignored
+)
 
 // Polls come this many times in a grace, within these bounds.
 const (
@@ -55,79 +59,32 @@ const (
 )
 
 // Watch returns the context for a statement, which must also end by the given
-// time unless that is zero. An interruption cuts the connection. The caller
-// must call End, which accepts nil.
+// time unless that is zero. The caller must call End, which accepts nil.
 func (c *Conn) Watch(ctx context.Context, by time.Time) (context.Context, *Watch) {
-	return c.watch(ctx, by, false)
-}
-
-// Cuttable reports whether the pool can end a call on c. If not, the driver
-// sees the caller's own context and deals with it in its own way.
-func (c *Conn) Cuttable() bool { return c.socket != nil }
-
-// LeaveContexts, called during the dial, has the driver watch the contexts of
-// statements although the connection is Cuttable. cancels says that the driver
-// may then send a cancel request and keep the connection.
-func (c *Conn) LeaveContexts(cancels bool) { c.ownWatch, c.ownCancels = true, cancels }
-
-// countCancel is Limit for such a driver. A statement that ends by itself
-// leaves the request on its way, where it could hit the next holder's.
-func (c *Conn) countCancel(ctx context.Context, by time.Time) (context.Context, *Watch) {
-	ctx, limit := Limit(ctx, by)
-	return ctx, &Watch{cancel: sync.OnceFunc(func() {
-		if ctx.Err() != nil {
-			c.cancelsOut++
-		}
-		limit.End()
-	})}
-}
-
-// Watched reports whether Watch hides a context's end from the driver.
-func (c *Conn) Watched() bool { return c.socket != nil && !c.ownWatch }
-
-// Limit is Watch for a driver that is left to watch the context itself.
-func Limit(ctx context.Context, by time.Time) (context.Context, *Watch) {
-	if by.IsZero() {
-		return ctx, nil
-	}
-	limited, cancel := context.WithDeadline(ctx, by)
-	return limited, &Watch{cancel: cancel}
-}
-
-// WatchGently is Watch for a driver that StopsOnTimeout and closes itself when
-// it must. An interruption only makes the socket time out until End, so that a
-// result which had already arrived costs no connection.
-func (c *Conn) WatchGently(ctx context.Context, by time.Time) (context.Context, *Watch) {
-	return c.watch(ctx, by, true)
-}
-
-func (c *Conn) watch(ctx context.Context, by time.Time, gentle bool) (context.Context, *Watch) {
-	if c.ownCancels {
-		return c.countCancel(ctx, by)
-	}
-	if !c.Watched() {
+	p, cancellable := c.pool, ctx.Done() != nil
+	if !cancellable && by.IsZero() || !c.Cuttable() || c.traits.NoGrace || p.policy.Load().grace == 0 {
 		return Limit(ctx, by)
 	}
-	p := c.pool
-	cancellable := ctx.Done() != nil
-	if !cancellable && by.IsZero() && !p.policy.Load().holdLimited {
-		return ctx, nil
-	}
-	w := &Watch{Context: ctx, conn: c, gentle: gentle}
+	w := &Watch{Context: ctx, conn: c}
 	c.mu.Lock()
 	w.next, c.watches = c.watches, w
 	if !by.IsZero() {
-		w.timer = time.AfterFunc(time.Until(by), func() {
-			c.mu.Lock()
-			defer c.mu.Unlock()
-			w.interruptLocked(ErrStatementLimit)
-		})
+		w.timer = time.AfterFunc(time.Until(by), w.expire)
 	}
 	c.mu.Unlock()
 	if cancellable {
 		p.keepPolling()
 	}
 	return w, w
+}
+
+// Limit is Watch with no grace.
+func Limit(ctx context.Context, by time.Time) (context.Context, *Watch) {
+	if by.IsZero() {
+		return ctx, nil
+	}
+	limited, cancel := context.WithDeadline(ctx, by)
+	return limited, &Watch{cancel: cancel}
 }
 
 func (p *Pool) keepPolling() {
@@ -148,12 +105,12 @@ func (p *Pool) poll() {
 	for _, c := range all {
 		c.mu.Lock()
 		for w := c.watches; w != nil; w = w.next {
-			if err := w.Context.Err(); err != nil {
+			if err := w.Context.Err(); err != nil && w.heard.Load() != ignored {
 				if w.overdue++; w.overdue >= patience {
-					w.interruptLocked(err)
+					w.fireLocked(err)
 				}
 			}
-			open = open || w.expired.Load() == nil && w.Context.Done() != nil
+			open = open || w.fired.Load() == nil && w.Context.Done() != nil
 		}
 		c.mu.Unlock()
 	}
@@ -162,20 +119,48 @@ func (p *Pool) poll() {
 	}
 }
 
-func (w *Watch) interruptLocked(cause error) {
-	if w.ended || !w.expired.CompareAndSwap(nil, &cause) {
+func (w *Watch) expire() {
+	w.conn.mu.Lock()
+	defer w.conn.mu.Unlock()
+	w.fireLocked(context.DeadlineExceeded)
+}
+
+func (w *Watch) fireLocked(cause error) {
+	c := w.conn
+	if w.ended.Load() || !w.fired.CompareAndSwap(nil, &cause) {
 		return
 	}
-	if w.gentle {
-		_ = w.conn.socket.SetDeadline(time.Now()) // fails only on a closed socket
-	} else {
-		w.conn.cutLocked(cause)
+	if c.Dialect().AwaitsCancel {
+		c.openTapLocked() // before the driver closes the socket
+		// An error means that the socket is closed, which serves as well.
+		_ = c.traits.Socket.SetReadDeadline(time.Now().Add(cancelAnswerTimeout))
+		_ = c.traits.Socket.SetWriteDeadline(time.Now().Add(2 * cancelAnswerTimeout))
+	}
+	if w.quiet.Load() {
+		_ = c.traits.Socket.SetDeadline(time.Now())
+	}
+	if w.halt != nil {
+		close(w.halt)
+	}
+	if f := w.after.Swap(nil); f != nil {
+		go (*f)()
 	}
 }
 
-// End stops watching. From its return on, this watch cannot interrupt anything.
+// Outlast makes the watch ignore its context's end from now on, so that a
+// rollback can be sent. It reports whether it could. It accepts nil.
+func (w *Watch) Outlast() bool {
+	if w == nil || w.conn == nil {
+		return false
+	}
+	w.conn.mu.Lock()
+	defer w.conn.mu.Unlock()
+	return w.fired.Load() == nil && w.heard.CompareAndSwap(untold, ignored)
+}
+
+// End stops watching. It may be called again, and from any goroutine.
 func (w *Watch) End() {
-	if w == nil {
+	if w == nil || w.ended.Load() {
 		return
 	}
 	c := w.conn
@@ -185,15 +170,9 @@ func (w *Watch) End() {
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	w.endLocked()
-}
-
-func (w *Watch) endLocked() {
-	c := w.conn
-	if w.ended {
+	if w.ended.Swap(true) {
 		return
 	}
-	w.ended = true
 	link := &c.watches
 	for *link != w {
 		link = &(*link).next
@@ -202,70 +181,83 @@ func (w *Watch) endLocked() {
 	if w.timer != nil {
 		w.timer.Stop()
 	}
-	if w.gentle && w.expired.Load() != nil && c.Cause() == nil {
-		_ = c.socket.SetDeadline(time.Time{})
+	if w.fired.Load() != nil && (c.Dialect().AwaitsCancel || w.quiet.Load()) {
+		_ = c.traits.Socket.SetDeadline(time.Time{}) // it fails only on a closed socket
 	}
 }
-
-// Deadline implements context.Context.
-func (*Watch) Deadline() (time.Time, bool) { return time.Time{}, false }
 
 // Done implements context.Context.
 func (w *Watch) Done() <-chan struct{} {
-	if w.conn.dialect.StopsOnTimeout {
-		return nil
+	if w.Err() != nil {
+		return Ended
 	}
-	return w.conn.halt.Done()
+	if w.ended.Load() {
+		return w.Context.Done()
+	}
+	w.conn.mu.Lock()
+	defer w.conn.mu.Unlock()
+	if w.fired.Load() != nil {
+		return Ended
+	}
+	if w.halt == nil {
+		w.halt = make(chan struct{})
+	}
+	return w.halt
+}
+
+// Ended is the Done channel of a context that has ended.
+var Ended <-chan struct{} = func() chan struct{} {
+	c := make(chan struct{})
+	close(c)
+	return c
+}()
+
+// Quiet is a Watch as only pgx itself may see it. It has nothing to wait for:
+// after the grace the socket times out, which is all that pgx would have made of
+// the context's end, at the cost of several allocations for each statement.
+type Quiet Watch
+
+// Quietly returns the Quiet of a context that is a Watch, and any other as it is.
+func Quietly(ctx context.Context) context.Context {
+	w, ok := ctx.(*Watch)
+	if !ok {
+		return ctx
+	}
+	w.quiet.Store(true)
+	return (*Quiet)(w)
+}
+
+// Done implements context.Context.
+func (q *Quiet) Done() <-chan struct{} {
+	if q.Err() != nil {
+		return Ended
+	}
+	return nil
 }
 
 // Err implements context.Context.
+func (q *Quiet) Err() error { return (*Watch)(q).Err() }
+
+// Err implements context.Context.
 func (w *Watch) Err() error {
-	cause := w.conn.Cause()
-	if own := w.expired.Load(); own != nil {
-		cause = *own
+	if cause := w.fired.Load(); cause != nil {
+		return *cause
 	}
-	switch {
-	case cause == nil:
+	err := w.Context.Err()
+	if err != nil && !w.ended.Load() && !w.heard.CompareAndSwap(untold, told) && w.heard.Load() == ignored {
 		return nil
-	case errors.Is(cause, context.DeadlineExceeded):
-		return context.DeadlineExceeded
 	}
-	return context.Canceled
+	return err
 }
 
-// Value implements context.Context. Asking halt first lets a derived context
-// attach to it without a goroutine.
-func (w *Watch) Value(key any) any {
-	if !w.conn.dialect.StopsOnTimeout {
-		if v := w.conn.halt.Value(key); v != nil {
-			return v
-		}
+// AfterFunc spares context.AfterFunc, which pgx calls for each statement, a goroutine.
+func (w *Watch) AfterFunc(f func()) (stop func() bool) {
+	if w.ended.Load() || !w.after.CompareAndSwap(nil, &f) {
+		return context.AfterFunc(struct{ context.Context }{w}, f)
 	}
-	return w.Context.Value(key)
-}
-
-// cutLocked makes any call on the connection return. A cut connection is never
-// used again, so no cancel request can reach another caller's statement.
-func (c *Conn) cutLocked(cause error) {
-	if !c.cause.CompareAndSwap(nil, &cause) {
-		return
+	stop = func() bool { return w.after.CompareAndSwap(&f, nil) }
+	if w.fired.Load() != nil && stop() {
+		go f()
 	}
-	if c.lease != nil {
-		c.lease.Abandon()
-	}
-	if c.socket == nil {
-		return
-	}
-	c.cancelling = c.lease == nil || c.state == hook.InSQL || c.state == hook.RowsUnread
-	if c.dialect.Mark == nil {
-		c.tap.open(c.socket) // before the driver closes it
-	}
-	c.endHalt()
-	// An error means that the socket is closed, which serves as well.
-	if c.dialect.StopsOnTimeout {
-		_ = c.socket.SetDeadline(time.Now())
-		return
-	}
-	_ = c.socket.SetReadDeadline(time.Now().Add(backstop))
-	_ = c.socket.SetWriteDeadline(time.Now().Add(2 * backstop))
+	return stop
 }

@@ -5,7 +5,6 @@ package dialect
 import (
 	"context"
 	"database/sql"
-	"database/sql/driver"
 	"strings"
 )
 
@@ -28,27 +27,39 @@ type Dialect struct {
 	Remote bool
 	// ReadOnlyQuery returns one row holding 1 if the server takes no writes.
 	ReadOnlyQuery string
-	// IDQuery returns one row holding the session's id, if the driver keeps none.
-	IDQuery string
-	// StopsOnTimeout means that the driver cancels the running statement when
-	// its socket times out, and so need not watch a context.
-	StopsOnTimeout bool
-	// LateBadConn means that the driver may return driver.ErrBadConn for a
-	// statement that it has already sent.
-	LateBadConn bool
-	// Mark labels a new session, if the driver cannot stop statements itself.
-	// It returns the function that does so.
-	Mark func(context.Context, driver.ExecerContext) (Killer, error)
+	// Resends means that the driver has database/sql repeat a statement whose
+	// connection was lost after it was sent.
+	Resends bool
+	// AwaitsCancel means that when a context ends, the driver asks the server
+	// to stop and waits for its answer, however long that takes.
+	AwaitsCancel bool
 }
 
-// MarkControl is Mark for the control connection, which needs it with every
-// remote database: a cancel request does not end an idle session. pid is the
-// one that the driver keeps.
-func (d *Dialect) MarkControl(ctx context.Context, conn driver.ExecerContext, pid uint64) (Killer, error) {
+// Session runs statements of our own on one connection.
+type Session interface {
+	Exec(ctx context.Context, statement string) error
+	// Ask returns the first row of a query as text, with "" for NULL.
+	Ask(ctx context.Context, query string) ([]string, error)
+}
+
+// MarkControl makes the control connection recognisable, so that the next one
+// can end it: a cancel request does not end an idle session.
+func (d *Dialect) MarkControl(ctx context.Context, s Session, peer Peer) (Killer, error) {
 	if d.Database == PostgreSQL {
-		return markPostgres(ctx, conn, pid)
+		return markPostgres(ctx, s, peer.PID)
 	}
-	return d.Mark(ctx, conn)
+	_, kill, err := IdentifyMySQL(ctx, s, peer)
+	return kill, err
+}
+
+// Peer is what the client's side knows of a session.
+type Peer struct {
+	// PID is the id that PostgreSQL gave it at login.
+	PID uint64
+	// Local is the address of our socket, and Server the one that was dialed.
+	Local, Server string
+	// Multiplexed is the setting of that name.
+	Multiplexed bool
 }
 
 // Killer ends one session through another connection.
@@ -87,13 +98,11 @@ type Kind int
 // The kinds of error.
 const (
 	Other Kind = iota
-	// ReadOnly is a write refused by a read-only server or transaction.
+	// ReadOnly may be a write refused by a read-only server or transaction.
 	ReadOnly
 	// PreparedMixup is a prepared statement that the session should have and
 	// lacks, or the reverse, as behind a pooler in transaction mode.
 	PreparedMixup
-	// StalePlan may be a statement that was prepared before its table changed.
-	StalePlan
 	// TxEnded means that the server has rolled back the whole transaction, and
 	// would run later statements outside it.
 	TxEnded
@@ -109,4 +118,15 @@ func KindOf(err error) Kind {
 		return kind
 	}
 	return mysqlKind(err)
+}
+
+// Denied reports whether a server refused a login for who it is.
+func Denied(err error) bool {
+	number := MySQLNumber(err)
+	return strings.HasPrefix(SQLState(err), "28") || number == erAccessDenied || number == erDBAccessDenied
+}
+
+// Refused reports whether a server turned a statement down and kept the session.
+func Refused(err error) bool {
+	return (SQLState(err) != "" || MySQLNumber(err) != 0) && FailureOf(err) == FailurePermanent
 }

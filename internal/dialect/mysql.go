@@ -1,25 +1,24 @@
 package dialect
 
 import (
-	"context"
-	"crypto/rand"
-	"database/sql/driver"
 	"errors"
 	"reflect"
-	"time"
 )
 
+// MariaDB 12 makes read_only an enum, whose text is 0 as a number. Before that
+// it is 0 or 1.
 var mysql = &Dialect{
 	Database:      MySQL,
 	Remote:        true,
-	ReadOnlyQuery: "select @@global.read_only + 0 <> 0 or @@global.innodb_read_only + 0 <> 0",
-	IDQuery:       "select connection_id()",
-	Mark:          markMySQL,
+	ReadOnlyQuery: "select concat(@@global.read_only) not in ('0', 'OFF') or concat(@@global.innodb_read_only) not in ('0', 'OFF')",
 }
 
 // Error numbers of MySQL and MariaDB.
 const (
 	erCheckRead             = 1020 // under innodb_snapshot_isolation
+	erDBAccessDenied        = 1044
+	erAccessDenied          = 1045
+	erUnknownVariable       = 1193
 	erNoSuchThread          = 1094
 	erLockWaitTimeout       = 1205
 	erLockTableFull         = 1206
@@ -32,8 +31,6 @@ const (
 // TimeoutEndsTxQuery returns one row holding 0 if a lock wait timeout takes back
 // only its own statement.
 const TimeoutEndsTxQuery = "select @@innodb_rollback_on_timeout + 0"
-
-const firstPoll, slowestPoll = time.Millisecond, 100 * time.Millisecond
 
 // MySQLNumber returns the number of a MySQL server's error, or 0.
 func MySQLNumber(err error) int {
@@ -64,31 +61,4 @@ func mysqlKind(err error) Kind {
 		return TxMayHaveEnded
 	}
 	return Other
-}
-
-// markMySQL has the session take a lock with a name that no other session has.
-// Connection ids repeat across servers, so behind a proxy or after a failover a
-// remembered id could be a stranger's. The server itself resolves the name,
-// within the KILL statement.
-func markMySQL(ctx context.Context, conn driver.ExecerContext) (Killer, error) {
-	name := "'poolgate:" + rand.Text() + "'"
-	if _, err := conn.ExecContext(ctx, "DO GET_LOCK("+name+", 0)", nil); err != nil {
-		return nil, err
-	}
-	return func(ctx context.Context, control Execer) error {
-		// A session that has not seen its socket close survives KILL QUERY,
-		// with its transaction and locks.
-		kill := "KILL QUERY "
-		for pause := firstPoll; ; pause = min(2*pause, slowestPoll) {
-			_, err := control.ExecContext(ctx, kill+"IS_USED_LOCK("+name+")")
-			if MySQLNumber(err) == erNoSuchThread {
-				return nil
-			}
-			if err != nil {
-				return err
-			}
-			kill = "KILL CONNECTION "
-			time.Sleep(pause)
-		}
-	}, nil
 }

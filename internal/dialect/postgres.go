@@ -2,7 +2,6 @@ package dialect
 
 import (
 	"context"
-	"database/sql/driver"
 	"errors"
 	"fmt"
 	"math/rand/v2"
@@ -13,8 +12,8 @@ const postgresReadOnly = `select (pg_is_in_recovery() or current_setting('defaul
 // The drivers of PostgreSQL. Both stop a statement with a cancel request,
 // whose secret key fits one session only.
 var (
-	Pgx = &Dialect{Database: PostgreSQL, Remote: true, ReadOnlyQuery: postgresReadOnly, StopsOnTimeout: true}
-	Pq  = &Dialect{Database: PostgreSQL, Remote: true, ReadOnlyQuery: postgresReadOnly, LateBadConn: true}
+	Pgx = &Dialect{Database: PostgreSQL, Remote: true, ReadOnlyQuery: postgresReadOnly}
+	Pq  = &Dialect{Database: PostgreSQL, Remote: true, ReadOnlyQuery: postgresReadOnly, Resends: true, AwaitsCancel: true}
 )
 
 // Pooled reports whether the id that a session was given at login is a pooler's.
@@ -25,10 +24,10 @@ func (d *Dialect) Pooled(id uint64) bool { return d.Database == PostgreSQL && id
 // markPostgres has the session take an advisory lock with a random key, since
 // its pid alone could be a stranger's later or on another server. A backend
 // with another pid is a pooler's, serves other clients too, and is left alone.
-func markPostgres(ctx context.Context, conn driver.ExecerContext, pid uint64) (Killer, error) {
+func markPostgres(ctx context.Context, s Session, pid uint64) (Killer, error) {
 	high, low := rand.Int32(), rand.Int32()
 	lock := fmt.Sprintf("select pg_try_advisory_lock(%d, %d) where pg_backend_pid() = %d", high, low, pid)
-	if _, err := conn.ExecContext(ctx, lock, nil); err != nil {
+	if err := s.Exec(ctx, lock); err != nil {
 		return nil, err
 	}
 	return func(ctx context.Context, control Execer) error {
@@ -51,12 +50,10 @@ func postgresKind(err error) Kind {
 	switch SQLState(err) {
 	case "57014": // query_canceled
 		return Cancelled
-	case "25006": // read_only_sql_transaction
+	case "25006", "0A000": // read_only_sql_transaction; feature_not_supported, a standby's answer to BEGIN READ WRITE
 		return ReadOnly
 	case "42P05", "26000": // duplicate_prepared_statement, invalid_sql_statement_name
 		return PreparedMixup
-	case "0A000": // feature_not_supported: "cached plan must not change result type"
-		return StalePlan
 	}
 	return Other
 }

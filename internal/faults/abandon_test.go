@@ -41,7 +41,7 @@ func abandonUpdates(t *testing.T, h *handle) int {
 			if reasonOf(err) != "" {
 				return
 			}
-			if sent.Add(1); !errors.Is(err, context.DeadlineExceeded) && !os.IsTimeout(err) {
+			if sent.Add(1); !errors.Is(err, context.DeadlineExceeded) && dialect.KindOf(err) != dialect.Cancelled && !os.IsTimeout(err) {
 				t.Errorf("got %v; want a timeout", err)
 			}
 		})
@@ -94,7 +94,7 @@ func TestFrozenControlConnectionIsEndedByTheNext(t *testing.T) {
 			r.db.WaitRunning(t, 1)
 			r.relay.Freeze()
 			cancel()
-			if err := <-abandoned; !errors.Is(err, context.Canceled) {
+			if err := <-abandoned; !r.Ended(err, context.Canceled) {
 				t.Errorf("got %v; want the context's error", err)
 			}
 			testdb.Eventually(t, "the control connection to be alone", func() bool {
@@ -182,7 +182,7 @@ func TestAbandonedStatementIsStoppedBehindPgBouncer(t *testing.T) {
 		result := start(func() error { return h.Exec(ctx, r.Sleep(time.Minute)) })
 		r.db.WaitRunning(t, 1)
 		cancel()
-		if err := <-result; !errors.Is(err, context.Canceled) {
+		if err := <-result; !r.Ended(err, context.Canceled) {
 			t.Errorf("got %v; want the context's error", err)
 		}
 		testdb.Within(t, time.Second+slack, "the statement to stop", func() bool { return r.db.Running(t) == 0 })
@@ -223,7 +223,7 @@ func abandonInQueue(t *testing.T, r *rig, open func() (*handle, func(context.Con
 			time.Sleep(200 * time.Millisecond)
 		}
 		cancel()
-		if err := <-result; !errors.Is(err, context.Canceled) {
+		if err := <-result; !r.Ended(err, context.Canceled) {
 			t.Errorf("got %v; want the context's error", err)
 		}
 	}
@@ -259,17 +259,17 @@ func TestControlConnectionsDoNotPileUpInPgBouncersQueue(t *testing.T) {
 	})
 }
 
-// oneDial connects once, so that the driver's cancel request is never sent.
-type oneDial struct{ used atomic.Bool }
+// lossy fails its second dial, so that the driver's own cancel request is never sent.
+type lossy struct{ dials atomic.Int32 }
 
-func (d *oneDial) Dial(network, address string) (net.Conn, error) {
-	if d.used.Swap(true) {
+func (d *lossy) Dial(network, address string) (net.Conn, error) {
+	if d.dials.Add(1) == 2 {
 		return nil, errors.New("no second dial")
 	}
 	return net.Dial(network, address)
 }
 
-func (d *oneDial) DialTimeout(network, address string, _ time.Duration) (net.Conn, error) {
+func (d *lossy) DialTimeout(network, address string, _ time.Duration) (net.Conn, error) {
 	return d.Dial(network, address)
 }
 
@@ -277,14 +277,14 @@ func TestAbandonedStatementIsStoppedWhenTheDriverSendsNoCancel(t *testing.T) {
 	each(t, kinds{handletest.Pq}, func(t *testing.T, r *rig) {
 		connector, err := pq.NewConnector(r.dsn)
 		must(t, err)
-		connector.Dialer(new(oneDial))
+		connector.Dialer(new(lossy))
 		pool, err := sqlgate.New(connector, r.logged(poolgate.Config{MaxConns: 1}))
 		h := r.OfSQL(t, pool, err)
 		ctx, cancel := context.WithCancel(t.Context())
 		result := start(func() error { return h.Exec(ctx, r.Sleep(time.Minute)) })
 		r.db.WaitRunning(t, 1)
 		cancel()
-		if err := <-result; !errors.Is(err, context.Canceled) {
+		if err := <-result; !r.Ended(err, context.Canceled) {
 			t.Errorf("got %v; want the context's error", err)
 		}
 		r.db.WaitRunning(t, 0)
@@ -364,7 +364,7 @@ func TestKillAfterFailoverSparesTheSessionWithTheSameID(t *testing.T) {
 		})
 		must(t, r.relay.Redirect(next.Addr))
 		cancel()
-		if err := <-abandoned; !errors.Is(err, context.Canceled) {
+		if err := <-abandoned; !r.Ended(err, context.Canceled) {
 			t.Errorf("got %v; want the context's error", err)
 		}
 		if s := awaitQuiet(t, h); s.Conns.Control != 1 {

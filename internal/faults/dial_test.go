@@ -120,8 +120,8 @@ func TestServerThatIsDownAtStartUpIsJoinedUnaided(t *testing.T) {
 		for _, k := range f.kinds {
 			h := k.Open(t, f.admin.DSN(), poolgate.Config{MaxConns: 4, Conns: poolgate.ConnConfig{Min: 2}})
 			err := resultWithin(slack, start(func() error { return h.Exec(context.Background(), "select 1") }))
-			if reasonOf(err) != poolgate.ReasonUnavailable || !errors.Is(err, syscall.ECONNREFUSED) || errors.Is(err, driver.ErrBadConn) {
-				t.Errorf("%s: %v; want it refused as unavailable, with the dial's error", k.Name, err)
+			if !errors.Is(err, syscall.ECONNREFUSED) || errors.Is(err, driver.ErrBadConn) {
+				t.Errorf("%s: %v; want the dial's error", k.Name, err)
 			}
 			handles[k] = h
 		}

@@ -59,7 +59,7 @@ func TestNestedAcquireDeadlockIsBrokenAndNamesBothSites(t *testing.T) {
 			t.Fatalf("%d calls failed; want the one that frees the rest: %v", len(failed), failed)
 		}
 		c := failed[0]
-		if reasonOf(c.err) != poolgate.ReasonDeadlock || !containsAll(c.err.Error(), c.outer, c.inner) || c.took > 2*time.Second+slack {
+		if reasonOf(c.err) != poolgate.ReasonDeadlock || !containsAll(slog.AnyValue(c.err).Resolve().String(), c.outer, c.inner) || c.took > 2*time.Second+slack {
 			t.Errorf("after %v: %v; want a deadlock naming %s and %s", c.took, c.err, c.outer, c.inner)
 		}
 	})

@@ -8,6 +8,8 @@ import (
 	"testing"
 	"time"
 
+	"github.com/go-sql-driver/mysql"
+
 	"github.com/poolgate/poolgate"
 	"github.com/poolgate/poolgate/internal/handletest"
 	"github.com/poolgate/poolgate/internal/relay"
@@ -64,9 +66,14 @@ func TestSilentNetworkHoldsNoCallAndNoSlot(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			each(t, handletest.Servers, func(t *testing.T, r *rig) {
 				const size = 4
+				// The MySQL driver ends a transaction under no context, only under its own timeout.
+				timesOut := r.Kind == handletest.MySQL && (name == "commit" || name == "rollback")
+				if timesOut {
+					r.dsn += "&readTimeout=1s"
+				}
 				h := r.open(t, poolgate.Config{MaxConns: size})
 				h.Warm(t, size)
-				if err := giveUpOn(t, r, h, f, slack); !errors.Is(err, context.Canceled) {
+				if err := giveUpOn(t, r, h, f, slack); !r.Ended(err, context.Canceled) && (!timesOut || !errors.Is(err, mysql.ErrInvalidConn)) {
 					t.Fatalf("got %v; want the context's error", err)
 				}
 				testdb.Within(t, 5*time.Second+slack, "service to resume", func() bool {

@@ -42,7 +42,7 @@ func survivesFaultsUnderTLS(t *testing.T, r *rig) {
 	result := start(func() error { return h.Exec(ctx, r.Sleep(time.Minute)) })
 	r.db.WaitRunning(t, 1)
 	cancel()
-	if err := resultWithin(slack, result); !errors.Is(err, context.Canceled) {
+	if err := resultWithin(slack, result); !r.Ended(err, context.Canceled) {
 		t.Errorf("abandoned statement: %v; want the context's error", err)
 	}
 	testdb.Within(t, time.Second+slack, "the statement to stop", func() bool { return r.db.Running(t) == 0 })
@@ -52,7 +52,7 @@ func survivesFaultsUnderTLS(t *testing.T, r *rig) {
 	time.Sleep(100 * time.Millisecond)
 	must(t, pinAll(h, 2))
 
-	if err := giveUpOn(t, r, h, freezeWhileIdle, slack); !errors.Is(err, context.Canceled) {
+	if err := giveUpOn(t, r, h, freezeWhileIdle, slack); !r.Ended(err, context.Canceled) {
 		t.Errorf("silent network: %v; want the context's error", err)
 	}
 	testdb.Within(t, 5*time.Second+slack, "service to resume", func() bool { return h.Exec(within(t, time.Second), "select 1") == nil })

@@ -4,6 +4,7 @@ package handletest
 import (
 	"context"
 	"database/sql"
+	"errors"
 	"fmt"
 	"log/slog"
 	"path/filepath"
@@ -88,6 +89,12 @@ func (k Kind) Backend() string {
 		return "select connection_id()"
 	}
 	return "select pg_backend_pid()"
+}
+
+// Ended reports whether err is that of a call whose context ended with cause.
+// lib/pq gives the server's answer to its cancel request instead.
+func (k Kind) Ended(err, cause error) bool {
+	return errors.Is(err, cause) || k == Pq && dialect.KindOf(err) == dialect.Cancelled
 }
 
 // Bind turns each ? of a query into the database's placeholder.

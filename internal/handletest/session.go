@@ -3,7 +3,6 @@ package handletest
 import (
 	"context"
 	"database/sql"
-	"errors"
 
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgconn"
@@ -122,9 +121,6 @@ func (h *Handle) Pin(ctx context.Context) (*Pinned, error) {
 	conn, err := h.DB.Conn(ctx)
 	if err != nil {
 		return nil, err
-	}
-	if err := conn.PingContext(ctx); err != nil {
-		return nil, errors.Join(err, conn.Close())
 	}
 	return &Pinned{Session{kind: h.kind, sql: conn}, func() { _ = conn.Close() }}, nil // it fails only if closed already
 }

@@ -181,7 +181,7 @@ func TestPoolSettersReachTheGateAndRealConnections(t *testing.T) {
 		_, dsn := k.NewDB(t)
 		h := k.Open(t, dsn, poolgate.Config{MaxConns: 4})
 		h.DB.SetMaxOpenConns(2)
-		h.DB.SetMaxIdleConns(0)
+		h.DB.SetMaxIdleConns(4)
 		h.Warm(t, 2)
 		held := h.Hold(t, 2)
 		var wg sync.WaitGroup

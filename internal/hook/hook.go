@@ -4,6 +4,8 @@ package hook
 import (
 	"context"
 	"time"
+
+	"github.com/poolgate/poolgate/internal/stack"
 )
 
 // Handle is embedded in poolgate.Gate. Its method is unexported, so it adds
@@ -39,8 +41,8 @@ type Gate interface {
 	// SetShare caps the gate at its share of a fleet's budget. A negative
 	// share lifts the cap.
 	SetShare(conns int)
-	// Sizes returns the present bounds on real connections.
-	Sizes() Sizes
+	// Cap returns the most real connections that the gate's pools may have together.
+	Cap() int
 	// Load returns a few of the stats, at a cost that does not grow with the
 	// number of operations.
 	Load() Load
@@ -66,14 +68,6 @@ type Class struct {
 	MaxStatement, MaxHold time.Duration
 }
 
-// Sizes bounds the real connections of all the pools on a gate together.
-type Sizes struct {
-	// Cap is the most that may exist.
-	Cap int
-	// Need is the most that recent traffic has used. Idle ones above it may close.
-	Need int
-}
-
 // Group admits the callers of one pool or handle.
 type Group interface {
 	// Acquire waits for a lease. It must run on the caller's goroutine, whose
@@ -87,7 +81,7 @@ type Group interface {
 // Pool is a set of real connections behind a gate. The gate calls it without
 // holding its own lock.
 type Pool interface {
-	// Changed says that the config or Sizes.Cap has changed. It must not block.
+	// Changed says that the config or Gate.Cap has changed. It must not block.
 	Changed()
 	// Status must not block or use a connection.
 	Status() PoolStatus
@@ -126,11 +120,11 @@ type Obstacle struct {
 }
 
 // Lease is one hold of one connection. Its methods do not block, and do
-// nothing once it is released. Only Release, Abandon and SetState may be called
-// from several goroutines at once.
+// nothing once it is released. Only Release, Abandon, SetState and Sample may be
+// called from several goroutines at once.
 type Lease interface {
-	// WaitBy returns when the caller's wait for a real connection must end,
-	// whatever its context says.
+	// WaitBy returns when the caller's wait for a real connection must end, or
+	// the zero time if its context alone decides.
 	WaitBy() time.Time
 	// Inherited returns the backend of the lease whose end let this one in, or nil.
 	Inherited() *Backend
@@ -139,6 +133,8 @@ type Lease interface {
 	Connected()
 	// Refuse releases a lease that got no connection, and returns the refusal.
 	Refuse(o Obstacle) error
+	// Discard releases a lease that got no connection for a reason that is no refusal.
+	Discard()
 
 	// StatementBy returns when a statement that starts now must end, or the
 	// zero time if ctx alone decides. A commit may spend the class's margin.
@@ -147,6 +143,13 @@ type Lease interface {
 	SetBackend(b *Backend)
 	// SetState says what the holder is doing. Time in InSQL is time in SQL.
 	SetState(s State)
+	// SetReading says whether the holder is waiting for a row. It is too
+	// frequent to read the clock, so it takes effect at the next Sample.
+	SetReading(bool)
+	// Sample works out the states that a holder does not report: a long read of
+	// rows, and a connection that is kept between statements. One goroutine
+	// calls it, ten times a second.
+	Sample()
 	// Abandon says that the work was cut short by its context or a limit.
 	Abandon()
 	// RolledBack says that a transaction on the lease did not commit.
@@ -156,6 +159,8 @@ type Lease interface {
 	OnHoldLimit(r Reclaimer)
 	// Site returns the holder's function, file and line.
 	Site() string
+	// Entry returns how the holder asked for its connection.
+	Entry() stack.Entry
 
 	// Release frees the slot. Call it once the connection is idle in its pool,
 	// or its backend has stopped or been written off.

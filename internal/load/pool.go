@@ -128,10 +128,6 @@ func (p *sqlPool) Query(ctx context.Context, st Statement) (n float64, err error
 		return 0, err
 	}
 	defer conn.Close()
-	// A gated sql.Conn takes its lease at first use, and that is the acquire.
-	if err := conn.PingContext(ctx); err != nil {
-		return 0, err
-	}
 	err = conn.QueryRowContext(context.WithoutCancel(ctx), st.sql, st.arg).Scan(&n)
 	return n, ignore(err, sql.ErrNoRows)
 }
@@ -145,9 +141,6 @@ func (p *sqlPool) Warm(ctx context.Context, n int) error {
 		return err
 	}
 	defer conn.Close()
-	if err := conn.PingContext(ctx); err != nil {
-		return err
-	}
 	return p.Warm(ctx, n-1)
 }
 

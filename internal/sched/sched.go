@@ -17,7 +17,7 @@ import (
 )
 
 const (
-	// StallLimit is how long a queue may stand still before it is refused.
+	// StallLimit is how long callers with no deadline wait while nothing moves.
 	StallLimit = 30 * time.Second
 	// TickEvery is how often Tick must be called while anyone waits.
 	TickEvery = 5 * time.Millisecond
@@ -44,6 +44,7 @@ type Policy struct {
 
 // Scheduler is not safe for concurrent use.
 type Scheduler struct {
+	progressed      Time
 	limit, maxQueue int
 	passive         bool
 	classes         []*Class // by falling priority
@@ -301,11 +302,15 @@ func (s *Scheduler) plan(now Time) {
 	}
 }
 
+// Progress says that a holder began or ended a statement at the given time.
+func (s *Scheduler) Progress(at Time) { s.progressed = max(s.progressed, at) }
+
 func (s *Scheduler) refuseStalled(now Time) {
 	var stalled []*Ticket
 	for _, c := range s.classes {
 		for t := c.waiters.head; t != nil && now-t.Arrived >= StallLimit; t = t.links[inClass].next {
-			if now-t.Arrived-stallSweepEvery > c.MaxWait && now-t.queueMoved() >= StallLimit && s.objects(t, Stalled) {
+			limited := t.Deadline != Never || now-t.Arrived-stallSweepEvery <= c.MaxWait
+			if !limited && now-max(t.queueMoved(), s.progressed) >= StallLimit && s.objects(t, Stalled) {
 				stalled = append(stalled, t)
 			}
 		}

@@ -31,7 +31,7 @@ var sourceRoot = func() string {
 // plumbing lists the packages that carry a call to the gate and never start one.
 var plumbing = []string{
 	"context", "database/sql", "iter", "maps", "reflect", "runtime", "slices", "sync", "testing",
-	module, module + "/pgxgate", module + "/sqlgate", module + "/internal/stack", module + "/internal/conns", module + "/internal/virtual",
+	module, module + "/pgxgate", module + "/sqlgate", module + "/internal/stack", module + "/internal/conns", module + "/internal/virtual", module + "/internal/sqlcall",
 	"github.com/jackc/pgx/v5", "github.com/jackc/pgx/v5/pgxpool", "github.com/jackc/pgx/v5/stdlib",
 }
 
@@ -49,6 +49,7 @@ type Site struct {
 	Path uint32
 	// Functions names every function on the stack, nearest first.
 	Functions []string
+	Entry     Entry
 }
 
 // Resolve describes the caller's call stack. It is slow: keep its result under
@@ -66,7 +67,7 @@ func Resolve() Site {
 }
 
 func describe(frames []runtime.Frame) Site {
-	var site Site
+	site := Site{Entry: entryOf(frames)}
 	for _, f := range frames {
 		site.Functions = append(site.Functions, f.Function)
 	}

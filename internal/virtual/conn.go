@@ -1,150 +1,196 @@
 package virtual
 
 import (
+	"cmp"
 	"context"
 	"database/sql/driver"
 	"errors"
 	"fmt"
+	"os"
+	"strconv"
 	"sync"
 	"time"
 
 	"github.com/poolgate/poolgate/internal/conns"
 	"github.com/poolgate/poolgate/internal/dialect"
 	"github.com/poolgate/poolgate/internal/hook"
+	"github.com/poolgate/poolgate/internal/sqlcall"
 )
 
 // errMaybeSent replaces a driver.ErrBadConn that database/sql must not retry.
 var errMaybeSent = errors.New("poolgate: the connection was lost, and the statement may have taken effect")
 
-// conn is a virtual connection. It leases a real one at its first call and
-// keeps it until database/sql takes conn back, which it shows by calling
-// IsValid or Close. That is what pins a sql.Conn and a transaction.
+// conn is a virtual connection. It passes each call on to the real one, and
+// returns the driver's own results and errors.
 type conn struct {
-	db *DB
+	db    *DB
+	used  bool
+	spent bool // its real connection has closed, or never opened
 
 	// database/sql makes one call at a time. The lock is against Sever.
-	mu    sync.Mutex
-	real  *Real
-	lease hook.Lease
-	// lost is the error of all calls once real is gone. Another connection
+	mu       sync.Mutex
+	real     *Real
+	lease    hook.Lease
+	lone     bool // it goes back after one statement
+	scripted bool
+	// lost is the error of all calls while there is no real connection. Another
 	// would not have this one's locks, settings or transaction.
-	lost    error
-	bad     bool // the driver has given real up
-	tx      *tx
-	rows    *rows // the open results, as a list
-	private []*stmt
+	lost error
+	bad  bool // real must not be used again
+	tx   *tx
+	rows *rows // the open results, as a list
 }
 
 // call is one request to the driver.
 type call struct {
 	ctx    context.Context // for the driver
 	caller context.Context
+	by     time.Time
 	watch  *conns.Watch
 }
 
-func (v *conn) beginLocked(ctx context.Context) (call, error) {
-	if v.real == nil && v.lost == nil {
-		lease, err := v.db.group.Acquire(ctx)
-		if err != nil {
-			return call{}, err
-		}
-		if v.real, err = v.db.source.Get(ctx, lease); err != nil {
-			return call{}, err
-		}
-		v.lease = lease
-		if !v.real.Cuttable() {
-			v.real.holder.Store(v)
-		}
-	} else if err := v.usableLocked(); err != nil {
-		return call{}, err
-	} else if v.tx != nil && v.tx.ended != nil {
-		return call{}, v.tx.ended
-	} else {
-		v.real.SetState(hook.InSQL)
-	}
-	by := v.lease.StatementBy(ctx, false)
-	err := ctx.Err()
-	if err == nil && passed(by) {
-		err = conns.ErrStatementLimit
-	}
-	if err != nil {
-		v.lease.Abandon()
-		v.restLocked()
-		return call{}, err
-	}
-	if v.tx != nil && v.tx.doubt != nil {
-		if err := v.tx.settleLocked(ctx, by); err != nil {
-			return call{}, err
-		}
-		v.real.SetState(hook.InSQL)
-	}
-	return v.watchLocked(ctx, by), nil
-}
-
-func passed(by time.Time) bool { return !by.IsZero() && time.Until(by) <= 0 }
-
-func (v *conn) watchLocked(ctx context.Context, by time.Time) call {
-	watched, w := v.real.Watch(ctx, by)
-	return call{ctx: watched, caller: ctx, watch: w}
-}
-
-// usableLocked returns the error of a conn whose real one is gone or was cut.
+// usableLocked returns the error of a conn whose real one is gone or was seized.
 func (v *conn) usableLocked() error {
-	if v.real != nil {
-		if cause := v.real.Cause(); cause != nil {
-			v.dropLocked(cause)
-		}
+	if v.real != nil && v.real.Cause() != nil {
+		v.returnLocked()
 	}
 	return v.lost
 }
 
+// checkLocked returns why a call must not be sent, or else when it must end.
+func (v *conn) checkLocked(ctx context.Context) (by time.Time, err error) {
+	if err := v.usableLocked(); err != nil {
+		return by, err
+	}
+	if v.tx != nil && v.tx.ended != nil {
+		return by, v.tx.ended
+	}
+	// pgx has an answer of its own, and sends nothing either.
+	if err = ctx.Err(); err != nil && v.real.Dialect() == dialect.Pgx {
+		return by, nil
+	}
+	if by = v.lease.StatementBy(ctx, false); err == nil && passed(by) {
+		err = conns.ErrStatementLimit
+	}
+	if err != nil {
+		v.lease.Abandon()
+		return by, err
+	}
+	if v.tx != nil && v.tx.doubt != nil {
+		err = v.tx.settleLocked(ctx, by)
+	}
+	return by, err
+}
+
+func passed(by time.Time) bool { return !by.IsZero() && time.Until(by) <= 0 }
+
+func (v *conn) beginLocked(ctx context.Context) (call, error) {
+	by, err := v.checkLocked(ctx)
+	if err != nil {
+		return call{}, err
+	}
+	return v.watchLocked(ctx, by), nil
+}
+
+func (v *conn) watchLocked(ctx context.Context, by time.Time) call {
+	v.lease.SetState(hook.InSQL)
+	watched, w := v.real.Watch(ctx, by)
+	return call{watched, ctx, by, w}
+}
+
+// beforeLocked prepares for what a statement does to its session.
+func (v *conn) beforeLocked(c *call, query string, args []driver.NamedValue) {
+	if !v.real.MayAffect(query) {
+		return
+	}
+	v.db.Tend() // the pool may just have become one of one
+	if v.real.Before(c.ctx, query, values(args), v.lone).Streams {
+		// The data may end early because the context has, and must not then be committed.
+		c.watch.End()
+		c.ctx, c.watch = conns.Limit(c.caller, c.by)
+	}
+}
+
+// values is a statement's dialect.Args.
+type values []driver.NamedValue
+
+func (a values) Len() int { return len(a) }
+
+func (a values) Text(i int) string {
+	switch value := a[i].Value.(type) {
+	case string:
+		return value
+	case bool:
+		return strconv.FormatBool(value)
+	}
+	return ""
+}
+
 // endLocked finishes a call, and returns the error for its caller.
 func (v *conn) endLocked(c call, err error) error {
-	if err != nil && !v.real.Watched() && c.ctx.Err() != nil {
-		v.lease.Abandon()
-	}
+	err = v.judgeLocked(c, err)
 	c.watch.End()
-	if err = v.judgeLocked(err); v.real != nil {
-		v.restLocked()
+	switch {
+	case v.real == nil, v.lone && v.rows == nil: // it is about to be returned
+	case v.rows != nil:
+		v.lease.SetState(hook.RowsUnread)
+	case v.tx != nil:
+		v.lease.SetState(hook.IdleInTx)
+	default:
+		v.lease.SetState(hook.Held)
 	}
 	return err
 }
 
-// endWriteLocked is endLocked for a call that must not run twice.
+// endWriteLocked is endLocked for a statement, which must not run twice.
 func (v *conn) endWriteLocked(c call, err error) error {
-	late := v.real.Dialect().LateBadConn
-	if err = v.endLocked(c, err); late && errors.Is(err, driver.ErrBadConn) {
-		return errMaybeSent
+	resent := v.lone && v.real.Dialect().Resends
+	if err = v.endLocked(c, err); resent && errors.Is(err, driver.ErrBadConn) {
+		return cmp.Or(c.caller.Err(), errMaybeSent)
 	}
 	return err
 }
 
 // judgeLocked decides what a call's result means for the real connection.
-func (v *conn) judgeLocked(err error) error {
+func (v *conn) judgeLocked(c call, err error) error {
 	r := v.real
 	if cause := r.Cause(); cause != nil {
-		v.dropLocked(cause)
+		v.returnLocked()
 		return blame(cause, err)
 	}
-	if err == nil {
-		return nil
+	if err == nil || err == driver.ErrSkip { //nolint:errorlint // as database/sql compares it
+		return err
 	}
 	r.Observe(err)
 	if v.tx != nil {
 		v.tx.note(err)
 	}
-	// Drivers also say ErrBadConn of a connection that is only busy with rows.
-	if v.rows == nil {
-		v.bad = v.bad || errors.Is(err, driver.ErrBadConn)
-		if r.Cuttable() && (v.bad || !r.Alive()) {
-			v.dropLocked(nil)
+	ended := c.ctx.Err()
+	if ended == nil && v.tx != nil && r.Dialect().AwaitsCancel {
+		ended = v.tx.ctx.Err()
+	}
+	if ended != nil {
+		v.lease.Abandon()
+	}
+	// A driver may also call a connection invalid that is only busy with rows.
+	if (v.rows == nil || ended != nil) && r.Cuttable() && !r.Alive() {
+		if v.bad = true; ended != nil {
+			r.Abandon()
 		}
+		r.Drop()
+	}
+	switch {
+	case ended == nil:
+	case c.caller.Err() == nil && passed(c.by):
+		return blame(conns.ErrStatementLimit, err)
+	case r.Dialect().AwaitsCancel && errors.Is(err, os.ErrDeadlineExceeded): // the server never answered
+		return ended
 	}
 	return err
 }
 
-// blame returns the error of a call that was cut for cause. What a driver
-// makes of its socket's timeout would only mislead, and ErrBadConn be retried.
+// blame returns the error of a call that the pool ended for cause. What a driver
+// makes of that would only mislead, and ErrBadConn be retried.
 func blame(cause, err error) error {
 	switch {
 	case err == nil, errors.Is(err, cause):
@@ -155,130 +201,34 @@ func blame(cause, err error) error {
 	return cause
 }
 
-func (v *conn) restLocked() {
-	switch {
-	case v.rows != nil:
-		v.real.SetState(hook.RowsUnread)
-	case v.tx != nil:
-		v.real.SetState(hook.IdleInTx)
-	default:
-		v.real.SetState(hook.Held)
-	}
-}
-
-// dropLocked gives up a real connection that was cut for cause, or, with no
-// cause, has failed. Its statement is stopped now, not when conn is returned.
-func (v *conn) dropLocked(cause error) {
-	r := v.real
-	if v.lost = driver.ErrBadConn; cause != nil {
-		v.lost = fmt.Errorf("%w: %w", driver.ErrBadConn, cause)
-	}
-	v.abortLocked()
-	if !r.Cuttable() {
+// rescueLocked is deferred by the calls after whose panic database/sql would
+// keep the connection for ever.
+func (v *conn) rescueLocked(returned *bool) {
+	if !*returned && v.real != nil && v.lone {
+		v.bad = true
 		v.returnLocked()
-		return
-	}
-	v.forgetLocked()
-	if cause == nil {
-		r.Lost()
-	} else {
-		r.Retire()
-	}
-	if r.Seized() {
-		v.db.source.Dispose(r)
+		v.lost = driver.ErrBadConn
 	}
 }
 
-// abortLocked ends the driver's open results and transaction, for its own
-// bookkeeping. The holder learns of it from lost.
-func (v *conn) abortLocked() {
-	for v.rows != nil {
-		rs := v.rows
-		rs.err = v.lost
-		_ = rs.closeLocked()
-		rs.call.watch.End()
+// CheckNamedValue implements driver.NamedValueChecker.
+func (v *conn) CheckNamedValue(arg *driver.NamedValue) (err error) {
+	v.mu.Lock()
+	defer v.mu.Unlock()
+	if v.real == nil || !sqlcall.Direct(v.real.Driver) {
+		return nil
 	}
-	if v.tx != nil {
-		v.lease.RolledBack()
-		// SQLite objects only if an interrupt has rolled back already, and its
-		// connection may be the database.
-		if v.tx.real.Rollback() != nil && v.real.Dialect().Database != dialect.SQLite {
-			v.bad = true
+	returned := false
+	defer func() {
+		if !returned && v.lone { // a Valuer has panicked, which does the connection no harm
+			v.returnLocked()
+			v.lost = driver.ErrBadConn
 		}
-		v.tx = nil
-	}
+	}()
+	err = sqlcall.Check(v.real.Driver, arg)
+	returned = true
+	return err
 }
-
-func (v *conn) forgetLocked() {
-	for _, s := range v.private {
-		s.own = nil
-	}
-	if !v.real.Cuttable() {
-		v.real.holder.Store(nil)
-	}
-	v.real, v.lease, v.private, v.bad = nil, nil, nil, false
-}
-
-// returnLocked ends the lease.
-func (v *conn) returnLocked() {
-	r := v.real
-	sound := !v.bad && v.tx == nil && r.Alive()
-	if sound && (v.private != nil || r.swept != v.db.texts.closed.Load()) {
-		v.unbindLocked()
-		sound = r.Alive()
-	}
-	v.forgetLocked()
-	if sound {
-		v.db.source.Put(r)
-		return
-	}
-	if r.Lost(); r.Cuttable() && r.Seized() {
-		v.db.source.Dispose(r)
-	}
-}
-
-// Sever takes back a seized connection that is not Cuttable. It waits for a
-// call that is under way.
-func (r *Real) Sever() {
-	v := r.holder.Load()
-	if v == nil {
-		return
-	}
-	v.mu.Lock()
-	defer v.mu.Unlock()
-	// An unknown driver's rows may point into buffers that the holder is reading.
-	if v.real == r && (v.rows == nil || r.Dialect().Database == dialect.SQLite) {
-		_ = v.usableLocked()
-	}
-}
-
-// IsValid implements driver.Validator. database/sql calls it as it takes conn back.
-func (v *conn) IsValid() bool {
-	v.mu.Lock()
-	defer v.mu.Unlock()
-	if v.usableLocked() == nil && v.real != nil {
-		v.returnLocked()
-	}
-	v.lost = nil
-	return true
-}
-
-// Close implements driver.Conn. After ErrBadConn it comes in place of IsValid.
-func (v *conn) Close() error {
-	v.mu.Lock()
-	v.bad = v.real != nil
-	v.mu.Unlock()
-	v.IsValid()
-	return nil
-}
-
-// ResetSession implements driver.SessionResetter, without which database/sql
-// would close conn after a cancelled transaction.
-func (*conn) ResetSession(context.Context) error { return nil }
-
-// CheckNamedValue implements driver.NamedValueChecker. Arguments are converted
-// later, by the real connection.
-func (*conn) CheckNamedValue(*driver.NamedValue) error { return nil }
 
 // Ping implements driver.Pinger.
 func (v *conn) Ping(ctx context.Context) error {
@@ -302,9 +252,13 @@ func (v *conn) ExecContext(ctx context.Context, query string, args []driver.Name
 	if err != nil {
 		return nil, err
 	}
-	result, err := exec(c.ctx, v.real.Driver, query, args)
-	v.noteSettingLocked(query, err)
-	return result, v.endWriteLocked(c, err)
+	defer func() { c.watch.End() }() // in case of a panic
+	v.beforeLocked(&c, query, args)
+	result, err := sqlcall.Exec(c.ctx, v.real.Driver, query, args)
+	if err = v.endWriteLocked(c, err); err == nil {
+		err = v.checkLoneLocked()
+	}
+	return result, err
 }
 
 // QueryContext implements driver.QueryerContext.
@@ -315,38 +269,28 @@ func (v *conn) QueryContext(ctx context.Context, query string, args []driver.Nam
 	if err != nil {
 		return nil, err
 	}
-	result, temporary, err := Query(c.ctx, v.real.Driver, query, args)
-	v.noteSettingLocked(query, err)
-	if err != nil {
-		return nil, v.endWriteLocked(c, err)
-	}
-	return v.openLocked(&rows{call: c, real: result, temporary: temporary}), nil
-}
-
-func (v *conn) noteSettingLocked(query string, err error) {
-	if err == nil && v.real.Dialect().Remote {
-		if name := dialect.Setting(query); name != "" {
-			v.real.NoteSetting(name)
-			if name == dialect.DatabaseSetting {
-				v.db.texts.unshare(v.real.bound)
-			}
-		}
-	}
+	returned := false
+	defer v.rescueLocked(&returned)
+	v.beforeLocked(&c, query, args)
+	result, err := sqlcall.Query(c.ctx, v.real.Driver, query, args)
+	returned = true
+	return v.openLocked(&rows{call: c, real: result}, err)
 }
 
 // Raw runs f on the driver's own connection behind a gated one. It reports
 // false if driverConn is not gated.
-func Raw(ctx context.Context, driverConn driver.Conn, f func(driver.Conn) error) (bool, error) {
+func Raw(driverConn driver.Conn, f func(driver.Conn) error) (bool, error) {
 	v, ok := driverConn.(*conn)
 	if !ok {
 		return false, nil
 	}
 	v.mu.Lock()
 	defer v.mu.Unlock()
-	c, err := v.beginLocked(ctx)
+	c, err := v.beginLocked(context.Background())
 	if err != nil {
 		return true, err
 	}
 	defer c.watch.End() // in case f panics
+	v.real.Tap()        // pgx closes the socket of a COPY that times out, and sends no cancel request
 	return true, v.endLocked(c, f(v.real.Driver))
 }

@@ -22,11 +22,19 @@ type rows struct {
 	severable bool  // only Sever makes the lock worth taking for each row
 }
 
-func (v *conn) openLocked(rs *rows) driver.Rows {
+// openLocked returns the result of a query, given the driver's error.
+func (v *conn) openLocked(rs *rows, err error) (driver.Rows, error) {
+	if err != nil {
+		return nil, v.endWriteLocked(rs.call, err)
+	}
 	rs.conn, rs.next, v.rows = v, v.rows, rs
+	if err := v.checkLoneLocked(); err != nil {
+		_ = v.endLocked(rs.call, rs.closeLocked())
+		return nil, err
+	}
 	rs.severable = !v.real.Cuttable()
-	v.real.SetState(hook.RowsUnread)
-	return withScanner(rs)
+	v.lease.SetState(hook.RowsUnread)
+	return withScanner(rs), nil
 }
 
 func (rs *rows) closeLocked() error {
@@ -53,11 +61,10 @@ func (rs *rows) Close() error {
 	if rs.real == nil {
 		return nil
 	}
-	r := v.real
-	r.EnterRow()
+	v.lease.SetReading(true)
 	err := rs.closeLocked()
-	r.LeaveRow()
-	return v.endWriteLocked(rs.call, err)
+	v.lease.SetReading(false)
+	return v.endLocked(rs.call, err)
 }
 
 // read runs one step of the driver's rows.
@@ -70,21 +77,17 @@ func (rs *rows) read(step func() error) error {
 	if rs.real == nil {
 		return rs.err
 	}
-	r := v.real
-	if cause := r.Cause(); cause != nil {
-		v.dropLocked(cause)
+	if cause := v.real.Cause(); cause != nil {
+		v.returnLocked()
 		return cause
 	}
-	r.EnterRow()
+	v.lease.SetReading(true)
 	err := step()
-	r.LeaveRow()
-	if err == nil || errors.Is(err, io.EOF) && r.Cause() == nil {
+	v.lease.SetReading(false)
+	if err == nil || errors.Is(err, io.EOF) && v.real.Cause() == nil {
 		return err
 	}
-	if !r.Watched() && rs.call.ctx.Err() != nil {
-		v.lease.Abandon()
-	}
-	return v.judgeLocked(err)
+	return v.judgeLocked(rs.call, err)
 }
 
 func (rs *rows) Next(dest []driver.Value) error {

@@ -4,43 +4,49 @@ import (
 	"context"
 	"database/sql/driver"
 	"errors"
-	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
 
 	"github.com/poolgate/poolgate/internal/dialect"
+	"github.com/poolgate/poolgate/internal/sqlcall"
+	"github.com/poolgate/poolgate/internal/stack"
 )
 
 // Closing a statement is a round trip that takes no context.
 const unbindTimeout = 5 * time.Second
 
-// text is the SQL of the open statements that share it. Real connections keep
-// it prepared until the last of them is closed, so they hold no more than they
-// would under database/sql alone.
+// text stands for one call of Prepare. Real connections keep it prepared until
+// it is closed, so they hold no more than they would under database/sql alone.
 type text struct {
 	query  string
-	open   int         // guarded by texts.mu
-	bound  atomic.Bool // some connection has had it prepared
+	open   int          // its stmts; guarded by texts.mu
+	bound  atomic.Int32 // the connections that have it
 	closed atomic.Bool
 }
 
+// texts lets a sql.Stmt find its text on each virtual connection that it meets.
+// database/sql shows only the SQL then, so it gets the latest with that SQL,
+// which is no older than its own.
 type texts struct {
-	mu      sync.Mutex
-	byQuery map[string]*text
-	closed  atomic.Uint64 // how many have been
+	mu     sync.Mutex
+	latest map[string]*text
+	closed atomic.Uint64 // how many were closed while some connection had them
 }
 
-func (ts *texts) open(query string) *text {
+func (ts *texts) open(query string, entry stack.Entry) *text {
 	ts.mu.Lock()
 	defer ts.mu.Unlock()
-	t := ts.byQuery[query]
-	if t == nil {
-		if ts.byQuery == nil {
-			ts.byQuery = map[string]*text{}
-		}
+	t := ts.latest[query]
+	if t == nil || entry != stack.Stmt {
 		t = &text{query: query}
-		ts.byQuery[query] = t
+	}
+	// One of a transaction or a pinned connection may have state, as lib/pq's COPY does.
+	if entry == stack.Prepare || entry == stack.Stmt {
+		if ts.latest == nil {
+			ts.latest = map[string]*text{}
+		}
+		ts.latest[query] = t
 	}
 	t.open++
 	return t
@@ -50,36 +56,10 @@ func (ts *texts) close(t *text) {
 	ts.mu.Lock()
 	defer ts.mu.Unlock()
 	if t.open--; t.open == 0 {
-		ts.unshareLocked(t)
 		t.closed.Store(true)
-		if t.bound.Load() {
-			ts.closed.Add(1)
+		if ts.latest[t.query] == t {
+			delete(ts.latest, t.query)
 		}
-	}
-}
-
-func (ts *texts) unshareLocked(t *text) {
-	if ts.byQuery[t.query] == t {
-		delete(ts.byQuery, t.query)
-	}
-}
-
-// unshare has the next Prepare of each text start afresh. MySQL runs a statement
-// in the database that was in use when it was prepared.
-func (ts *texts) unshare(bound map[*text]*binding) {
-	ts.mu.Lock()
-	defer ts.mu.Unlock()
-	for t := range bound {
-		ts.unshareLocked(t)
-	}
-}
-
-// note has the next Prepare start afresh if err says that the schema has changed under t.
-func (ts *texts) note(t *text, err error) {
-	if err != nil && dialect.KindOf(err) == dialect.StalePlan {
-		ts.mu.Lock()
-		defer ts.mu.Unlock()
-		ts.unshareLocked(t)
 	}
 }
 
@@ -93,9 +73,6 @@ type binding struct {
 type stmt struct {
 	conn *conn
 	text *text
-	// own was prepared inside a transaction, and is shared with nobody: it may
-	// have state, as lib/pq's COPY does. It ends with the lease.
-	own driver.Stmt
 }
 
 // Prepare implements driver.Conn.
@@ -111,12 +88,9 @@ func (v *conn) PrepareContext(ctx context.Context, query string) (driver.Stmt, e
 	if err != nil {
 		return nil, err
 	}
-	s := &stmt{conn: v, text: v.db.texts.open(query)}
-	if v.tx == nil || v.real.bound[s.text] != nil {
-		_, err = s.bindLocked(c.ctx)
-	} else if s.own, err = prepare(c.ctx, v.real.Driver, query); err == nil {
-		v.private = append(v.private, s)
-	}
+	defer c.watch.End() // in case of a panic
+	s := &stmt{conn: v, text: v.db.texts.open(query, stack.Entered())}
+	_, err = s.bindLocked(c.ctx)
 	if err = v.endLocked(c, err); err != nil {
 		v.db.texts.close(s.text)
 		return nil, err
@@ -126,130 +100,144 @@ func (v *conn) PrepareContext(ctx context.Context, query string) (driver.Stmt, e
 
 func (s *stmt) bindLocked(ctx context.Context) (*binding, error) {
 	r := s.conn.real
-	if s.own != nil {
-		return &binding{real: s.own}, nil
-	}
 	if b := r.bound[s.text]; b != nil {
 		return b, nil
 	}
-	real, err := prepare(ctx, r.Driver, s.text.query)
+	real, err := sqlcall.Prepare(ctx, r.Driver, s.text.query)
 	if err != nil {
 		return nil, err
 	}
 	if r.bound == nil {
 		r.bound = map[*text]*binding{}
 	}
-	s.text.bound.Store(true)
+	s.text.bound.Add(1)
 	r.bound[s.text] = &binding{real: real}
 	return r.bound[s.text], nil
 }
 
-// unbindLocked closes what the real connection has prepared for statements
-// that are closed, and for this lease alone.
-func (v *conn) unbindLocked() {
-	r := v.real
-	var unused []driver.Stmt
-	for _, s := range v.private {
-		unused = append(unused, s.own)
-	}
-	r.swept = v.db.texts.closed.Load()
-	for t, b := range r.bound {
-		if t.closed.Load() {
-			delete(r.bound, t)
-			unused = append(unused, b.real)
-		}
-	}
-	if len(unused) == 0 {
+// unbind closes what the real connection has prepared for closed statements, or for all.
+func (v *conn) unbind(all bool) {
+	r, closed := v.real, v.db.texts.closed.Load()
+	if r.swept == closed && !all {
 		return
 	}
-	_, w := r.Watch(context.Background(), time.Now().Add(unbindTimeout))
-	defer w.End()
-	for _, real := range unused {
-		_ = real.Close() // a failure that matters shows in Alive
+	r.swept = closed
+	defer r.SeizeAt(v.lease, time.Now().Add(unbindTimeout))()
+	for t, b := range r.bound {
+		if all || t.closed.Load() {
+			delete(r.bound, t)
+			t.bound.Add(-1)
+			_ = b.real.Close() // a failure that matters shows at the next call
+		}
 	}
+}
+
+// CloseDriver closes the driver's connection. A server forgets its statements,
+// but SQLite would stay open for them.
+func (r *Real) CloseDriver() {
+	for _, b := range r.bound {
+		if r.Dialect().Database == "" || r.Dialect().Database == dialect.SQLite {
+			_ = b.real.Close() // as database/sql does
+		}
+	}
+	_ = r.Driver.Close() // it is closed, error or not
 }
 
 // Close does no I/O without a lease: it may then run under database/sql's
 // global lock.
-func (s *stmt) Close() error {
-	v := s.conn
+func (s *stmt) Close() (err error) {
+	v, t := s.conn, s.text
 	v.mu.Lock()
 	defer v.mu.Unlock()
-	v.db.texts.close(s.text)
-	if v.real == nil || v.usableLocked() != nil {
+	if v.db.texts.close(t); !t.closed.Load() {
 		return nil
 	}
-	real := s.own
-	if real != nil {
-		s.own = nil
-		v.private = slices.DeleteFunc(v.private, func(other *stmt) bool { return other == s })
-	} else if b := v.real.bound[s.text]; b != nil && !b.busy && s.text.closed.Load() {
-		real = b.real
-		delete(v.real.bound, s.text)
-	} else {
-		return nil
+	if r := v.real; r != nil && v.usableLocked() == nil && r.bound[t] != nil && !r.bound[t].busy {
+		real := r.bound[t].real
+		delete(r.bound, t)
+		t.bound.Add(-1)
+		err = v.endLocked(v.watchLocked(context.Background(), time.Time{}), real.Close())
 	}
-	ctx, by := context.Background(), time.Now().Add(unbindTimeout)
-	if v.tx != nil && v.tx.ctx.Err() == nil {
-		ctx, by = v.tx.ctx, time.Time{} // the end of a COPY may take long
+	if t.bound.Load() > 0 {
+		v.db.texts.closed.Add(1)
 	}
-	c := v.watchLocked(ctx, by)
-	return v.endLocked(c, real.Close())
+	return err
 }
 
-// NumInput leaves the count to be checked against the real statement.
-func (*stmt) NumInput() int { return -1 }
+// NumInput and CheckNamedValue leave the arguments to the real statement, which
+// may have yet to be prepared, under the context of the call.
+func (*stmt) NumInput() int                            { return -1 }
+func (*stmt) CheckNamedValue(*driver.NamedValue) error { return nil }
 
 var errNoContext = errors.New("poolgate: use ExecContext or QueryContext on a driver.Stmt")
 
 func (*stmt) Exec([]driver.Value) (driver.Result, error) { return nil, errNoContext }
 func (*stmt) Query([]driver.Value) (driver.Rows, error)  { return nil, errNoContext }
 
+// beginLocked starts a call, and returns the real statement for it. If that is
+// in use, the binding is nil and the statement is the caller's to close.
+func (s *stmt) beginLocked(ctx context.Context, args []driver.NamedValue) (c call, real driver.Stmt, b *binding, err error) {
+	v := s.conn
+	if c, err = v.beginLocked(ctx); err != nil {
+		return c, nil, nil, err
+	}
+	if b, err = s.bindLocked(c.ctx); err == nil {
+		if real = b.real; b.busy {
+			b = nil
+			real, err = sqlcall.Prepare(c.ctx, v.real.Driver, s.text.query)
+		}
+	}
+	if err != nil {
+		return c, nil, nil, v.endLocked(c, err)
+	}
+	v.beforeLocked(&c, s.text.query, args)
+	return c, real, b, nil
+}
+
 func (s *stmt) ExecContext(ctx context.Context, args []driver.NamedValue) (driver.Result, error) {
 	v := s.conn
 	v.mu.Lock()
 	defer v.mu.Unlock()
-	c, err := v.beginLocked(ctx)
+	c, real, b, err := s.beginLocked(ctx, args)
 	if err != nil {
 		return nil, err
 	}
-	b, err := s.bindLocked(c.ctx)
-	if err != nil {
-		return nil, v.endLocked(c, err)
+	returned := false
+	defer func() {
+		// If it prepared the statement for one Exec, database/sql gets over a panic.
+		if c.watch.End(); !returned && v.lease.Entry() == stack.Stmt {
+			v.rescueLocked(&returned)
+		}
+	}()
+	result, err := sqlcall.ExecStmt(c.ctx, v.real.Driver, real, args)
+	if returned = true; b == nil {
+		_ = real.Close() // as database/sql does
 	}
-	var result driver.Result
-	if b.busy {
-		result, err = exec(c.ctx, v.real.Driver, s.text.query, args)
-	} else {
-		result, err = execStmt(c.ctx, v.real.Driver, b.real, args)
+	if err = v.endWriteLocked(c, err); err == nil {
+		err = v.checkLoneLocked()
 	}
-	v.noteSettingLocked(s.text.query, err)
-	v.db.texts.note(s.text, err)
-	return result, v.endWriteLocked(c, err)
+	return result, err
 }
 
 func (s *stmt) QueryContext(ctx context.Context, args []driver.NamedValue) (driver.Rows, error) {
 	v := s.conn
 	v.mu.Lock()
 	defer v.mu.Unlock()
-	c, err := v.beginLocked(ctx)
+	c, real, b, err := s.beginLocked(ctx, args)
 	if err != nil {
 		return nil, err
 	}
-	b, err := s.bindLocked(c.ctx)
-	if err != nil {
-		return nil, v.endLocked(c, err)
+	returned := false
+	defer v.rescueLocked(&returned)
+	rs := &rows{call: c, binding: b}
+	rs.real, err = sqlcall.QueryStmt(c.ctx, v.real.Driver, real, args)
+	switch returned = true; {
+	case b != nil:
+		b.busy = err == nil
+	case err == nil:
+		rs.temporary = real
+	default:
+		_ = real.Close() // as database/sql does
 	}
-	rs := &rows{call: c}
-	if b.busy {
-		rs.real, rs.temporary, err = Query(c.ctx, v.real.Driver, s.text.query, args)
-	} else if rs.real, err = queryStmt(c.ctx, v.real.Driver, b.real, args); err == nil {
-		rs.binding, b.busy = b, true
-	}
-	v.noteSettingLocked(s.text.query, err)
-	v.db.texts.note(s.text, err)
-	if err != nil {
-		return nil, v.endWriteLocked(c, err)
-	}
-	return v.openLocked(rs), nil
+	return v.openLocked(rs, err)
 }

@@ -4,17 +4,21 @@ import (
 	"cmp"
 	"context"
 	"database/sql/driver"
+	"slices"
 	"time"
 
 	"github.com/poolgate/poolgate/internal/conns"
 	"github.com/poolgate/poolgate/internal/dialect"
 	"github.com/poolgate/poolgate/internal/hook"
+	"github.com/poolgate/poolgate/internal/sqlcall"
 )
 
 type tx struct {
 	conn *conn
 	real driver.Tx
 	ctx  context.Context
+	// watch is the context that the driver got, and may keep until the end.
+	watch *conns.Watch
 	// ended is the error with which the server rolled the transaction back.
 	ended error
 	// doubt is an error with which it may have. The server is asked only if the
@@ -35,11 +39,11 @@ func (t *tx) note(err error) {
 func (t *tx) settleLocked(ctx context.Context, by time.Time) error {
 	v := t.conn
 	c := v.watchLocked(ctx, by)
-	ends, err := Ask(c.ctx, v.real.Driver, dialect.TimeoutEndsTxQuery)
+	ends, err := sqlcall.Session{Conn: v.real.Driver}.Ask(c.ctx, dialect.TimeoutEndsTxQuery)
 	if err = v.endLocked(c, err); err != nil || v.real == nil {
 		return cmp.Or(err, v.lost)
 	}
-	if ends != "0" {
+	if !slices.Contains(ends, "0") {
 		t.ended = t.doubt
 	}
 	t.doubt = nil
@@ -53,27 +57,39 @@ func (v *conn) Begin() (driver.Tx, error) { return v.BeginTx(context.Background(
 func (v *conn) BeginTx(ctx context.Context, opts driver.TxOptions) (driver.Tx, error) {
 	v.mu.Lock()
 	defer v.mu.Unlock()
-	c, err := v.beginLocked(ctx)
+	by, err := v.checkLocked(ctx)
 	if err != nil {
 		return nil, err
 	}
-	// Drivers keep this context until the transaction ends. A watch lasts that
-	// long, but the limit of one statement must not.
-	lasting := c.ctx
-	if !v.real.Watched() {
-		lasting = ctx
-	}
 	t := &tx{conn: v, ctx: ctx}
-	if t.real, err = begin(lasting, v.real.Driver, opts); err == nil {
-		v.tx = t
-	}
-	if err = v.endLocked(c, err); err != nil {
+	watched, watch := v.real.Watch(ctx, time.Time{})
+	t.watch = watch
+	if err := t.runLocked(by, func() (err error) {
+		if t.real, err = sqlcall.Begin(watched, v.real.Driver, opts); err == nil {
+			v.tx = t
+		}
+		return err
+	}); err != nil {
 		return nil, err
 	}
 	return t, nil
 }
 
-// Commit watches the transaction's context, which not all drivers do.
+// runLocked runs the step that begins or ends the transaction. Only taking the
+// connection away can make it end by a time of our own.
+func (t *tx) runLocked(by time.Time, step func() error) error {
+	v := t.conn
+	v.tx = nil
+	v.lease.SetState(hook.InSQL)
+	stop := v.real.SeizeAt(v.lease, by)
+	defer func() {
+		if stop(); v.tx == nil {
+			t.watch.End()
+		}
+	}()
+	return v.endLocked(call{ctx: t.ctx, caller: t.ctx}, step())
+}
+
 func (t *tx) Commit() error {
 	v := t.conn
 	v.mu.Lock()
@@ -81,7 +97,8 @@ func (t *tx) Commit() error {
 	if err := v.usableLocked(); err != nil {
 		return err
 	}
-	by := v.lease.StatementBy(t.ctx, true)
+	lease := v.lease
+	by := lease.StatementBy(t.ctx, true)
 	if t.ended == nil && passed(by) {
 		t.ended = conns.ErrStatementLimit
 	}
@@ -94,17 +111,14 @@ func (t *tx) Commit() error {
 		_ = t.rollbackLocked() // if it fails, so does the connection
 		return t.ended
 	}
-	v.real.SetState(hook.InSQL)
-	c := v.watchLocked(t.ctx, by)
-	v.tx = nil
-	err := t.real.Commit()
+	err := t.runLocked(by, t.real.Commit)
 	if err != nil {
-		v.lease.RolledBack()
+		lease.RolledBack()
 	}
-	return v.endWriteLocked(c, err)
+	return err
 }
 
-// Rollback succeeds on a lost connection, whose end rolls back.
+// Rollback succeeds on a connection that was seized, whose end rolls back.
 func (t *tx) Rollback() error {
 	t.conn.mu.Lock()
 	defer t.conn.mu.Unlock()
@@ -116,14 +130,19 @@ func (t *tx) Rollback() error {
 
 func (t *tx) rollbackLocked() error {
 	v := t.conn
-	ctx, by := t.ctx, v.lease.StatementBy(t.ctx, true)
-	if ctx.Err() != nil || passed(by) {
+	by, left := v.lease.StatementBy(t.ctx, true), t.ctx.Err() != nil
+	outlasts := left && t.watch.Outlast()
+	if left || passed(by) {
 		v.lease.Abandon()
-		ctx, by = context.WithoutCancel(ctx), time.Now().Add(conns.RollbackTimeout)
+	}
+	if left && v.real.Pool().Enforcing() || passed(by) {
+		by = time.Now().Add(conns.RollbackTimeout)
+	}
+	// database/sql would not trust such a driver's connection after this.
+	_, resets := v.real.Driver.(driver.SessionResetter)
+	if _, validates := v.real.Driver.(driver.Validator); left && !outlasts && (!resets || !validates) {
+		v.bad = true
 	}
 	v.lease.RolledBack()
-	v.real.SetState(hook.InSQL)
-	c := v.watchLocked(ctx, by)
-	v.tx = nil
-	return v.endLocked(c, t.real.Rollback())
+	return t.runLocked(by, t.real.Rollback)
 }

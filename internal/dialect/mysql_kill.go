@@ -1,0 +1,86 @@
+package dialect
+
+import (
+	"context"
+	"crypto/rand"
+	"fmt"
+	"net"
+	"strconv"
+	"strings"
+	"time"
+)
+
+const firstPoll, slowestPoll = time.Millisecond, 100 * time.Millisecond
+
+// IdentifyMySQL returns the id of a new session, and a Killer for it. A
+// connection id alone could be a stranger's behind a proxy or after a failover,
+// so the Killer has the server confirm the session:
+//
+//   - by its client's address, if the server sees our own socket;
+//   - otherwise by a lock with a random name.
+//
+// A proxy that shares sessions would have to stop doing so for that lock, and
+// stops abandoned statements itself. Behind one there is no id and no Killer.
+func IdentifyMySQL(ctx context.Context, s Session, peer Peer) (id uint64, _ Killer, _ error) {
+	if peer.Multiplexed || isRDSProxy(peer.Server) {
+		return 0, nil, nil
+	}
+	row, err := s.Ask(ctx, "select id, host from information_schema.processlist where id = connection_id()")
+	if err == nil && len(row) == 2 {
+		id, _ = strconv.ParseUint(row[0], 10, 64)
+		// The host may be shown by name. A proxy's port is ours only by rare chance.
+		if port := portOf(row[1]); id != 0 && port != "" && port == portOf(peer.Local) {
+			victim := fmt.Sprint("@poolgate_", id)
+			find := fmt.Sprintf("SET %s = (SELECT id FROM information_schema.processlist WHERE id = %d AND hex(host) = '%X')", victim, id, row[1])
+			return id, killer(find, victim), nil
+		}
+	}
+	// Both proxies answer this exact text themselves.
+	if row, err = s.Ask(ctx, "select @@version_comment limit 1"); err != nil {
+		return id, nil, err
+	}
+	if comment := strings.ToLower(strings.Join(row, "")); strings.Contains(comment, "proxysql") || strings.Contains(comment, "git revision") {
+		return 0, nil, nil
+	}
+	name := "'poolgate:" + rand.Text() + "'"
+	if err := s.Exec(ctx, "DO GET_LOCK("+name+", 0)"); err != nil {
+		return id, nil, err
+	}
+	return id, killer("", "IS_USED_LOCK("+name+")"), nil
+}
+
+func portOf(address string) string {
+	if i := strings.LastIndexByte(address, ':'); i >= 0 {
+		return address[i+1:]
+	}
+	return ""
+}
+
+func isRDSProxy(address string) bool {
+	host, _, _ := net.SplitHostPort(strings.ToLower(address))
+	return strings.Contains(host, ".proxy-") && strings.Contains(host, ".amazonaws.com")
+}
+
+// killer ends the session whose id is the value of victim, after running find.
+// If the control connection is replaced between the two, that value is NULL.
+func killer(find, victim string) Killer {
+	return func(ctx context.Context, control Execer) error {
+		// A session that has not seen its socket close survives KILL QUERY,
+		// with its transaction and locks.
+		kill := "KILL QUERY "
+		for pause := firstPoll; ; pause = min(2*pause, slowestPoll) {
+			if find != "" {
+				if _, err := control.ExecContext(ctx, find); err != nil {
+					return err
+				}
+			}
+			if _, err := control.ExecContext(ctx, kill+victim); MySQLNumber(err) == erNoSuchThread {
+				return nil
+			} else if err != nil {
+				return err
+			}
+			kill = "KILL CONNECTION "
+			time.Sleep(pause)
+		}
+	}
+}
