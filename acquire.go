@@ -5,9 +5,9 @@ import (
 	"context"
 	"time"
 
-	"github.com/poolgate/poolgate/internal/sched"
-	"github.com/poolgate/poolgate/internal/stack"
-	"github.com/poolgate/poolgate/internal/tags"
+	"github.com/poolgate/poolgate/internal/gate/sched"
+	"github.com/poolgate/poolgate/internal/gate/stack"
+	"github.com/poolgate/poolgate/internal/gate/tags"
 )
 
 // Acquire waits for a slot. Pools call it for you; call it yourself only on a

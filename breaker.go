@@ -9,9 +9,9 @@ import (
 	"slices"
 	"time"
 
-	"github.com/poolgate/poolgate/internal/breaker"
+	"github.com/poolgate/poolgate/internal/gate/breaker"
+	"github.com/poolgate/poolgate/internal/gate/sched"
 	"github.com/poolgate/poolgate/internal/hook"
-	"github.com/poolgate/poolgate/internal/sched"
 )
 
 // BreakerConfig adds to the circuit breaker. With no settings it opens only

@@ -6,7 +6,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/poolgate/poolgate/internal/tags"
+	"github.com/poolgate/poolgate/internal/gate/tags"
 )
 
 // WithClass says what the work done with the returned context is for.

@@ -3,8 +3,8 @@ package poolgate
 import (
 	"time"
 
+	"github.com/poolgate/poolgate/internal/gate/sched"
 	"github.com/poolgate/poolgate/internal/hook"
-	"github.com/poolgate/poolgate/internal/sched"
 )
 
 const (

@@ -4,8 +4,8 @@ import (
 	"context"
 	"slices"
 
+	"github.com/poolgate/poolgate/internal/gate/sched"
 	"github.com/poolgate/poolgate/internal/hook"
-	"github.com/poolgate/poolgate/internal/sched"
 )
 
 // gateHooks is a Gate with the methods of hook.Gate.

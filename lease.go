@@ -5,10 +5,10 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/poolgate/poolgate/internal/gate/sched"
+	"github.com/poolgate/poolgate/internal/gate/stack"
+	"github.com/poolgate/poolgate/internal/gate/tags"
 	"github.com/poolgate/poolgate/internal/hook"
-	"github.com/poolgate/poolgate/internal/sched"
-	"github.com/poolgate/poolgate/internal/stack"
-	"github.com/poolgate/poolgate/internal/tags"
 )
 
 // Lease is one hold of one slot, from [Gate.Acquire].

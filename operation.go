@@ -5,8 +5,8 @@ import (
 	"strings"
 	"time"
 
-	"github.com/poolgate/poolgate/internal/sched"
-	"github.com/poolgate/poolgate/internal/stack"
+	"github.com/poolgate/poolgate/internal/gate/sched"
+	"github.com/poolgate/poolgate/internal/gate/stack"
 )
 
 // The tables are bounded, since names and call stacks are the user's to make.

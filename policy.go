@@ -4,7 +4,7 @@ import (
 	"cmp"
 	"strings"
 
-	"github.com/poolgate/poolgate/internal/sched"
+	"github.com/poolgate/poolgate/internal/gate/sched"
 )
 
 // policy is a Config made ready for use. It never changes.

@@ -5,7 +5,7 @@ import (
 	"context"
 	"time"
 
-	"github.com/poolgate/poolgate/internal/sched"
+	"github.com/poolgate/poolgate/internal/gate/sched"
 )
 
 // Reasons are counted by number. These go on from the scheduler's.

@@ -4,8 +4,8 @@ import (
 	"hash/maphash"
 	"time"
 
-	"github.com/poolgate/poolgate/internal/sched"
-	"github.com/poolgate/poolgate/internal/tags"
+	"github.com/poolgate/poolgate/internal/gate/sched"
+	"github.com/poolgate/poolgate/internal/gate/tags"
 )
 
 const (

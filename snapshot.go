@@ -4,8 +4,8 @@ import (
 	"cmp"
 	"slices"
 
+	"github.com/poolgate/poolgate/internal/gate/sched"
 	"github.com/poolgate/poolgate/internal/hook"
-	"github.com/poolgate/poolgate/internal/sched"
 )
 
 // Distributions are copied for this many operations at a time, so that a

@@ -7,8 +7,8 @@ import (
 	"slices"
 	"time"
 
+	"github.com/poolgate/poolgate/internal/gate/sched"
 	"github.com/poolgate/poolgate/internal/hook"
-	"github.com/poolgate/poolgate/internal/sched"
 )
 
 const (

@@ -7,8 +7,8 @@ import (
 	"time"
 
 	"github.com/poolgate/poolgate/fallback"
-	. "github.com/poolgate/poolgate/internal/txn/txntest"
 	"github.com/poolgate/poolgate/internal/versus"
+	. "github.com/poolgate/poolgate/internal/write/txn/txntest"
 )
 
 func BenchmarkReads(b *testing.B) {

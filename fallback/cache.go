@@ -13,8 +13,8 @@ import (
 	"github.com/maypok86/otter/v2"
 
 	"github.com/poolgate/poolgate"
-	"github.com/poolgate/poolgate/internal/dialect"
-	"github.com/poolgate/poolgate/internal/txn"
+	"github.com/poolgate/poolgate/internal/pool/dialect"
+	"github.com/poolgate/poolgate/internal/write/txn"
 )
 
 // CacheConfig describes a [Cache]. Its zero value is a good default.

@@ -13,8 +13,8 @@ import (
 	"github.com/poolgate/poolgate/fallback"
 	"github.com/poolgate/poolgate/internal/server"
 	"github.com/poolgate/poolgate/internal/testdb"
-	"github.com/poolgate/poolgate/internal/txn"
-	. "github.com/poolgate/poolgate/internal/txn/txntest"
+	"github.com/poolgate/poolgate/internal/write/txn"
+	. "github.com/poolgate/poolgate/internal/write/txn/txntest"
 )
 
 // cluster is a primary and its replica, with a table of prices.

@@ -8,10 +8,10 @@ import (
 	"time"
 
 	"github.com/poolgate/poolgate/fallback"
-	"github.com/poolgate/poolgate/internal/dialect"
+	"github.com/poolgate/poolgate/internal/pool/dialect"
 	"github.com/poolgate/poolgate/internal/server"
 	"github.com/poolgate/poolgate/internal/testdb"
-	. "github.com/poolgate/poolgate/internal/txn/txntest"
+	. "github.com/poolgate/poolgate/internal/write/txn/txntest"
 )
 
 func TestPostgresFailover(t *testing.T) {

@@ -5,8 +5,8 @@ import (
 	"time"
 
 	"github.com/poolgate/poolgate"
-	"github.com/poolgate/poolgate/internal/tags"
-	"github.com/poolgate/poolgate/internal/txn"
+	"github.com/poolgate/poolgate/internal/gate/tags"
+	"github.com/poolgate/poolgate/internal/write/txn"
 )
 
 // flightKey says which callers may share a read. With the class in it, critical

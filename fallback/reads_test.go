@@ -10,7 +10,7 @@ import (
 	"github.com/poolgate/poolgate"
 	"github.com/poolgate/poolgate/fallback"
 	"github.com/poolgate/poolgate/internal/testdb"
-	. "github.com/poolgate/poolgate/internal/txn/txntest"
+	. "github.com/poolgate/poolgate/internal/write/txn/txntest"
 )
 
 func TestOnPostgresReplica(t *testing.T) { onCluster(t, postgresCluster, false) }

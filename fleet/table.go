@@ -10,8 +10,8 @@ import (
 	"time"
 
 	"github.com/poolgate/poolgate"
-	"github.com/poolgate/poolgate/internal/dialect"
-	"github.com/poolgate/poolgate/internal/virtual"
+	"github.com/poolgate/poolgate/internal/pool/dialect"
+	"github.com/poolgate/poolgate/internal/pool/virtual"
 )
 
 // Table is a [Store] in the table poolgate_fleet of a PostgreSQL or MySQL

@@ -16,7 +16,7 @@ import (
 
 	"github.com/poolgate/poolgate"
 	"github.com/poolgate/poolgate/httpgate"
-	"github.com/poolgate/poolgate/internal/tags"
+	"github.com/poolgate/poolgate/internal/gate/tags"
 )
 
 func must[T any](v T, err error) T {

@@ -8,9 +8,9 @@ import (
 	"fmt"
 
 	"github.com/poolgate/poolgate"
-	"github.com/poolgate/poolgate/internal/schema"
-	"github.com/poolgate/poolgate/internal/tags"
-	"github.com/poolgate/poolgate/internal/txn"
+	"github.com/poolgate/poolgate/internal/gate/tags"
+	"github.com/poolgate/poolgate/internal/write/schema"
+	"github.com/poolgate/poolgate/internal/write/txn"
 )
 
 var (

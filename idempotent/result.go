@@ -5,7 +5,7 @@ import (
 	"encoding/json"
 	"fmt"
 
-	"github.com/poolgate/poolgate/internal/schema"
+	"github.com/poolgate/poolgate/internal/write/schema"
 )
 
 func roundTrip[R any](value R) (stored []byte, again R, err error) {

@@ -3,8 +3,8 @@ package idempotent
 import (
 	"fmt"
 
-	"github.com/poolgate/poolgate/internal/dialect"
-	"github.com/poolgate/poolgate/internal/schema"
+	"github.com/poolgate/poolgate/internal/pool/dialect"
+	"github.com/poolgate/poolgate/internal/write/schema"
 )
 
 type statements struct{ claim, read, store, renew, purge string }

@@ -15,9 +15,9 @@ import (
 	"time"
 
 	"github.com/poolgate/poolgate"
-	"github.com/poolgate/poolgate/internal/dialect"
-	"github.com/poolgate/poolgate/internal/schema"
-	"github.com/poolgate/poolgate/internal/txn"
+	"github.com/poolgate/poolgate/internal/pool/dialect"
+	"github.com/poolgate/poolgate/internal/write/schema"
+	"github.com/poolgate/poolgate/internal/write/txn"
 	"github.com/poolgate/poolgate/retry"
 )
 

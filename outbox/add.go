@@ -13,7 +13,7 @@ import (
 	"slices"
 	"unicode/utf8"
 
-	"github.com/poolgate/poolgate/internal/schema"
+	"github.com/poolgate/poolgate/internal/write/schema"
 )
 
 // Message is something to be sent. ID, Topic and Key are each up to 255 bytes

@@ -9,7 +9,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/poolgate/poolgate/internal/txn"
+	"github.com/poolgate/poolgate/internal/write/txn"
 )
 
 const (

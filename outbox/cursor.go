@@ -4,7 +4,7 @@ import (
 	"context"
 	"time"
 
-	"github.com/poolgate/poolgate/internal/txn"
+	"github.com/poolgate/poolgate/internal/write/txn"
 )
 
 const (

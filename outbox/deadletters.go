@@ -4,7 +4,7 @@ import (
 	"context"
 	"time"
 
-	"github.com/poolgate/poolgate/internal/txn"
+	"github.com/poolgate/poolgate/internal/write/txn"
 )
 
 // DeadLetters returns up to limit dead letters whose Seq is above after, in

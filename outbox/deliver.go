@@ -9,7 +9,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/poolgate/poolgate/internal/txn"
+	"github.com/poolgate/poolgate/internal/write/txn"
 )
 
 // ErrUndeliverable makes a message a dead letter with no further attempt, when a

@@ -12,9 +12,9 @@ import (
 	"log/slog"
 	"time"
 
-	"github.com/poolgate/poolgate/internal/dialect"
-	"github.com/poolgate/poolgate/internal/schema"
-	"github.com/poolgate/poolgate/internal/txn"
+	"github.com/poolgate/poolgate/internal/pool/dialect"
+	"github.com/poolgate/poolgate/internal/write/schema"
+	"github.com/poolgate/poolgate/internal/write/txn"
 	"github.com/poolgate/poolgate/retry"
 )
 

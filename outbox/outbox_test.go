@@ -12,7 +12,7 @@ import (
 	"time"
 
 	"github.com/poolgate/poolgate/internal/testdb"
-	. "github.com/poolgate/poolgate/internal/txn/txntest"
+	. "github.com/poolgate/poolgate/internal/write/txn/txntest"
 	"github.com/poolgate/poolgate/outbox"
 	"github.com/poolgate/poolgate/retry"
 )

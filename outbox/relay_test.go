@@ -13,7 +13,7 @@ import (
 	"github.com/poolgate/poolgate"
 	"github.com/poolgate/poolgate/internal/relay"
 	"github.com/poolgate/poolgate/internal/testdb"
-	. "github.com/poolgate/poolgate/internal/txn/txntest"
+	. "github.com/poolgate/poolgate/internal/write/txn/txntest"
 	"github.com/poolgate/poolgate/outbox"
 	"github.com/poolgate/poolgate/retry"
 )

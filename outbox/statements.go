@@ -5,9 +5,9 @@ import (
 	"slices"
 	"strconv"
 
-	"github.com/poolgate/poolgate/internal/dialect"
-	"github.com/poolgate/poolgate/internal/schema"
-	"github.com/poolgate/poolgate/internal/txn"
+	"github.com/poolgate/poolgate/internal/pool/dialect"
+	"github.com/poolgate/poolgate/internal/write/schema"
+	"github.com/poolgate/poolgate/internal/write/txn"
 )
 
 // statements is all of the package's SQL.

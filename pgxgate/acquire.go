@@ -13,9 +13,9 @@ import (
 	"github.com/jackc/puddle/v2"
 
 	"github.com/poolgate/poolgate"
-	"github.com/poolgate/poolgate/internal/conns"
+	"github.com/poolgate/poolgate/internal/gate/stack"
 	"github.com/poolgate/poolgate/internal/hook"
-	"github.com/poolgate/poolgate/internal/stack"
+	"github.com/poolgate/poolgate/internal/pool/conns"
 )
 
 // failed is a context that has ended with err. pgxpool returns its Err as it

@@ -15,9 +15,9 @@ import (
 	"github.com/jackc/pgx/v5/stdlib"
 
 	"github.com/poolgate/poolgate"
-	"github.com/poolgate/poolgate/internal/conns"
-	"github.com/poolgate/poolgate/internal/peek"
-	"github.com/poolgate/poolgate/internal/virtual"
+	"github.com/poolgate/poolgate/internal/pool/conns"
+	"github.com/poolgate/poolgate/internal/pool/peek"
+	"github.com/poolgate/poolgate/internal/pool/virtual"
 )
 
 // engine ties a pgxpool to a gate through the pool's hooks and tracers. It is

@@ -8,7 +8,7 @@ import (
 	"github.com/jackc/pgx/v5"
 
 	"github.com/poolgate/poolgate/internal/hook"
-	"github.com/poolgate/poolgate/internal/peek"
+	"github.com/poolgate/poolgate/internal/pool/peek"
 )
 
 // hijacks finds the connections that holders have taken out of the pgxpool for

@@ -12,7 +12,7 @@ import (
 	"github.com/jackc/pgx/v5/pgxpool"
 
 	"github.com/poolgate/poolgate/internal/hook"
-	"github.com/poolgate/poolgate/internal/virtual"
+	"github.com/poolgate/poolgate/internal/pool/virtual"
 )
 
 // reported lists the settings whose changes PostgreSQL announces. search_path

@@ -13,9 +13,9 @@ import (
 	"github.com/jackc/pgx/v5/pgxpool"
 	"github.com/jackc/pgx/v5/stdlib"
 
-	"github.com/poolgate/poolgate/internal/conns"
-	"github.com/poolgate/poolgate/internal/dsn"
-	"github.com/poolgate/poolgate/internal/peek"
+	"github.com/poolgate/poolgate/internal/pool/conns"
+	"github.com/poolgate/poolgate/internal/pool/dsn"
+	"github.com/poolgate/poolgate/internal/pool/peek"
 )
 
 // recipe is the user's description of a pool, from either of pgx's constructors.

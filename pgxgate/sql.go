@@ -4,9 +4,9 @@ import (
 	"context"
 	"errors"
 
-	"github.com/poolgate/poolgate/internal/conns"
 	"github.com/poolgate/poolgate/internal/hook"
-	"github.com/poolgate/poolgate/internal/virtual"
+	"github.com/poolgate/poolgate/internal/pool/conns"
+	"github.com/poolgate/poolgate/internal/pool/virtual"
 )
 
 // This file makes the engine the virtual.Source of its *sql.DB handles.

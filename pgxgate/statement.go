@@ -8,9 +8,9 @@ import (
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgconn"
 
-	"github.com/poolgate/poolgate/internal/conns"
-	"github.com/poolgate/poolgate/internal/dialect"
 	"github.com/poolgate/poolgate/internal/hook"
+	"github.com/poolgate/poolgate/internal/pool/conns"
+	"github.com/poolgate/poolgate/internal/pool/dialect"
 )
 
 // statement is the context under which pgx runs one statement of a holder that

@@ -10,7 +10,7 @@ import (
 	"time"
 
 	"github.com/poolgate/poolgate/internal/relay"
-	. "github.com/poolgate/poolgate/internal/txn/txntest"
+	. "github.com/poolgate/poolgate/internal/write/txn/txntest"
 	"github.com/poolgate/poolgate/retry"
 )
 

@@ -12,7 +12,7 @@ import (
 	"errors"
 	"time"
 
-	"github.com/poolgate/poolgate/internal/txn"
+	"github.com/poolgate/poolgate/internal/write/txn"
 	"github.com/poolgate/poolgate/sqlgate"
 )
 

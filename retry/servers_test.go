@@ -11,7 +11,7 @@ import (
 	"github.com/poolgate/poolgate/internal/relay"
 	"github.com/poolgate/poolgate/internal/server"
 	"github.com/poolgate/poolgate/internal/testdb"
-	. "github.com/poolgate/poolgate/internal/txn/txntest"
+	. "github.com/poolgate/poolgate/internal/write/txn/txntest"
 	"github.com/poolgate/poolgate/retry"
 )
 

@@ -12,10 +12,10 @@ import (
 	"testing"
 	"time"
 
-	"github.com/poolgate/poolgate/internal/dialect"
+	"github.com/poolgate/poolgate/internal/pool/dialect"
 	"github.com/poolgate/poolgate/internal/server"
 	"github.com/poolgate/poolgate/internal/testdb"
-	. "github.com/poolgate/poolgate/internal/txn/txntest"
+	. "github.com/poolgate/poolgate/internal/write/txn/txntest"
 	"github.com/poolgate/poolgate/retry"
 )
 

@@ -11,8 +11,8 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/poolgate/poolgate/internal/dialect"
-	"github.com/poolgate/poolgate/internal/dsn"
+	"github.com/poolgate/poolgate/internal/pool/dialect"
+	"github.com/poolgate/poolgate/internal/pool/dsn"
 )
 
 // connectorFor fails where sql.Open does. It opens a second connector only for

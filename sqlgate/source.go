@@ -6,13 +6,13 @@ import (
 	"errors"
 	"log/slog"
 
-	"github.com/poolgate/poolgate/internal/conns"
-	"github.com/poolgate/poolgate/internal/dialect"
-	"github.com/poolgate/poolgate/internal/dsn"
 	"github.com/poolgate/poolgate/internal/hook"
-	"github.com/poolgate/poolgate/internal/peek"
-	"github.com/poolgate/poolgate/internal/sqlcall"
-	"github.com/poolgate/poolgate/internal/virtual"
+	"github.com/poolgate/poolgate/internal/pool/conns"
+	"github.com/poolgate/poolgate/internal/pool/dialect"
+	"github.com/poolgate/poolgate/internal/pool/dsn"
+	"github.com/poolgate/poolgate/internal/pool/peek"
+	"github.com/poolgate/poolgate/internal/pool/sqlcall"
+	"github.com/poolgate/poolgate/internal/pool/virtual"
 )
 
 // source dials a driver's connections. The pool keeps the idle ones.

@@ -14,8 +14,8 @@ import (
 	"io"
 
 	"github.com/poolgate/poolgate"
-	"github.com/poolgate/poolgate/internal/conns"
-	"github.com/poolgate/poolgate/internal/virtual"
+	"github.com/poolgate/poolgate/internal/pool/conns"
+	"github.com/poolgate/poolgate/internal/pool/virtual"
 )
 
 // Pool is a gated pool. It is safe for concurrent use.

@@ -20,7 +20,7 @@ import (
 	"github.com/poolgate/poolgate"
 	"github.com/poolgate/poolgate/config"
 	promgate "github.com/poolgate/poolgate/contrib/prometheus"
-	"github.com/poolgate/poolgate/internal/tags"
+	"github.com/poolgate/poolgate/internal/gate/tags"
 )
 
 func newGate(t *testing.T, cfg poolgate.Config) *poolgate.Gate {

@@ -10,7 +10,7 @@ import (
 	"github.com/jackc/pgx/v5/pgxpool"
 	"github.com/jackc/pgx/v5/stdlib"
 
-	"github.com/poolgate/poolgate/internal/dsn"
+	"github.com/poolgate/poolgate/internal/pool/dsn"
 )
 
 // Config has exactly one of its fields set.

@@ -18,10 +18,10 @@ import (
 	"github.com/lib/pq"
 
 	"github.com/poolgate/poolgate"
-	"github.com/poolgate/poolgate/internal/conns"
-	"github.com/poolgate/poolgate/internal/dialect"
 	"github.com/poolgate/poolgate/internal/handletest"
 	"github.com/poolgate/poolgate/internal/inspect"
+	"github.com/poolgate/poolgate/internal/pool/conns"
+	"github.com/poolgate/poolgate/internal/pool/dialect"
 	"github.com/poolgate/poolgate/internal/server"
 	"github.com/poolgate/poolgate/internal/testdb"
 	"github.com/poolgate/poolgate/pgxgate"

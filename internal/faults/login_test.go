@@ -19,8 +19,8 @@ import (
 	"github.com/lib/pq"
 
 	"github.com/poolgate/poolgate"
-	"github.com/poolgate/poolgate/internal/conns"
 	"github.com/poolgate/poolgate/internal/handletest"
+	"github.com/poolgate/poolgate/internal/pool/conns"
 	"github.com/poolgate/poolgate/internal/server"
 	"github.com/poolgate/poolgate/internal/testdb"
 	"github.com/poolgate/poolgate/pgxgate"

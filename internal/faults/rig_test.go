@@ -17,8 +17,8 @@ import (
 	"go.uber.org/goleak"
 
 	"github.com/poolgate/poolgate"
-	"github.com/poolgate/poolgate/internal/dialect"
 	"github.com/poolgate/poolgate/internal/handletest"
+	"github.com/poolgate/poolgate/internal/pool/dialect"
 	"github.com/poolgate/poolgate/internal/relay"
 	"github.com/poolgate/poolgate/internal/server"
 	"github.com/poolgate/poolgate/internal/testdb"

@@ -17,7 +17,7 @@ import (
 	_ "modernc.org/sqlite" // registers "sqlite"
 
 	"github.com/poolgate/poolgate"
-	"github.com/poolgate/poolgate/internal/dialect"
+	"github.com/poolgate/poolgate/internal/pool/dialect"
 	"github.com/poolgate/poolgate/internal/testdb"
 	"github.com/poolgate/poolgate/pgxgate"
 	"github.com/poolgate/poolgate/sqlgate"

@@ -5,7 +5,7 @@ import (
 	"context"
 	"time"
 
-	"github.com/poolgate/poolgate/internal/stack"
+	"github.com/poolgate/poolgate/internal/gate/stack"
 )
 
 // Handle is embedded in poolgate.Gate. Its method is unexported, so it adds

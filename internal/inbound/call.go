@@ -8,7 +8,7 @@ import (
 	"time"
 
 	"github.com/poolgate/poolgate"
-	"github.com/poolgate/poolgate/internal/tags"
+	"github.com/poolgate/poolgate/internal/gate/tags"
 )
 
 // Call is one request from Door.Enter to End, and its handler's context.

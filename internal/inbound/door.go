@@ -16,8 +16,8 @@ import (
 	"time"
 
 	"github.com/poolgate/poolgate"
+	"github.com/poolgate/poolgate/internal/gate/tags"
 	"github.com/poolgate/poolgate/internal/hook"
-	"github.com/poolgate/poolgate/internal/tags"
 )
 
 // Work has the fields of httpgate.Work, which explains them.

@@ -12,7 +12,7 @@ import (
 
 	"github.com/go-sql-driver/mysql"
 
-	"github.com/poolgate/poolgate/internal/dialect"
+	"github.com/poolgate/poolgate/internal/pool/dialect"
 )
 
 // InnoDB refreshes its tables of transactions and locks only once they have

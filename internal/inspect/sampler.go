@@ -9,7 +9,7 @@ import (
 	"time"
 
 	"github.com/poolgate/poolgate/internal/adminapi"
-	"github.com/poolgate/poolgate/internal/dialect"
+	"github.com/poolgate/poolgate/internal/pool/dialect"
 )
 
 const (

@@ -11,8 +11,8 @@ import (
 	"time"
 
 	"github.com/poolgate/poolgate"
+	"github.com/poolgate/poolgate/internal/gate/stack"
 	"github.com/poolgate/poolgate/internal/scenario"
-	"github.com/poolgate/poolgate/internal/stack"
 )
 
 const ms = time.Millisecond

@@ -1,0 +1,124 @@
+package stack
+
+import (
+	"fmt"
+	"hash/fnv"
+	"path"
+	"runtime"
+	"runtime/debug"
+	"slices"
+	"strings"
+)
+
+// Operations are told apart by this many of the user's frames, so that the
+// callers of a shared helper are not taken for one.
+const pathFrames = 6
+
+const module = "github.com/poolgate/poolgate"
+
+var mainModule = func() string {
+	if info, ok := debug.ReadBuildInfo(); ok {
+		return info.Main.Path
+	}
+	return ""
+}()
+
+var sourceRoot = func() string {
+	_, file, _, _ := runtime.Caller(0)
+	return path.Join(file, "../../../..") + "/"
+}()
+
+// plumbing lists the packages that carry a call to the gate and never start one.
+var plumbing = []string{
+	"context", "database/sql", "iter", "maps", "reflect", "runtime", "slices", "sync", "testing",
+	module, module + "/pgxgate", module + "/sqlgate", module + "/internal/gate/stack", module + "/internal/pool/conns", module + "/internal/pool/virtual", module + "/internal/pool/sqlcall",
+	"github.com/jackc/pgx/v5", "github.com/jackc/pgx/v5/pgxpool", "github.com/jackc/pgx/v5/stdlib",
+}
+
+// ownPrograms lists the parts of this module that use a pool as a user does.
+var ownPrograms = []string{"/bench", "/cmd", "/example", "/internal/load", "/internal/drill"}
+
+// Site describes the code that called.
+type Site struct {
+	// Function is the full name of the nearest function of the user's own.
+	Function string
+	// Short is that function with its file's base name and line. Long has the
+	// file's whole path.
+	Short, Long string
+	// Path is the same for calls that share their nearest user frames.
+	Path uint32
+	// Functions names every function on the stack, nearest first.
+	Functions []string
+	Entry     Entry
+}
+
+// Resolve describes the caller's call stack. It is slow: keep its result under
+// the [Fingerprint].
+func Resolve() Site {
+	var pcs [2 * depth]uintptr
+	var frames []runtime.Frame
+	iter := runtime.CallersFrames(pcs[:runtime.Callers(2, pcs[:])])
+	for more := true; more; {
+		var f runtime.Frame
+		f, more = iter.Next()
+		frames = append(frames, f)
+	}
+	return describe(frames)
+}
+
+func describe(frames []runtime.Frame) Site {
+	site := Site{Entry: entryOf(frames)}
+	for _, f := range frames {
+		site.Functions = append(site.Functions, f.Function)
+	}
+	callers := slices.DeleteFunc(slices.Clone(frames), isPlumbing)
+	if len(callers) == 0 {
+		callers = frames[len(frames)-1:]
+	}
+	// A library's own goroutine has no frame of the user's.
+	first := max(0, slices.IndexFunc(callers, func(f runtime.Frame) bool { return !isLibrary(f) }))
+	f := callers[first]
+	site.Function = f.Function
+	site.Short = fmt.Sprintf("%s (%s:%d)", path.Base(f.Function), path.Base(f.File), f.Line)
+	site.Long = fmt.Sprintf("%s (%s:%d)", path.Base(f.Function), f.File, f.Line)
+	hash := fnv.New32a()
+	for _, f := range callers[:min(len(callers), first+pathFrames)] {
+		_, _ = fmt.Fprint(hash, f.Function, f.Line) // a hash takes any write
+	}
+	site.Path = hash.Sum32()
+	return site
+}
+
+func packageOf(f runtime.Frame) string {
+	name, _, _ := strings.Cut(f.Function, "[") // type arguments can hold slashes
+	dir, last := path.Split(name)
+	pkg, _, _ := strings.Cut(last, ".")
+	return dir + pkg
+}
+
+// isPlumbing goes by the file too: a closure in a function that was inlined
+// bears the name of the caller's package.
+func isPlumbing(f runtime.Frame) bool {
+	pkg := packageOf(f)
+	if file, ours := strings.CutPrefix(f.File, sourceRoot); ours {
+		pkg = path.Join(module, path.Dir(file))
+	}
+	return slices.Contains(plumbing, pkg) && !strings.HasSuffix(f.File, "_test.go")
+}
+
+// folded hides the module cache's way of writing capitals.
+func folded(name string) string { return strings.ToLower(strings.ReplaceAll(name, "!", "")) }
+
+// isLibrary knows a dependency by its version in the module cache's paths.
+func isLibrary(f runtime.Frame) bool {
+	if own, ok := strings.CutPrefix(packageOf(f), module+"/"); ok {
+		return !strings.HasSuffix(f.File, "_test.go") &&
+			!slices.ContainsFunc(ownPrograms, func(p string) bool { return strings.HasPrefix("/"+own, p) })
+	}
+	// `go install` builds the program itself in the module cache. Only a path
+	// with a host can be there: a bare name such as "db" would match a library's.
+	if strings.Contains(mainModule, ".") && strings.Contains("/"+folded(f.File), "/"+folded(mainModule)+"@v") {
+		return false
+	}
+	return strings.Contains(f.File, "@v") || strings.Contains(f.File, "/vendor/") || packageOf(f) == "net/http"
+}

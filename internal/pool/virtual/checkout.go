@@ -1,0 +1,187 @@
+package virtual
+
+import (
+	"context"
+	"database/sql/driver"
+	"errors"
+	"fmt"
+
+	"github.com/poolgate/poolgate"
+	"github.com/poolgate/poolgate/internal/gate/stack"
+	"github.com/poolgate/poolgate/internal/hook"
+	"github.com/poolgate/poolgate/internal/pool/dialect"
+)
+
+// This file leases a real connection when database/sql takes a virtual one from
+// its pool, and returns it when database/sql takes that back.
+
+func (v *conn) acquire(ctx context.Context) error {
+	db := v.db
+	if s := db.script.Load(); s != nil && s.goroutine == stack.Goroutine() && db.script.CompareAndSwap(s, nil) {
+		v.real, v.lease, v.lone, v.scripted = s.real, s.lease, stack.Entered().Lone(), true
+		if resetter, ok := v.real.Driver.(driver.SessionResetter); ok {
+			_ = resetter.ResetSession(ctx) // no other connection has the transaction
+		}
+	} else {
+		real, lease, err := db.opts.Source.Get(ctx, db.group)
+		if err != nil {
+			return db.bare(err)
+		}
+		v.real, v.lease, v.lone, v.scripted = real, lease, lease.Entry().Lone(), false
+	}
+	v.used = true
+	v.unbind(false)
+	if !v.real.Cuttable() {
+		v.real.holder.Store(v)
+	}
+	return nil
+}
+
+// ResetSession implements driver.SessionResetter. database/sql ignores its
+// error unless that is ErrBadConn, so a failure waits for the call that follows.
+// DB.Conn makes none, and is sent on to Connect, which can fail.
+func (v *conn) ResetSession(ctx context.Context) error {
+	if ctx == waking {
+		return nil
+	}
+	if v.db.failed.has(ctx) {
+		return driver.ErrBadConn
+	}
+	if v.lost = v.acquire(ctx); v.lost == nil {
+		return nil
+	}
+	if stack.Entered() == stack.Pin {
+		v.db.failed.put(ctx, v.lost)
+		return driver.ErrBadConn
+	}
+	_, refused := errors.AsType[*poolgate.Refusal](v.lost)
+	v.spent = !refused
+	return nil
+}
+
+// IsValid implements driver.Validator. database/sql calls it as it takes conn back.
+func (v *conn) IsValid() bool {
+	v.mu.Lock()
+	defer v.mu.Unlock()
+	if v.real != nil {
+		v.returnLocked()
+	}
+	v.lost = nil
+	return !v.spent
+}
+
+// Close implements driver.Conn. After ErrBadConn it comes in place of IsValid.
+func (v *conn) Close() error {
+	v.mu.Lock()
+	if v.real != nil {
+		v.bad = true
+		v.returnLocked()
+	}
+	v.mu.Unlock()
+	// database/sql may be closing it for a setter's sake. One that was never
+	// used may be closed under the handle's lock.
+	if v.used && !v.db.closed.Load() {
+		v.db.tend(1)
+	}
+	return nil
+}
+
+// returnLocked ends the lease.
+func (v *conn) returnLocked() {
+	r, lease := v.real, v.lease
+	if r.Cause() != nil {
+		v.abortLocked()
+	}
+	if v.tx != nil { // after a panic
+		v.tx.watch.End()
+	}
+	sound := !v.bad && v.tx == nil && v.rows == nil && (r.Cause() == nil || !r.Cuttable()) && r.Alive()
+	if validator, ok := r.Driver.(driver.Validator); ok && !v.bad && r.Cause() == nil {
+		sound = validator.IsValid() && sound
+	}
+	if sound {
+		v.unbind(r.Forgets && len(r.bound) > 0)
+	}
+	if !r.Cuttable() {
+		r.holder.Store(nil)
+	}
+	goesOn := sound && (v.lone || v.scripted) && r.Cause() == nil && r.LeftOpen() && r.Pool().Single()
+	running := !sound && (v.rows != nil || !r.Alive())
+	v.real, v.lease, v.tx, v.rows, v.bad = nil, nil, nil, nil, false
+	if goesOn {
+		lease.SetState(hook.IdleInTx)
+		if v.db.script.Store(&script{r, lease, stack.Goroutine()}); v.db.closed.Load() {
+			v.db.endScript()
+		}
+		return
+	}
+	if v.spent = !sound; running {
+		r.Drop()
+	}
+	v.db.opts.Source.Put(r, lease, !sound)
+}
+
+// script is a transaction that was begun by a statement on a pool of one. It
+// keeps its lease between statements, so that no other goroutine's lands in it.
+type script struct {
+	real      *Real
+	lease     hook.Lease
+	goroutine uint64
+}
+
+func (db *DB) endScript() {
+	if s := db.script.Swap(nil); s != nil {
+		db.opts.Source.Put(s.real, s.lease, true)
+	}
+}
+
+var errLoneBegin = errors.New("poolgate: a statement on the pool left a transaction open or autocommit off, " +
+	"which would capture other callers' statements, so it was rolled back; use BeginTx or Conn")
+
+// checkLoneLocked fails a statement that would begin a script in a larger pool.
+func (v *conn) checkLoneLocked() error {
+	if !v.lone || v.scripted || v.real == nil || !v.real.LeftOpen() {
+		return nil
+	}
+	if v.db.Tend(); v.real.Pool().Single() {
+		return nil
+	}
+	return errLoneBegin
+}
+
+// abortLocked ends the driver's open results and transaction, for its own
+// bookkeeping, on a connection that was seized. The holder learns of it from lost.
+func (v *conn) abortLocked() {
+	v.lost = fmt.Errorf("%w: %w", driver.ErrBadConn, v.real.Cause())
+	for v.rows != nil {
+		rs := v.rows
+		rs.err = v.lost
+		_ = rs.closeLocked()
+		rs.call.watch.End()
+	}
+	if t := v.tx; t != nil {
+		v.lease.RolledBack()
+		// SQLite objects only if an interrupt has rolled back already, and its
+		// connection may be the database.
+		if t.real.Rollback() != nil && v.real.Dialect().Database != dialect.SQLite {
+			v.bad = true
+		}
+		t.watch.End()
+		v.tx = nil
+	}
+}
+
+// Sever takes back a seized connection that is not Cuttable. It waits for a
+// call that is under way.
+func (r *Real) Sever() {
+	v := r.holder.Load()
+	if v == nil {
+		return
+	}
+	v.mu.Lock()
+	defer v.mu.Unlock()
+	// An unknown driver's rows may point into buffers that the holder is reading.
+	if v.real == r && (v.rows == nil || r.Dialect().Database == dialect.SQLite) {
+		_ = v.usableLocked()
+	}
+}

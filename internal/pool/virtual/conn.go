@@ -1,0 +1,296 @@
+package virtual
+
+import (
+	"cmp"
+	"context"
+	"database/sql/driver"
+	"errors"
+	"fmt"
+	"os"
+	"strconv"
+	"sync"
+	"time"
+
+	"github.com/poolgate/poolgate/internal/hook"
+	"github.com/poolgate/poolgate/internal/pool/conns"
+	"github.com/poolgate/poolgate/internal/pool/dialect"
+	"github.com/poolgate/poolgate/internal/pool/sqlcall"
+)
+
+// errMaybeSent replaces a driver.ErrBadConn that database/sql must not retry.
+var errMaybeSent = errors.New("poolgate: the connection was lost, and the statement may have taken effect")
+
+// conn is a virtual connection. It passes each call on to the real one, and
+// returns the driver's own results and errors.
+type conn struct {
+	db    *DB
+	used  bool
+	spent bool // its real connection has closed, or never opened
+
+	// database/sql makes one call at a time. The lock is against Sever.
+	mu       sync.Mutex
+	real     *Real
+	lease    hook.Lease
+	lone     bool // it goes back after one statement
+	scripted bool
+	// lost is the error of all calls while there is no real connection. Another
+	// would not have this one's locks, settings or transaction.
+	lost error
+	bad  bool // real must not be used again
+	tx   *tx
+	rows *rows // the open results, as a list
+}
+
+// call is one request to the driver.
+type call struct {
+	ctx    context.Context // for the driver
+	caller context.Context
+	by     time.Time
+	watch  *conns.Watch
+}
+
+// usableLocked returns the error of a conn whose real one is gone or was seized.
+func (v *conn) usableLocked() error {
+	if v.real != nil && v.real.Cause() != nil {
+		v.returnLocked()
+	}
+	return v.lost
+}
+
+// checkLocked returns why a call must not be sent, or else when it must end.
+func (v *conn) checkLocked(ctx context.Context) (by time.Time, err error) {
+	if err := v.usableLocked(); err != nil {
+		return by, err
+	}
+	if v.tx != nil && v.tx.ended != nil {
+		return by, v.tx.ended
+	}
+	// pgx has an answer of its own, and sends nothing either.
+	if err = ctx.Err(); err != nil && v.real.Dialect() == dialect.Pgx {
+		return by, nil
+	}
+	if by = v.lease.StatementBy(ctx, false); err == nil && passed(by) {
+		err = conns.ErrStatementLimit
+	}
+	if err != nil {
+		v.lease.Abandon()
+		return by, err
+	}
+	if v.tx != nil && v.tx.doubt != nil {
+		err = v.tx.settleLocked(ctx, by)
+	}
+	return by, err
+}
+
+func passed(by time.Time) bool { return !by.IsZero() && time.Until(by) <= 0 }
+
+func (v *conn) beginLocked(ctx context.Context) (call, error) {
+	by, err := v.checkLocked(ctx)
+	if err != nil {
+		return call{}, err
+	}
+	return v.watchLocked(ctx, by), nil
+}
+
+func (v *conn) watchLocked(ctx context.Context, by time.Time) call {
+	v.lease.SetState(hook.InSQL)
+	watched, w := v.real.Watch(ctx, by)
+	return call{watched, ctx, by, w}
+}
+
+// beforeLocked prepares for what a statement does to its session.
+func (v *conn) beforeLocked(c *call, query string, args []driver.NamedValue) {
+	if !v.real.MayAffect(query) {
+		return
+	}
+	v.db.Tend() // the pool may just have become one of one
+	if v.real.Before(c.ctx, query, values(args), v.lone).Streams {
+		// The data may end early because the context has, and must not then be committed.
+		c.watch.End()
+		c.ctx, c.watch = conns.Limit(c.caller, c.by)
+	}
+}
+
+// values is a statement's dialect.Args.
+type values []driver.NamedValue
+
+func (a values) Len() int { return len(a) }
+
+func (a values) Text(i int) string {
+	switch value := a[i].Value.(type) {
+	case string:
+		return value
+	case bool:
+		return strconv.FormatBool(value)
+	}
+	return ""
+}
+
+// endLocked finishes a call, and returns the error for its caller.
+func (v *conn) endLocked(c call, err error) error {
+	err = v.judgeLocked(c, err)
+	c.watch.End()
+	switch {
+	case v.real == nil, v.lone && v.rows == nil: // it is about to be returned
+	case v.rows != nil:
+		v.lease.SetState(hook.RowsUnread)
+	case v.tx != nil:
+		v.lease.SetState(hook.IdleInTx)
+	default:
+		v.lease.SetState(hook.Held)
+	}
+	return err
+}
+
+// endWriteLocked is endLocked for a statement, which must not run twice.
+func (v *conn) endWriteLocked(c call, err error) error {
+	resent := v.lone && v.real.Dialect().Resends
+	if err = v.endLocked(c, err); resent && errors.Is(err, driver.ErrBadConn) {
+		return cmp.Or(c.caller.Err(), errMaybeSent)
+	}
+	return err
+}
+
+// judgeLocked decides what a call's result means for the real connection.
+func (v *conn) judgeLocked(c call, err error) error {
+	r := v.real
+	if cause := r.Cause(); cause != nil {
+		v.returnLocked()
+		return blame(cause, err)
+	}
+	if err == nil || err == driver.ErrSkip { //nolint:errorlint // as database/sql compares it
+		return err
+	}
+	r.Observe(err)
+	if v.tx != nil {
+		v.tx.note(err)
+	}
+	ended := c.ctx.Err()
+	if ended == nil && v.tx != nil && r.Dialect().AwaitsCancel {
+		ended = v.tx.ctx.Err()
+	}
+	if ended != nil {
+		v.lease.Abandon()
+	}
+	// A driver may also call a connection invalid that is only busy with rows.
+	if (v.rows == nil || ended != nil) && r.Cuttable() && !r.Alive() {
+		if v.bad = true; ended != nil {
+			r.Abandon()
+		}
+		r.Drop()
+	}
+	switch {
+	case ended == nil:
+	case c.caller.Err() == nil && passed(c.by):
+		return blame(conns.ErrStatementLimit, err)
+	case r.Dialect().AwaitsCancel && errors.Is(err, os.ErrDeadlineExceeded): // the server never answered
+		return ended
+	}
+	return err
+}
+
+// blame returns the error of a call that the pool ended for cause. What a driver
+// makes of that would only mislead, and ErrBadConn be retried.
+func blame(cause, err error) error {
+	switch {
+	case err == nil, errors.Is(err, cause):
+		return err
+	case dialect.SQLState(err) != "":
+		return fmt.Errorf("%w: %w", cause, err)
+	}
+	return cause
+}
+
+// rescueLocked is deferred by the calls after whose panic database/sql would
+// keep the connection for ever.
+func (v *conn) rescueLocked(returned *bool) {
+	if !*returned && v.real != nil && v.lone {
+		v.bad = true
+		v.returnLocked()
+		v.lost = driver.ErrBadConn
+	}
+}
+
+// CheckNamedValue implements driver.NamedValueChecker.
+func (v *conn) CheckNamedValue(arg *driver.NamedValue) (err error) {
+	v.mu.Lock()
+	defer v.mu.Unlock()
+	if v.real == nil || !sqlcall.Direct(v.real.Driver) {
+		return nil
+	}
+	returned := false
+	defer func() {
+		if !returned && v.lone { // a Valuer has panicked, which does the connection no harm
+			v.returnLocked()
+			v.lost = driver.ErrBadConn
+		}
+	}()
+	err = sqlcall.Check(v.real.Driver, arg)
+	returned = true
+	return err
+}
+
+// Ping implements driver.Pinger.
+func (v *conn) Ping(ctx context.Context) error {
+	v.mu.Lock()
+	defer v.mu.Unlock()
+	c, err := v.beginLocked(ctx)
+	if err != nil {
+		return err
+	}
+	if pinger, ok := v.real.Driver.(driver.Pinger); ok {
+		err = pinger.Ping(c.ctx)
+	}
+	return v.endLocked(c, err)
+}
+
+// ExecContext implements driver.ExecerContext.
+func (v *conn) ExecContext(ctx context.Context, query string, args []driver.NamedValue) (driver.Result, error) {
+	v.mu.Lock()
+	defer v.mu.Unlock()
+	c, err := v.beginLocked(ctx)
+	if err != nil {
+		return nil, err
+	}
+	defer func() { c.watch.End() }() // in case of a panic
+	v.beforeLocked(&c, query, args)
+	result, err := sqlcall.Exec(c.ctx, v.real.Driver, query, args)
+	if err = v.endWriteLocked(c, err); err == nil {
+		err = v.checkLoneLocked()
+	}
+	return result, err
+}
+
+// QueryContext implements driver.QueryerContext.
+func (v *conn) QueryContext(ctx context.Context, query string, args []driver.NamedValue) (driver.Rows, error) {
+	v.mu.Lock()
+	defer v.mu.Unlock()
+	c, err := v.beginLocked(ctx)
+	if err != nil {
+		return nil, err
+	}
+	returned := false
+	defer v.rescueLocked(&returned)
+	v.beforeLocked(&c, query, args)
+	result, err := sqlcall.Query(c.ctx, v.real.Driver, query, args)
+	returned = true
+	return v.openLocked(&rows{call: c, real: result}, err)
+}
+
+// Raw runs f on the driver's own connection behind a gated one. It reports
+// false if driverConn is not gated.
+func Raw(driverConn driver.Conn, f func(driver.Conn) error) (bool, error) {
+	v, ok := driverConn.(*conn)
+	if !ok {
+		return false, nil
+	}
+	v.mu.Lock()
+	defer v.mu.Unlock()
+	c, err := v.beginLocked(context.Background())
+	if err != nil {
+		return true, err
+	}
+	defer c.watch.End() // in case f panics
+	v.real.Tap()        // pgx closes the socket of a COPY that times out, and sends no cancel request
+	return true, v.endLocked(c, f(v.real.Driver))
+}

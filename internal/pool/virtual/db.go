@@ -1,0 +1,199 @@
+// Package virtual builds a *sql.DB whose connections cost nothing and lease a
+// real one each time that database/sql takes them from its pool. Callers thus
+// queue in the gate, never in database/sql, which hands a freed connection to a
+// random waiter.
+package virtual
+
+import (
+	"context"
+	"database/sql"
+	"database/sql/driver"
+	"errors"
+	"log/slog"
+	"math"
+	"sync"
+	"sync/atomic"
+
+	"github.com/poolgate/poolgate"
+	"github.com/poolgate/poolgate/internal/gate/stack"
+	"github.com/poolgate/poolgate/internal/hook"
+	"github.com/poolgate/poolgate/internal/pool/conns"
+	"github.com/poolgate/poolgate/internal/pool/peek"
+)
+
+// Source lends real connections.
+type Source interface {
+	// Get has the caller admitted by a group, and lends it a connection. After
+	// an error or a panic, no lease is left.
+	Get(context.Context, hook.Group) (*Real, hook.Lease, error)
+	// Put takes one back. bad means that database/sql would close it.
+	Put(r *Real, lease hook.Lease, bad bool)
+}
+
+// Real is a driver's connection.
+type Real struct {
+	*conns.Conn
+	Driver driver.Conn
+	// Alive reports whether the connection works, and is cheap.
+	Alive func() bool
+	// Forgets has statements closed as each lease ends, since they would change
+	// how the next holder's are sent.
+	Forgets bool
+
+	holder atomic.Pointer[conn]
+	bound  map[*text]*binding
+	swept  uint64
+}
+
+// Options describes a new handle.
+type Options struct {
+	Pool   *conns.Pool
+	Source Source
+	Driver driver.Driver
+	// Owner applies the handle's setters to the pool's connections, and Sole
+	// says that no other handle uses those.
+	Owner, Sole bool
+	// OnClose is called by the handle's Close.
+	OnClose func() error
+}
+
+const (
+	// Idle virtual connections are kept only to spare allocations. The number
+	// is odd enough to show that SetMaxIdleConns has not been called.
+	keepIdle = 1021
+	// Stands in for no limit once the user has set one, so that a later
+	// SetMaxOpenConns(0) shows too.
+	unlimited = math.MaxInt32
+)
+
+// DB is the driver.Connector behind a gated *sql.DB.
+type DB struct {
+	SQL     *sql.DB
+	opts    Options
+	group   hook.Group
+	setters func() peek.Setters
+	texts   texts
+	script  atomic.Pointer[script]
+	failed  failures
+	closed  atomic.Bool
+
+	mu      sync.Mutex
+	shown   int // the MaxOpen that SQL had after the last adoption
+	maxOpen int
+}
+
+var gates sync.Map // *sql.DB to *poolgate.Gate
+
+// Open returns a handle on a pool.
+func Open(o Options) *DB {
+	db := &DB{opts: o, group: hook.Of(o.Pool.Gate()).NewGroup(o.Pool.Group())}
+	db.SQL = sql.OpenDB(db)
+	db.SQL.SetMaxIdleConns(keepIdle)
+	db.setters = peek.SettersOf(db.SQL)
+	gates.Store(db.SQL, o.Pool.Gate())
+	return db
+}
+
+// GateOf returns the gate of an open handle, or nil.
+func GateOf(db *sql.DB) *poolgate.Gate {
+	found, _ := gates.Load(db)
+	g, _ := found.(*poolgate.Gate)
+	return g
+}
+
+// Connect implements driver.Connector.
+func (db *DB) Connect(ctx context.Context) (driver.Conn, error) {
+	db.Tend()
+	v := &conn{db: db}
+	switch {
+	case ctx == waking:
+		return v, nil
+	case stack.Entered() == stack.NoEntry:
+		// database/sql dials for a caller that queued there before Tend saw the
+		// limit. This has it ask again, with its own context.
+		return nil, driver.ErrBadConn
+	}
+	if err := db.failed.take(ctx); err != nil {
+		return nil, err
+	}
+	if err := v.acquire(ctx); err != nil {
+		return nil, err
+	}
+	return v, nil
+}
+
+// Driver implements driver.Connector.
+func (db *DB) Driver() driver.Driver { return db.opts.Driver }
+
+// Close is called by the Close of SQL.
+func (db *DB) Close() error {
+	db.closed.Store(true)
+	gates.Delete(db.SQL)
+	db.endScript()
+	return db.opts.OnClose()
+}
+
+// Tend carries the values of the handle's setters over to the gate and the pool.
+func (db *DB) Tend() { db.tend(0) }
+
+// tend is Tend for a caller that is closing that many virtual connections.
+func (db *DB) tend(closing int) {
+	pool := db.opts.Pool
+	db.mu.Lock()
+	set := db.setters()
+	if set.MaxOpen != db.shown {
+		db.group.SetLimit(set.MaxOpen)
+		db.maxOpen, db.shown = set.MaxOpen, unlimited
+		db.SQL.SetMaxOpenConns(unlimited)
+		go db.wakeWaiters()
+		if maxConns := pool.Gate().Config().MaxConns; set.MaxOpen > maxConns {
+			pool.Warn("SetMaxOpenConns", "poolgate: SetMaxOpenConns cannot raise the cap; set Config.MaxConns or call Resize",
+				slog.Int("asked", set.MaxOpen), slog.Int("max_conns", maxConns))
+		}
+	} else if db.maxOpen > 0 && set.MaxIdle > db.maxOpen && set.MaxIdle != keepIdle {
+		defer db.SQL.SetMaxIdleConns(db.maxOpen) // as database/sql would have, had it known the limit
+	}
+	most := db.maxOpen
+	if db.opts.Owner {
+		pool.SetLimits(conns.Limits{Lifetime: set.Lifetime, IdleTime: set.IdleTime, Single: db.opts.Sole && most == 1})
+	}
+	db.mu.Unlock()
+	if !db.opts.Owner || most == 0 && (set.MaxIdle == keepIdle || set.MaxIdle == 0) {
+		return
+	}
+	// A caller that waits has a virtual connection in use, so a real one is kept for it.
+	if allowed := db.SQL.Stats().InUse - closing + max(0, set.MaxIdle); most == 0 || allowed < most {
+		most = allowed
+	}
+	pool.Trim(most)
+}
+
+// waking is the context of wakeWaiters, whose connection needs no lease.
+var waking context.Context = &struct{ context.Context }{context.Background()}
+
+// wakeWaiters moves the callers that queued in database/sql on to the gate. A
+// raised limit does not wake them, but a connection that closes does.
+func (db *DB) wakeWaiters() {
+	if db.SQL.Stats().WaitCount == 0 {
+		return
+	}
+	if c, err := db.SQL.Conn(waking); err == nil { //poolgate:ignore ErrBadConn closes it
+		_ = c.Raw(func(any) error { return driver.ErrBadConn })
+	}
+}
+
+// bare turns the error of a closed pool into that of a closed *sql.DB.
+func (db *DB) bare(err error) error {
+	refusal, _ := errors.AsType[*poolgate.Refusal](err)
+	if errors.Is(err, conns.ErrClosed) && refusal == nil || refusal != nil && db.opts.Pool.Closed() {
+		return errDBClosed()
+	}
+	return err
+}
+
+// errDBClosed returns database/sql's own error, which it does not export.
+var errDBClosed = sync.OnceValue(func() error {
+	db := sql.OpenDB(nil)
+	_ = db.Close() // it has nothing to close
+	return db.PingContext(context.Background())
+})

@@ -1,0 +1,148 @@
+package virtual
+
+import (
+	"cmp"
+	"context"
+	"database/sql/driver"
+	"slices"
+	"time"
+
+	"github.com/poolgate/poolgate/internal/hook"
+	"github.com/poolgate/poolgate/internal/pool/conns"
+	"github.com/poolgate/poolgate/internal/pool/dialect"
+	"github.com/poolgate/poolgate/internal/pool/sqlcall"
+)
+
+type tx struct {
+	conn *conn
+	real driver.Tx
+	ctx  context.Context
+	// watch is the context that the driver got, and may keep until the end.
+	watch *conns.Watch
+	// ended is the error with which the server rolled the transaction back.
+	ended error
+	// doubt is an error with which it may have. The server is asked only if the
+	// holder goes on, as most roll back.
+	doubt error
+}
+
+// note records what a statement's error means for the transaction.
+func (t *tx) note(err error) {
+	if kind := dialect.KindOf(err); kind == dialect.TxEnded {
+		t.ended = err
+	} else if kind == dialect.TxMayHaveEnded {
+		t.doubt = err
+	}
+}
+
+// settleLocked resolves doubt. It returns nil if the transaction can go on.
+func (t *tx) settleLocked(ctx context.Context, by time.Time) error {
+	v := t.conn
+	c := v.watchLocked(ctx, by)
+	ends, err := sqlcall.Session{Conn: v.real.Driver}.Ask(c.ctx, dialect.TimeoutEndsTxQuery)
+	if err = v.endLocked(c, err); err != nil || v.real == nil {
+		return cmp.Or(err, v.lost)
+	}
+	if !slices.Contains(ends, "0") {
+		t.ended = t.doubt
+	}
+	t.doubt = nil
+	return t.ended
+}
+
+// Begin implements driver.Conn.
+func (v *conn) Begin() (driver.Tx, error) { return v.BeginTx(context.Background(), driver.TxOptions{}) }
+
+// BeginTx implements driver.ConnBeginTx.
+func (v *conn) BeginTx(ctx context.Context, opts driver.TxOptions) (driver.Tx, error) {
+	v.mu.Lock()
+	defer v.mu.Unlock()
+	by, err := v.checkLocked(ctx)
+	if err != nil {
+		return nil, err
+	}
+	t := &tx{conn: v, ctx: ctx}
+	watched, watch := v.real.Watch(ctx, time.Time{})
+	t.watch = watch
+	if err := t.runLocked(by, func() (err error) {
+		if t.real, err = sqlcall.Begin(watched, v.real.Driver, opts); err == nil {
+			v.tx = t
+		}
+		return err
+	}); err != nil {
+		return nil, err
+	}
+	return t, nil
+}
+
+// runLocked runs the step that begins or ends the transaction. Only taking the
+// connection away can make it end by a time of our own.
+func (t *tx) runLocked(by time.Time, step func() error) error {
+	v := t.conn
+	v.tx = nil
+	v.lease.SetState(hook.InSQL)
+	stop := v.real.SeizeAt(v.lease, by)
+	defer func() {
+		if stop(); v.tx == nil {
+			t.watch.End()
+		}
+	}()
+	return v.endLocked(call{ctx: t.ctx, caller: t.ctx}, step())
+}
+
+func (t *tx) Commit() error {
+	v := t.conn
+	v.mu.Lock()
+	defer v.mu.Unlock()
+	if err := v.usableLocked(); err != nil {
+		return err
+	}
+	lease := v.lease
+	by := lease.StatementBy(t.ctx, true)
+	if t.ended == nil && passed(by) {
+		t.ended = conns.ErrStatementLimit
+	}
+	if t.ended == nil && t.doubt != nil {
+		if t.ended = t.settleLocked(t.ctx, by); v.real == nil {
+			return t.ended
+		}
+	}
+	if t.ended != nil {
+		_ = t.rollbackLocked() // if it fails, so does the connection
+		return t.ended
+	}
+	err := t.runLocked(by, t.real.Commit)
+	if err != nil {
+		lease.RolledBack()
+	}
+	return err
+}
+
+// Rollback succeeds on a connection that was seized, whose end rolls back.
+func (t *tx) Rollback() error {
+	t.conn.mu.Lock()
+	defer t.conn.mu.Unlock()
+	if t.conn.usableLocked() != nil {
+		return nil
+	}
+	return t.rollbackLocked()
+}
+
+func (t *tx) rollbackLocked() error {
+	v := t.conn
+	by, left := v.lease.StatementBy(t.ctx, true), t.ctx.Err() != nil
+	outlasts := left && t.watch.Outlast()
+	if left || passed(by) {
+		v.lease.Abandon()
+	}
+	if left && v.real.Pool().Enforcing() || passed(by) {
+		by = time.Now().Add(conns.RollbackTimeout)
+	}
+	// database/sql would not trust such a driver's connection after this.
+	_, resets := v.real.Driver.(driver.SessionResetter)
+	if _, validates := v.real.Driver.(driver.Validator); left && !outlasts && (!resets || !validates) {
+		v.bad = true
+	}
+	v.lease.RolledBack()
+	return t.runLocked(by, t.real.Rollback)
+}
