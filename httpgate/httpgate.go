@@ -12,7 +12,7 @@ import (
 	"time"
 
 	"github.com/poolgate/poolgate"
-	"github.com/poolgate/poolgate/internal/inbound"
+	"github.com/poolgate/poolgate/inbound"
 )
 
 // Config configures a [Middleware]. The zero value is ready to use.

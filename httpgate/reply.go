@@ -9,7 +9,7 @@ import (
 	"strconv"
 	"time"
 
-	"github.com/poolgate/poolgate/internal/inbound"
+	"github.com/poolgate/poolgate/inbound"
 )
 
 // Error replies to a request that failed with err, without showing the error's

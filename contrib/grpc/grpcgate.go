@@ -17,7 +17,7 @@ import (
 
 	"github.com/poolgate/poolgate"
 	"github.com/poolgate/poolgate/httpgate"
-	"github.com/poolgate/poolgate/internal/inbound"
+	"github.com/poolgate/poolgate/inbound"
 )
 
 // Config configures an [Interceptor]. The zero value is ready to use.

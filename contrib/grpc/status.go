@@ -11,7 +11,7 @@ import (
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/types/known/durationpb"
 
-	"github.com/poolgate/poolgate/internal/inbound"
+	"github.com/poolgate/poolgate/inbound"
 )
 
 // explain returns the status of a call that failed with err.

@@ -13,7 +13,7 @@ import (
 
 	"github.com/poolgate/poolgate"
 	"github.com/poolgate/poolgate/config"
-	"github.com/poolgate/poolgate/internal/metrics"
+	"github.com/poolgate/poolgate/metrics"
 )
 
 const scopeName = "github.com/poolgate/poolgate/contrib/otel"

@@ -14,7 +14,7 @@ import (
 
 	"github.com/poolgate/poolgate"
 	"github.com/poolgate/poolgate/config"
-	"github.com/poolgate/poolgate/internal/metrics"
+	"github.com/poolgate/poolgate/metrics"
 )
 
 // Config adjusts a [Collector]. The zero value is ready to use.

@@ -4,7 +4,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 
 	"github.com/poolgate/poolgate"
-	"github.com/poolgate/poolgate/internal/metrics"
+	"github.com/poolgate/poolgate/metrics"
 )
 
 // NewDBStatsCollector replaces collectors.NewDBStatsCollector, which on a gated
