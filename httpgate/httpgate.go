@@ -30,54 +30,28 @@ type Config struct {
 	MaxInFlight map[poolgate.Class]int
 }
 
-// Work describes a request. A class, operation or tenant that is left empty
-// keeps the one in the request's context.
-type Work struct {
-	Class poolgate.Class
-	// Operation names the request in stats and limits. Empty means the pattern
-	// of its route, where that is known. A request with no name is not refused
-	// early for overload, since it may never need the database.
-	Operation string
-	Tenant    string
-	// Timeout replaces [Config.Timeout]. A negative one means none, for uploads
-	// and streams.
-	Timeout time.Duration
-	// Idempotent says that the handler makes a repeat harmless, as with the
-	// idempotent package. GET, HEAD and OPTIONS requests are always taken to be.
-	// An Idempotency-Key header is not enough, as the handler may ignore it.
-	Idempotent bool
-	// Degrades says that the handler has an answer when the gate refuses, such
-	// as a cached one. It then runs even while its class is shedding.
-	Degrades bool
-}
+// Work describes a request: its Class, Operation, Tenant and Timeout, whether it
+// is Idempotent, and whether its handler Degrades. The operation is by default the
+// pattern of its route. [inbound.Work] explains each field.
+type Work = inbound.Work
 
-// ClassStats describes the requests of one class. Totals count from the start.
-type ClassStats struct {
-	// InFlight is how many handlers are running.
-	InFlight int
-	// Every request is one of an original, a retry, and a hedge: a copy that
-	// arrived while another with its idempotency key was in flight.
-	Originals, Retries, Hedges uint64
-	// RefusedEarly counts the requests whose handler never ran, and
-	// RefusedInside those whose handler failed after a refusal.
-	RefusedEarly, RefusedInside uint64
-}
+// ClassStats counts the requests of one class. [inbound.ClassStats] explains each field.
+type ClassStats = inbound.ClassStats
 
 // Middleware guards handlers. All that it wraps share its bounds and counts.
 // It is safe for concurrent use, and starts no goroutine.
 type Middleware struct {
-	door     *inbound.Door
+	guard    *inbound.Guard
 	classify func(*http.Request) Work
-	timeout  time.Duration
 }
 
 // New returns middleware for handlers that use gate.
 func New(gate *poolgate.Gate, cfg Config) (*Middleware, error) {
-	door, err := inbound.New("httpgate", gate, cfg.Timeout, cfg.MaxInFlight)
+	guard, err := inbound.New(gate, inbound.Config{Adapter: "httpgate", Timeout: cfg.Timeout, MaxInFlight: cfg.MaxInFlight})
 	if err != nil {
 		return nil, err
 	}
-	return &Middleware{door: door, classify: cfg.Classify, timeout: cfg.Timeout}, nil
+	return &Middleware{guard: guard, classify: cfg.Classify}, nil
 }
 
 // Wrap guards a handler or a whole router. Keep health and admin endpoints
@@ -106,44 +80,20 @@ func (g *guarded) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 			target, r.Pattern = h, pattern
 		}
 	}
-	rw := &writer{ResponseWriter: w}
-	_, rw.call.Forwards = target.(*guarded)
-	g.middleware.serve(rw, r, g.middleware.describe(r, g.work), g.next)
-}
-
-var redirect = reflect.TypeOf(http.RedirectHandler("", 0))
-
-func (m *Middleware) describe(r *http.Request, route Work) inbound.Work {
-	var w Work
-	if m.classify != nil {
-		w = m.classify(r)
-	}
-	return inbound.Work{
-		Class:      cmp.Or(route.Class, w.Class),
-		Operation:  cmp.Or(route.Operation, w.Operation),
-		Tenant:     cmp.Or(route.Tenant, w.Tenant),
-		Timeout:    cmp.Or(route.Timeout, w.Timeout, m.timeout),
-		Idempotent: route.Idempotent || w.Idempotent || changesNothing(r),
-		Degrades:   route.Degrades || w.Degrades,
-	}
-}
-
-// changesNothing goes by the method that the client sent. A handler may pass its
-// request on as a GET, so at a second guard the method says nothing.
-func changesNothing(r *http.Request) bool {
-	return (r.Method == http.MethodGet || r.Method == http.MethodHead || r.Method == http.MethodOptions) && !inbound.Guarded(r.Context())
-}
-
-func (m *Middleware) serve(rw *writer, r *http.Request, work inbound.Work, next http.Handler) {
-	ctx := &rw.call
-	err := m.door.Enter(r.Context(), ctx, work, r.Pattern, func(name string) []string { return r.Header[name] })
-	defer rw.call.End()
+	_, forwards := target.(*guarded)
+	work := g.describe(r)
+	ctx, end, err := g.middleware.guard.Enter(r.Context(), work, inbound.Request{
+		Route:    r.Pattern,
+		Header:   func(name string) []string { return r.Header[name] },
+		ReadOnly: r.Method == http.MethodGet || r.Method == http.MethodHead || r.Method == http.MethodOptions,
+		Forwards: forwards,
+	})
+	defer end()
 	if err != nil {
-		writeError(ctx, rw.ResponseWriter, err)
+		writeError(ctx, w, err)
 		return
 	}
-	inner := &rw.request
-	*inner = *r.WithContext(ctx)
+	inner := r.WithContext(ctx)
 	// The server deletes the temporary files of the form that it finds on r,
 	// and outer middleware looks there for the pattern.
 	defer func() {
@@ -154,11 +104,29 @@ func (m *Middleware) serve(rw *writer, r *http.Request, work inbound.Work, next 
 			r.Pattern = inner.Pattern
 		}
 	}()
-	next.ServeHTTP(rw, inner)
+	g.next.ServeHTTP(&writer{w, ctx}, inner)
+}
+
+var redirect = reflect.TypeOf(http.RedirectHandler("", 0))
+
+// describe lays the route's Work over that of Classify.
+func (g *guarded) describe(r *http.Request) Work {
+	if g.middleware.classify == nil {
+		return g.work
+	}
+	route, w := g.work, g.middleware.classify(r)
+	return Work{
+		Class:      cmp.Or(route.Class, w.Class),
+		Operation:  cmp.Or(route.Operation, w.Operation),
+		Tenant:     cmp.Or(route.Tenant, w.Tenant),
+		Timeout:    cmp.Or(route.Timeout, w.Timeout),
+		Idempotent: route.Idempotent || w.Idempotent,
+		Degrades:   route.Degrades || w.Degrades,
+	}
 }
 
 // Stats returns the counts of each class that has had a request.
-func (m *Middleware) Stats() map[poolgate.Class]ClassStats { return inbound.Stats[ClassStats](m.door) }
+func (m *Middleware) Stats() map[poolgate.Class]ClassStats { return m.guard.Stats() }
 
 // MarkRepeatable says that the client may send the request of ctx again, because
 // the handler has done nothing that a repeat would do twice. A failure after a

@@ -21,8 +21,8 @@ import (
 func Error(w http.ResponseWriter, r *http.Request, err error) { writeError(r.Context(), w, err) }
 
 func writeError(ctx context.Context, w http.ResponseWriter, err error) {
-	if v, refused := inbound.Judge(ctx, err); refused {
-		http.Error(w, v.Message(), announce(w.Header(), v))
+	if advice, refused := inbound.Explain(ctx, err); refused {
+		http.Error(w, advice.Message(), announce(w.Header(), advice))
 		return
 	}
 	http.Error(w, http.StatusText(http.StatusInternalServerError), http.StatusInternalServerError)
@@ -30,15 +30,15 @@ func writeError(ctx context.Context, w http.ResponseWriter, err error) {
 
 const refusalHeader = "Poolgate-Refusal"
 
-// announce sets the headers for v and returns the status. Clients and proxies
-// take 503 or Retry-After as leave to repeat a request, so a half-done one gets neither.
-func announce(h http.Header, v inbound.Verdict) int {
-	h.Set(refusalHeader, string(v.Reason))
-	if !v.Replayable {
+// announce sets the headers for advice and returns the status. Clients and proxies
+// take 503 or Retry-After as permission to repeat a request, so a half-done one gets neither.
+func announce(h http.Header, advice inbound.Advice) int {
+	h.Set(refusalHeader, string(advice.Reason))
+	if !advice.Repeatable {
 		h.Del("Retry-After")
 		return http.StatusInternalServerError
 	}
-	h.Set("Retry-After", strconv.FormatInt(int64(v.RetryAfter/time.Second)+1, 10))
+	h.Set("Retry-After", strconv.FormatInt(int64(advice.RetryAfter/time.Second)+1, 10))
 	return http.StatusServiceUnavailable
 }
 
@@ -47,16 +47,14 @@ func announce(h http.Header, v inbound.Verdict) int {
 // for by type assertion.
 type writer struct {
 	http.ResponseWriter
-	// These are here so that a request costs one allocation.
-	call    inbound.Call
-	request http.Request
+	ctx context.Context
 }
 
 func (w *writer) WriteHeader(status int) {
 	if status >= http.StatusInternalServerError || status == http.StatusTooManyRequests {
 		// With the header set, Error or a guard further in has decided already.
-		if v, refused := inbound.Judge(&w.call, nil); refused && w.Header().Get(refusalHeader) == "" {
-			status = announce(w.Header(), v)
+		if advice, refused := inbound.Explain(w.ctx, nil); refused && w.Header().Get(refusalHeader) == "" {
+			status = announce(w.Header(), advice)
 		}
 	}
 	w.ResponseWriter.WriteHeader(status)

@@ -8,21 +8,10 @@ import (
 	"time"
 )
 
-// Header looks up the values of a header or metadata key, by its name in the
-// canonical form of net/http.
-type Header func(name string) []string
-
 const (
 	classHeader = "Poolgate-Class"
 	keyHeader   = "Idempotency-Key"
 )
-
-func first(header Header, name string) string {
-	if values := header(name); len(values) > 0 {
-		return strings.TrimSpace(values[0])
-	}
-	return ""
-}
 
 type attempt int
 
@@ -33,7 +22,7 @@ const (
 	attemptKinds
 )
 
-// Each header counts attempts, from a number of its own.
+// attemptHeaders count a client's attempts. Some call the first 0, and some 1.
 var attemptHeaders = [...]struct {
 	name     string
 	field    string // where the header is a list of fields
@@ -46,9 +35,9 @@ var attemptHeaders = [...]struct {
 	{name: "Amz-Sdk-Request", field: "attempt=", original: 1},
 }
 
-func declaredAttempt(header Header) attempt {
+func declaredAttempt(r *Request) attempt {
 	for _, h := range &attemptHeaders {
-		value := first(header, h.name)
+		value := r.header(h.name)
 		if value == "" {
 			continue
 		}
@@ -63,7 +52,7 @@ func declaredAttempt(header Header) attempt {
 
 const (
 	keySlots = 1 << 16
-	// A key that comes back later than this is no part of a storm.
+	// A key that comes back later than this counts as an original.
 	keyRemembered = time.Minute
 )
 
@@ -88,7 +77,8 @@ type heldKey struct {
 	slot *keySlot
 }
 
-// begin says what a request with this key is, and notes it as in flight until held ends.
+// begin says which kind of attempt a request with this key is, and notes the key
+// as in flight until held ends.
 func (k *keys) begin(held *heldKey, tenant, operation, key string) attempt {
 	k.mu.Lock()
 	defer k.mu.Unlock()

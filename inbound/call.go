@@ -11,10 +11,10 @@ import (
 	"github.com/poolgate/poolgate/internal/gate/tags"
 )
 
-// Call is one request from Door.Enter to End, and its handler's context.
-type Call struct {
+// call is one request at one guard, and its handler's context.
+type call struct {
 	context.Context
-	deadline deadlineContext
+	cancel   context.CancelFunc // nil without a timeout
 	tags     tags.Tags
 	class    *class
 	given    string       // the class before the client lowered it
@@ -23,19 +23,17 @@ type Call struct {
 	inFlight bool
 	counted  atomic.Bool // as refused
 
-	// earlier is the call of the same request at a door further out.
-	earlier    *Call
-	idempotent bool
+	// earlier is the call of the same request at a guard further out.
+	earlier              *call
+	idempotent, forwards bool
 	// repeatable and started are what the Mark functions have said.
 	repeatable, started atomic.Bool
-	// Forwards says that the call's handler is only another door. Set it before Enter.
-	Forwards bool
 }
 
 type callKey struct{}
 
 // Value implements context.Context.
-func (c *Call) Value(key any) any {
+func (c *call) Value(key any) any {
 	switch {
 	case tags.Wanted(key):
 		return &c.tags
@@ -46,42 +44,44 @@ func (c *Call) Value(key any) any {
 }
 
 // String keeps package fmt from reading fields that other goroutines write.
-func (c *Call) String() string { return "poolgate.Request(" + c.tags.Operation + ")" }
+func (c *call) String() string { return "poolgate.Request(" + c.tags.Operation + ")" }
 
-func callOf(ctx context.Context) *Call {
-	c, _ := ctx.Value(callKey{}).(*Call)
+func callOf(ctx context.Context) *call {
+	c, _ := ctx.Value(callKey{}).(*call)
 	return c
 }
 
-// End gives up the call's place. Call it once.
-func (c *Call) End() {
-	c.deadline.end()
+func (c *call) end() {
+	if c.cancel != nil {
+		c.cancel()
+	}
 	if c.inFlight {
 		c.class.inFlight.Add(-1)
 	}
 	c.key.end()
 }
 
-// Verdict is what to tell the client of a request that failed after a refusal.
-type Verdict struct {
+// Advice is what to tell the client of a request that failed after a refusal.
+type Advice struct {
 	Reason poolgate.Reason
-	// Replayable says that sending the request again cannot repeat an effect.
-	Replayable bool
+	// Repeatable says that sending the request again cannot repeat an effect.
+	Repeatable bool
 	// RetryAfter is jittered, so that clients refused together do not return together.
 	RetryAfter time.Duration
 }
 
-// Message names no call site, holder or address, as the refusal's own text does.
-func (v Verdict) Message() string {
-	if v.Replayable {
-		return "overloaded (" + string(v.Reason) + "); try again later"
+// Message is fit to show to a client. It names no call site, holder or address.
+func (a Advice) Message() string {
+	if a.Repeatable {
+		return "overloaded (" + string(a.Reason) + "); try again later"
 	}
-	return "overloaded (" + string(v.Reason) + "); the request may have been carried out in part"
+	return "overloaded (" + string(a.Reason) + "); the request may have been carried out in part"
 }
 
-// Judge explains the failure of the request that ctx belongs to. The handler's
-// error may be nil or flattened. It reports false if the gate refused nothing.
-func Judge(ctx context.Context, err error) (Verdict, bool) {
+// Explain says what to tell the client of a request that failed, and reports false
+// if the gate refused none of its calls. ctx is the one from [Guard.Enter], or one
+// derived from it. Refusals are recorded there, so err may be nil or wrap nothing.
+func Explain(ctx context.Context, err error) (Advice, bool) {
 	var recorded error
 	c := callOf(ctx)
 	if c != nil {
@@ -90,21 +90,21 @@ func Judge(ctx context.Context, err error) (Verdict, bool) {
 	refusal, ok := errors.AsType[*poolgate.Refusal](err)
 	if !ok {
 		if refusal, ok = errors.AsType[*poolgate.Refusal](recorded); !ok {
-			return Verdict{}, false
+			return Advice{}, false
 		}
 	}
-	v := Verdict{Reason: refusal.Reason, RetryAfter: refusal.RetryAfter + rand.N(max(refusal.RetryAfter, 1))}
+	a := Advice{Reason: refusal.Reason, RetryAfter: refusal.RetryAfter + rand.N(max(refusal.RetryAfter, 1))}
 	if c != nil {
-		v.Replayable = c.idempotent || c.repeatable.Load() && !c.started.Load()
+		a.Repeatable = c.idempotent || c.repeatable.Load() && !c.started.Load()
 		if !c.counted.Swap(true) {
 			c.class.refusedInside.Add(1)
 		}
 	}
-	return v, true
+	return a, true
 }
 
 // follow makes c a later call of the request that earlier began.
-func (c *Call) follow(earlier *Call) {
+func (c *call) follow(earlier *call) {
 	c.earlier = earlier
 	c.idempotent = c.idempotent || earlier.idempotent
 	c.repeatable.Store(earlier.repeatable.Load())
@@ -112,21 +112,20 @@ func (c *Call) follow(earlier *Call) {
 }
 
 // outermost reports whether no handler of the request has run before that of c.
-func (c *Call) outermost() bool {
-	return c.earlier == nil || c.earlier.Forwards && c.earlier.outermost()
+func (c *call) outermost() bool {
+	return c.earlier == nil || c.earlier.forwards && c.earlier.outermost()
 }
 
-// Guarded reports whether the request of ctx has been through a door.
-func Guarded(ctx context.Context) bool { return callOf(ctx) != nil }
-
-// MarkRepeatable is httpgate.MarkRepeatable.
+// MarkRepeatable says that the handler has done nothing that a repeat of its request
+// would do twice. [Explain] then treats the request as idempotent.
 func MarkRepeatable(ctx context.Context) {
 	if c := callOf(ctx); c != nil {
 		c.repeatable.Store(true)
 	}
 }
 
-// MarkStarted is httpgate.MarkStarted.
+// MarkStarted says that the request is about to have an effect outside the database.
+// The gate then does not shed it, and [MarkRepeatable] no longer counts for it.
 func MarkStarted(ctx context.Context) {
 	c := callOf(ctx)
 	if c != nil {

@@ -1,6 +1,7 @@
-// Package inbound is what the HTTP middleware and the gRPC interceptors have in
-// common: it labels and admits a request, and says afterwards whether the
-// client may send it again.
+// Package inbound admits a server's requests, and says afterwards whether the
+// client may send a failed one again. It knows no protocol: use it to write an
+// adapter for a web or RPC framework. httpgate and contrib/grpc are two such
+// adapters.
 package inbound
 
 import (
@@ -20,21 +21,26 @@ import (
 	"github.com/poolgate/poolgate/internal/hook"
 )
 
-// Work has the fields of httpgate.Work, which explains them.
-type Work struct {
-	Class                poolgate.Class
-	Operation, Tenant    string
-	Timeout              time.Duration
-	Idempotent, Degrades bool
+// Config configures a [Guard]. The zero value is ready to use.
+type Config struct {
+	// Adapter is the name that the errors of [New] begin with. Empty means "inbound".
+	Adapter string
+	// Timeout gives a deadline to a request whose Work has none. It never
+	// extends one that the request already has. Zero means none.
+	Timeout time.Duration
+	// MaxInFlight bounds the handlers that run at once in each class. Retries,
+	// hedges and clients that lowered their class may fill only three quarters
+	// of a bound. A class with no entry is bounded only by the gate's queue.
+	MaxInFlight map[poolgate.Class]int
 }
 
-// Door admits the requests of one server. It is safe for concurrent use.
-type Door struct {
+// Guard admits the requests of one server. It is safe for concurrent use.
+type Guard struct {
 	gate    hook.Gate
 	bounds  map[poolgate.Class]int
 	classes sync.Map // of *class by name, for classes that the gate knows
 	keys    keys
-	untied  untied
+	timeout time.Duration
 }
 
 type class struct {
@@ -44,18 +50,19 @@ type class struct {
 	refusedEarly, refusedInside atomic.Uint64
 }
 
-// New checks the settings that both protocols have. Its errors begin with pkg.
-func New(pkg string, gate *poolgate.Gate, timeout time.Duration, bounds map[poolgate.Class]int) (*Door, error) {
+// New returns a guard for handlers that use gate.
+func New(gate *poolgate.Gate, cfg Config) (*Guard, error) {
+	pkg, timeout, bounds := cmp.Or(cfg.Adapter, "inbound"), cfg.Timeout, cfg.MaxInFlight
 	if gate == nil {
 		return nil, fmt.Errorf("%s: the gate is nil; pass pool.Gate()", pkg)
 	}
-	d := &Door{gate: hook.Of(gate), bounds: maps.Clone(bounds)}
+	g := &Guard{gate: hook.Of(gate), bounds: maps.Clone(bounds), timeout: timeout}
 	var errs []error
 	if timeout < 0 {
 		errs = append(errs, fmt.Errorf("%s: Config.Timeout is %v; want zero or more", pkg, timeout))
 	}
 	for _, name := range slices.Sorted(maps.Keys(bounds)) {
-		if d.gate.Class(string(name)).Name != string(name) {
+		if g.gate.Class(string(name)).Name != string(name) {
 			errs = append(errs, fmt.Errorf("%s: Config.MaxInFlight names the class %q; want a built-in class or one in the gate's Config.Classes", pkg, name))
 		}
 		if bounds[name] < 0 {
@@ -65,24 +72,25 @@ func New(pkg string, gate *poolgate.Gate, timeout time.Duration, bounds map[pool
 	if err := errors.Join(errs...); err != nil {
 		return nil, err
 	}
-	return d, nil
+	return g, nil
 }
 
-// Enter starts c, which the caller allocates so that it can be part of
-// something larger. The route names the operation unless w or ctx does. Unless
-// Enter returns a refusal, the handler runs with c for its context. Either way
-// the caller must call c.End.
-func (d *Door) Enter(ctx context.Context, c *Call, w Work, route string, header Header) error {
+// Enter labels a request, and returns the context for its handler. If the error
+// is not nil the request is refused: do not run the handler, and pass the context
+// and the error to [Explain]. Either way, call end once, after the reply. Enter
+// never waits.
+func (g *Guard) Enter(ctx context.Context, w Work, r Request) (_ context.Context, end func(), _ error) {
 	outer := tags.From(ctx)
-	c.Context, c.tags, c.idempotent = ctx, *outer, w.Idempotent
+	c := &call{Context: ctx, tags: *outer, forwards: r.Forwards}
+	c.idempotent = w.Idempotent || r.ReadOnly && callOf(ctx) == nil
 	// A request that was begun further out keeps its record, or what it has
 	// already done would be forgotten.
 	c.tags.Request = cmp.Or(outer.Request, &c.request)
-	c.tags.Operation = cmp.Or(w.Operation, outer.Operation, route)
+	c.tags.Operation = cmp.Or(w.Operation, outer.Operation, r.Route)
 	c.tags.Tenant = cmp.Or(w.Tenant, outer.Tenant)
 	c.given = cmp.Or(string(w.Class), outer.Class)
 
-	var earlier *Call // of the same request, if it has been through a door already
+	var earlier *call // of the same request, if it has been through a guard already
 	if outer.Request != nil {
 		earlier = callOf(ctx)
 	}
@@ -92,28 +100,27 @@ func (d *Door) Enter(ctx context.Context, c *Call, w Work, route string, header 
 	if earlier != nil && w.Class == "" && outer.Class == earlier.tags.Class {
 		c.given = earlier.given
 	}
-	own := d.gate.Class(c.given)
-	c.class, c.tags.Class = d.class(own.Name), cmp.Or(d.lower(own, first(header, classHeader)), c.given)
+	own := g.gate.Class(c.given)
+	c.class, c.tags.Class = g.class(own.Name), cmp.Or(g.lower(own, r.header(classHeader)), c.given)
 
-	kind := declaredAttempt(header)
-	if key := first(header, keyHeader); key != "" && earlier == nil {
-		kind = max(kind, d.keys.begin(&c.key, c.tags.Tenant, c.tags.Operation, key))
+	kind := declaredAttempt(&r)
+	if key := r.header(keyHeader); key != "" && earlier == nil {
+		kind = max(kind, g.keys.begin(&c.key, c.tags.Tenant, c.tags.Operation, key))
 	}
 	if kind != original && !c.tags.Request.Repeat {
 		c.tags.Request.Repeat = true
 	}
-	if w.Timeout > 0 {
-		c.deadline.start(ctx, w.Timeout, &d.untied)
-		c.Context = &c.deadline
+	if timeout := cmp.Or(w.Timeout, g.timeout); timeout > 0 {
+		c.Context, c.cancel = context.WithTimeout(ctx, timeout)
 	}
 
 	var err error
 	if earlier == nil || earlier.class != c.class {
 		c.class.attempts[kind].Add(1)
-		err = d.place(c)
+		err = g.place(c)
 	}
 	if err == nil && !w.Degrades {
-		err = d.gate.Shedding(c)
+		err = g.gate.Shedding(c)
 	}
 	if err != nil {
 		c.class.refusedEarly.Add(1)
@@ -122,20 +129,21 @@ func (d *Door) Enter(ctx context.Context, c *Call, w Work, route string, header 
 			c.repeatable.Store(true)
 		}
 	}
-	return err
+	return c, c.end, err
 }
 
 // place counts c as in flight. It counts in the class that the server gave it,
 // so a client that lowers its class neither escapes one bound nor fills another.
-func (d *Door) place(c *Call) error {
+func (g *Guard) place(c *call) error {
 	bound := c.class.bound
 	if c.tags.Request.Repeat || c.tags.Class != c.given {
-		// These wait longest in the gate, so the last quarter is kept from them.
+		// Repeats and lowered requests wait longest in the gate, so they may not
+		// take the last quarter of the places.
 		bound -= bound / 4
 	}
 	if !c.class.take(bound) {
 		// It is admitted all the same unless the gate enforces.
-		if err := d.gate.Crowded(c); err != nil {
+		if err := g.gate.Crowded(c); err != nil {
 			return err
 		}
 		c.class.inFlight.Add(1)
@@ -160,14 +168,14 @@ func (c *class) take(bound int64) bool {
 
 // lower returns the class that a client asks for, or "" if that would gain it
 // anything: priority, a reserve, or a way round a cap, pause or time limit.
-func (d *Door) lower(own hook.Class, asked string) string {
+func (g *Guard) lower(own hook.Class, asked string) string {
 	if asked == "" {
 		return ""
 	}
-	other := d.gate.Class(asked)
+	other := g.gate.Class(asked)
 	if other.Name != asked {
 		asked = strings.ToLower(asked)
-		other = d.gate.Class(asked)
+		other = g.gate.Class(asked)
 	}
 	if other.Name != asked || other.Priority >= own.Priority || other.Reserve > 0 ||
 		own.Confined || looser(other.MaxStatement, own.MaxStatement) || looser(other.MaxHold, own.MaxHold) {
@@ -179,24 +187,32 @@ func (d *Door) lower(own hook.Class, asked string) string {
 // looser compares limits of which zero is none.
 func looser(limit, than time.Duration) bool { return than > 0 && (limit == 0 || limit > than) }
 
-func (d *Door) class(name string) *class {
-	c, ok := d.classes.Load(name)
+func (g *Guard) class(name string) *class {
+	c, ok := g.classes.Load(name)
 	if !ok {
-		c, _ = d.classes.LoadOrStore(name, &class{bound: int64(d.bounds[poolgate.Class(name)])})
+		c, _ = g.classes.LoadOrStore(name, &class{bound: int64(g.bounds[poolgate.Class(name)])})
 	}
 	return c.(*class)
 }
 
-// Stats returns the counts of each class that has had a request. S is
-// httpgate.ClassStats, which explains the fields.
-func Stats[S ~struct {
-	InFlight                                                int
-	Originals, Retries, Hedges, RefusedEarly, RefusedInside uint64
-}](d *Door) map[poolgate.Class]S {
-	stats := map[poolgate.Class]S{}
-	for name, value := range d.classes.Range {
+// ClassStats describes the requests of one class. Totals count from the start.
+type ClassStats struct {
+	// InFlight is how many handlers are running.
+	InFlight int
+	// Every request is one of an original, a retry, and a hedge: a copy that
+	// arrived while another with its idempotency key was in flight.
+	Originals, Retries, Hedges uint64
+	// RefusedEarly counts the requests whose handler never ran, and
+	// RefusedInside those whose handler failed after a refusal.
+	RefusedEarly, RefusedInside uint64
+}
+
+// Stats returns the counts of each class that has had a request.
+func (g *Guard) Stats() map[poolgate.Class]ClassStats {
+	stats := map[poolgate.Class]ClassStats{}
+	for name, value := range g.classes.Range {
 		c := value.(*class)
-		stats[poolgate.Class(name.(string))] = S{
+		stats[poolgate.Class(name.(string))] = ClassStats{
 			InFlight:  int(c.inFlight.Load()),
 			Originals: c.attempts[original].Load(), Retries: c.attempts[retry].Load(), Hedges: c.attempts[hedge].Load(),
 			RefusedEarly: c.refusedEarly.Load(), RefusedInside: c.refusedInside.Load(),

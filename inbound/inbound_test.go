@@ -9,6 +9,8 @@ import (
 	"testing"
 	"testing/synctest"
 	"time"
+
+	"github.com/poolgate/poolgate"
 )
 
 func TestAttemptHeadersCountFromTheirOwnStart(t *testing.T) {
@@ -31,64 +33,60 @@ func TestAttemptHeadersCountFromTheirOwnStart(t *testing.T) {
 	} {
 		h := http.Header{}
 		h.Set(tc.name, tc.value)
-		if got := declaredAttempt(func(name string) []string { return h[name] }); got != tc.want {
+		if got := declaredAttempt(&Request{Header: func(name string) []string { return h[name] }}); got != tc.want {
 			t.Errorf("%s: %s is attempt kind %d, want %d", tc.name, tc.value, got, tc.want)
 		}
 	}
 }
 
-func TestLateTimerCannotBeToldFromAnEarlyOne(t *testing.T) {
+func enter(ctx context.Context, t *testing.T, cfg Config) (context.Context, func()) {
+	gate, err := poolgate.New(poolgate.Config{})
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(gate.Close)
+	guard, err := New(gate, cfg)
+	if err != nil {
+		t.Fatal(err)
+	}
+	ctx, end, err := guard.Enter(ctx, Work{}, Request{Route: "pay"})
+	if err != nil {
+		t.Fatal(err)
+	}
+	return ctx, end
+}
+
+func TestContextEndsForTheFirstReason(t *testing.T) {
 	left := errors.New("the client left")
 	for name, tc := range map[string]struct {
-		happen     func(*deadlineContext, context.CancelCauseFunc)
+		happen     func(context.CancelCauseFunc)
 		err, cause error
 	}{
-		"time passes":     {func(*deadlineContext, context.CancelCauseFunc) { time.Sleep(time.Second) }, context.DeadlineExceeded, context.DeadlineExceeded},
-		"the parent ends": {func(_ *deadlineContext, cancel context.CancelCauseFunc) { cancel(left) }, context.Canceled, left},
-		"time passes, and then the request ends": {
-			func(c *deadlineContext, _ context.CancelCauseFunc) { time.Sleep(time.Second + 1); c.end() }, context.DeadlineExceeded, context.DeadlineExceeded,
-		},
-		"the parent ends, and then the request": {
-			func(c *deadlineContext, cancel context.CancelCauseFunc) { cancel(left); c.end() }, context.Canceled, left,
-		},
-		"the request ends": {func(c *deadlineContext, _ context.CancelCauseFunc) { c.end() }, context.Canceled, context.Canceled},
+		"time passes":      {func(context.CancelCauseFunc) { time.Sleep(time.Second + 1) }, context.DeadlineExceeded, context.DeadlineExceeded},
+		"the parent ends":  {func(cancel context.CancelCauseFunc) { cancel(left) }, context.Canceled, left},
+		"the request ends": {func(context.CancelCauseFunc) {}, context.Canceled, context.Canceled},
 	} {
-		for _, awaited := range []bool{false, true} {
-			synctest.Test(t, func(t *testing.T) {
-				parent, cancel := context.WithCancelCause(t.Context())
-				defer cancel(nil)
-				c := new(deadlineContext)
-				c.start(parent, time.Second, new(untied))
-				var ctx context.Context = c
-				if awaited {
-					child, stop := context.WithCancel(c)
-					defer stop()
-					ctx = child
+		synctest.Test(t, func(t *testing.T) {
+			parent, cancel := context.WithCancelCause(t.Context())
+			defer cancel(nil)
+			ctx, end := enter(parent, t, Config{Timeout: time.Second})
+			child, stop := context.WithCancel(ctx)
+			defer stop()
+			tc.happen(cancel)
+			end()
+			for _, ctx := range []context.Context{ctx, child} {
+				if <-ctx.Done(); !errors.Is(context.Cause(ctx), tc.cause) || !errors.Is(ctx.Err(), tc.err) {
+					t.Errorf("%s: got %v because of %v", name, ctx.Err(), context.Cause(ctx))
 				}
-				if err := ctx.Err(); err != nil {
-					t.Fatal(err)
-				}
-				tc.happen(c, cancel)
-				if awaited {
-					time.Sleep(tieDelay)
-				}
-				synctest.Wait()
-				if !errors.Is(context.Cause(ctx), tc.cause) || !errors.Is(ctx.Err(), tc.err) {
-					t.Fatalf("%s, awaited %v: got %v because of %v", name, awaited, ctx.Err(), context.Cause(ctx))
-				}
-				<-ctx.Done()
-			})
-		}
+			}
+		})
 	}
 }
 
 func TestPrintingAContextReadsNothingThatChanges(t *testing.T) {
-	c := new(Call)
-	c.tags.Operation, c.Context = "pay", &c.deadline
-	c.deadline.start(t.Context(), time.Hour, new(untied))
-	defer c.deadline.end()
-	go c.Done()
-	if got := fmt.Sprint(c); got != "poolgate.Request(pay)" {
+	ctx, end := enter(t.Context(), t, Config{Timeout: time.Hour})
+	go end()
+	if got := fmt.Sprint(ctx); got != "poolgate.Request(pay)" {
 		t.Errorf("got %s", got)
 	}
 }

@@ -1,33 +1,40 @@
-// Package metrics says what is measured about a gate, once for Prometheus and
-// OpenTelemetry. Everything is read from snapshots when it is asked for, so it
-// costs the work nothing in between.
+// Package metrics reads a gate as named samples, and knows no metrics system: use
+// it to write an exporter. contrib/prometheus and contrib/otel are two such
+// exporters. Samples come from a snapshot when they are asked for, so they add
+// nothing to a call.
 package metrics
+
+import "slices"
 
 // Kind is a kind of metric.
 type Kind int
 
-// The kinds.
+// The kinds. Counters and histograms are cumulative.
 const (
 	Gauge Kind = iota
 	Counter
 	Histogram
 )
 
-// Family describes a metric. Its name has no prefix, unit or suffix.
+// Family describes a metric. All readers share it, so do not change it.
 type Family struct {
-	Name    string
-	Kind    Kind
+	// Name has no prefix, unit or suffix.
+	Name string
+	Kind Kind
+	// Seconds says that the values are times. Otherwise they have no unit.
 	Seconds bool
 	Help    string
 	Labels  []string
 }
 
-// Families is every metric that a [Reader] gives.
-var Families []*Family
+// Families returns every metric that a [Reader] can give.
+func Families() []*Family { return slices.Clone(families) }
+
+var families []*Family
 
 func family(name string, kind Kind, help string, labels ...string) *Family {
 	f := &Family{Name: name, Kind: kind, Help: help, Labels: labels}
-	Families = append(Families, f)
+	families = append(families, f)
 	return f
 }
 
@@ -62,7 +69,7 @@ var (
 	abandoned   = family("abandoned", Counter, "Leases whose work was cut short.", "class")
 	rolledBack  = family("rolled_back", Counter, "Leases with a transaction that did not commit.", "class")
 	repeats     = family("repeats", Counter, "Finished and refused calls of requests that were a retry or a hedge.", "class")
-	vainWait    = seconds("refused_wait", Counter, "Time waited by calls that got no connection.", "class")
+	refusedWait = seconds("refused_wait", Counter, "Time waited by calls that got no connection.", "class")
 	waitTime    = seconds("wait", Histogram, "Wait for a connection, of finished leases.", "class")
 	holdTime    = seconds("hold", Histogram, "Time that a connection was held.", "class")
 	sqlTime     = seconds("sql", Histogram, "Part of a hold spent waiting for the server.", "class")
@@ -80,5 +87,7 @@ var (
 	configRefused = family("config_file_refused", Gauge, "1 while the config file as it stands is refused.")
 )
 
-// Bounds are the upper bounds of every histogram's buckets, in seconds.
-var Bounds = []float64{0.0001, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30}
+// Bounds returns upper bounds, in seconds, for the buckets of a histogram.
+func Bounds() []float64 {
+	return []float64{0.0001, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30}
+}

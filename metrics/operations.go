@@ -12,8 +12,8 @@ import (
 // other is the series of every operation that has none of its own.
 const other = "other"
 
-// operations gives out a fixed number of names, for good: a set that changed
-// with the load would leave a trail of series behind it.
+// operations chooses the operations that get series of their own. A choice is never
+// undone, or the number of series that were ever exported would have no bound.
 type operations struct {
 	most int
 	// named counts from the reading before the operation was named, so that what
@@ -41,8 +41,8 @@ func (c counts) minus(d counts) counts {
 	return counts{c.admitted - min(c.admitted, d.admitted), c.refused - min(c.refused, d.refused), max(c.hold-d.hold, 0), max(c.sql-d.sql, 0)}
 }
 
-// Half the names are kept for operations that come to matter: a twentieth of
-// the time held, or of the refusals, between two readings.
+// Half the names are kept for operations that matter: those with over one part in
+// mattersAt of the time held, or of the refusals, between two readings.
 const mattersAt = 20
 
 func (o *operations) read(r *Reading) {

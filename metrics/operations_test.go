@@ -24,7 +24,7 @@ func TestOperationSeriesAreBoundedAndNeverStepBack(t *testing.T) {
 			time.Sleep(hold)
 			lease.Release()
 		}
-		reader, seen, calls := NewReader(gate, nil, 10), map[string]float64{}, 0.0
+		reader, seen, calls := NewReader(gate, Config{MaxOperations: 10}), map[string]float64{}, 0.0
 		// Names never repeat, and in time the gate retires the old ones.
 		for round := range 6 {
 			for i := range 600 {

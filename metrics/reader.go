@@ -21,13 +21,22 @@ type Reader struct {
 	operations operations
 }
 
-// NewReader returns a reader that names at most maxOperations operations: 50 if
-// that is zero, and none if it is negative. The manager may be nil.
-func NewReader(gate *poolgate.Gate, manager *config.Manager, maxOperations int) *Reader {
-	return &Reader{gate: gate, manager: manager, operations: operations{most: cmp.Or(maxOperations, 50), named: map[string]*counts{}}}
+// Config adjusts a [Reader]. The zero value is ready to use.
+type Config struct {
+	// Manager adds the phase, the overrides and the config's version.
+	Manager *config.Manager
+	// MaxOperations is how many operations get series of their own; the rest are
+	// "other". Zero means 50, and a negative number none.
+	MaxOperations int
 }
 
-// Sample is one series. Labels holds a value for each of its family's.
+// NewReader returns a reader for gate. Keep it: it remembers which operations have
+// series of their own.
+func NewReader(gate *poolgate.Gate, cfg Config) *Reader {
+	return &Reader{gate: gate, manager: cfg.Manager, operations: operations{most: cmp.Or(cfg.MaxOperations, 50), named: map[string]*counts{}}}
+}
+
+// Sample is one series. Labels holds a value for each name in Family.Labels.
 type Sample struct {
 	*Family
 	Labels []string
@@ -36,7 +45,7 @@ type Sample struct {
 	Times *poolgate.Distribution
 }
 
-// Reading is one look at a gate.
+// Reading is the samples of one moment, and the snapshot that they came from.
 type Reading struct {
 	Samples []Sample
 	Stats   poolgate.Stats
@@ -63,7 +72,7 @@ func oneOf[T ~string](r *Reading, f *Family, now T, all ...T) {
 // label makes a name fit for export. One cut to length may end in half a character.
 func label(name string) string { return strings.ToValidUTF8(name, "\uFFFD") }
 
-// Read uses no connection.
+// Read returns the gate's present samples. It uses no connection.
 func (rd *Reader) Read() *Reading {
 	rd.mu.Lock()
 	r := &Reading{Stats: rd.gate.Stats(), Samples: make([]Sample, 0, 256)}
@@ -111,8 +120,8 @@ func (r *Reading) readGate(holders []poolgate.Holder) {
 	r.add(oldestLease, oldest.Seconds())
 }
 
-// A rate misses whatever a series has counted when it first appears, so the
-// reasons that load brings start at zero.
+// loadReasons are the refusals that overload causes. Their series are there from
+// the start, at zero, because a rate misses what a series has counted when it appears.
 var loadReasons = []poolgate.Reason{
 	poolgate.ReasonQueueFull, poolgate.ReasonMaxWait, poolgate.ReasonStalled, poolgate.ReasonDeadline,
 	poolgate.ReasonShedding, poolgate.ReasonDeadlock, poolgate.ReasonConnecting, poolgate.ReasonUnavailable,
@@ -131,7 +140,7 @@ func (r *Reading) readClass(name string, c *poolgate.ClassStats) {
 	r.add(abandoned, float64(c.Abandoned), name)
 	r.add(rolledBack, float64(c.RolledBack), name)
 	r.add(repeats, float64(c.Repeats), name)
-	r.add(vainWait, c.WaitedInVain.Seconds(), name)
+	r.add(refusedWait, c.WaitedInVain.Seconds(), name)
 	byReason := map[poolgate.Reason]uint64{poolgate.ReasonExpired: c.Expired}
 	for _, reason := range loadReasons {
 		byReason[reason] = 0
@@ -186,8 +195,9 @@ func (r *Reading) readManager(s config.Status) {
 
 // Cumulative returns how many of the times were at most each of [Bounds].
 func Cumulative(times *poolgate.Distribution) []uint64 {
-	counts := make([]uint64, len(Bounds))
-	for i, bound := range Bounds {
+	bounds := Bounds()
+	counts := make([]uint64, len(bounds))
+	for i, bound := range bounds {
 		counts[i] = times.AtMost(time.Duration(bound * float64(time.Second)))
 	}
 	return counts
@@ -206,7 +216,7 @@ type Plain struct {
 	GaveUp uint64
 }
 
-// PlainOf restates s.
+// PlainOf restates s in the terms of a plain pool.
 func PlainOf(s *poolgate.Stats) Plain {
 	// A call that did not queue waited for no time at all, which is the first bucket.
 	const noWait = 1024 * time.Nanosecond

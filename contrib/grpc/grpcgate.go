@@ -7,7 +7,6 @@
 package grpcgate
 
 import (
-	"cmp"
 	"context"
 	"strings"
 	"time"
@@ -16,7 +15,6 @@ import (
 	"google.golang.org/grpc/metadata"
 
 	"github.com/poolgate/poolgate"
-	"github.com/poolgate/poolgate/httpgate"
 	"github.com/poolgate/poolgate/inbound"
 )
 
@@ -30,41 +28,37 @@ type Config struct {
 	// Timeout gives a deadline to a unary call that arrives without
 	// one, and whose Work has no timeout. Zero means none.
 	Timeout time.Duration
-	// MaxInFlight is as in [httpgate.Config].
+	// MaxInFlight is as in [inbound.Config].
 	MaxInFlight map[poolgate.Class]int
 }
 
 // Work describes a call. Its Operation is by default the method, and no method
 // is Idempotent unless it says so. Its Timeout limits streams too.
-type Work = httpgate.Work
+type Work = inbound.Work
 
 // ClassStats describes the calls of one class.
-type ClassStats = httpgate.ClassStats
+type ClassStats = inbound.ClassStats
 
 // Interceptor guards the methods of a server. Unary and streaming calls share
 // its bounds and counts. It is safe for concurrent use, and starts no goroutine.
 type Interceptor struct {
-	door     *inbound.Door
+	guard    *inbound.Guard
 	classify func(context.Context, string) Work
-	timeout  time.Duration
 }
 
 // New returns an interceptor for handlers that use gate.
 func New(gate *poolgate.Gate, cfg Config) (*Interceptor, error) {
-	door, err := inbound.New("grpcgate", gate, cfg.Timeout, cfg.MaxInFlight)
+	guard, err := inbound.New(gate, inbound.Config{Adapter: "grpcgate", Timeout: cfg.Timeout, MaxInFlight: cfg.MaxInFlight})
 	if err != nil {
 		return nil, err
 	}
-	return &Interceptor{door: door, classify: cfg.Classify, timeout: cfg.Timeout}, nil
+	return &Interceptor{guard: guard, classify: cfg.Classify}, nil
 }
 
 // Unary is a [grpc.UnaryServerInterceptor].
 func (i *Interceptor) Unary(ctx context.Context, req any, info *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (reply any, err error) {
-	timeout := i.timeout
-	if _, has := ctx.Deadline(); has {
-		timeout = 0
-	}
-	err = i.serve(ctx, info.FullMethod, timeout, func(ctx context.Context) (err error) {
+	_, hasDeadline := ctx.Deadline()
+	err = i.serve(ctx, info.FullMethod, !hasDeadline, func(ctx context.Context) (err error) {
 		reply, err = handler(ctx, req)
 		return err
 	})
@@ -73,7 +67,7 @@ func (i *Interceptor) Unary(ctx context.Context, req any, info *grpc.UnaryServer
 
 // Stream is a [grpc.StreamServerInterceptor].
 func (i *Interceptor) Stream(srv any, stream grpc.ServerStream, info *grpc.StreamServerInfo, handler grpc.StreamHandler) error {
-	return i.serve(stream.Context(), info.FullMethod, 0, func(ctx context.Context) error {
+	return i.serve(stream.Context(), info.FullMethod, false, func(ctx context.Context) error {
 		return handler(srv, &labelledStream{stream, ctx})
 	})
 }
@@ -85,7 +79,8 @@ type labelledStream struct {
 
 func (s *labelledStream) Context() context.Context { return s.ctx }
 
-func (i *Interceptor) serve(ctx context.Context, method string, timeout time.Duration, handle func(context.Context) error) error {
+// serve applies Config.Timeout only if timed is set.
+func (i *Interceptor) serve(ctx context.Context, method string, timed bool, handle func(context.Context) error) error {
 	if strings.HasPrefix(method, "/grpc.health.v1.Health/") {
 		return handle(ctx)
 	}
@@ -93,10 +88,14 @@ func (i *Interceptor) serve(ctx context.Context, method string, timeout time.Dur
 	if i.classify != nil {
 		w = i.classify(ctx, method)
 	}
-	w.Timeout = cmp.Or(w.Timeout, timeout)
-	call := new(inbound.Call)
-	err := i.door.Enter(ctx, call, inbound.Work(w), method, func(name string) []string { return metadata.ValueFromIncomingContext(ctx, name) })
-	defer call.End()
+	if !timed && w.Timeout == 0 {
+		w.Timeout = -1
+	}
+	call, end, err := i.guard.Enter(ctx, w, inbound.Request{
+		Route:  method,
+		Header: func(name string) []string { return metadata.ValueFromIncomingContext(ctx, name) },
+	})
+	defer end()
 	if err == nil {
 		err = handle(call)
 	}
@@ -107,10 +106,10 @@ func (i *Interceptor) serve(ctx context.Context, method string, timeout time.Dur
 }
 
 // Stats returns the counts of each class that has had a call.
-func (i *Interceptor) Stats() map[poolgate.Class]ClassStats { return inbound.Stats[ClassStats](i.door) }
+func (i *Interceptor) Stats() map[poolgate.Class]ClassStats { return i.guard.Stats() }
 
-// MarkRepeatable is [httpgate.MarkRepeatable]. Either serves both protocols.
+// MarkRepeatable is [inbound.MarkRepeatable].
 func MarkRepeatable(ctx context.Context) { inbound.MarkRepeatable(ctx) }
 
-// MarkStarted is [httpgate.MarkStarted]. Either serves both protocols.
+// MarkStarted is [inbound.MarkStarted].
 func MarkStarted(ctx context.Context) { inbound.MarkStarted(ctx) }

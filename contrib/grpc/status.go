@@ -22,7 +22,7 @@ func explain(ctx context.Context, err error) error {
 	default:
 		return err // the handler blames the call, not the server
 	}
-	v, refused := inbound.Judge(ctx, err)
+	advice, refused := inbound.Explain(ctx, err)
 	if !refused {
 		return err
 	}
@@ -30,7 +30,7 @@ func explain(ctx context.Context, err error) error {
 	// for advice on retrying.
 	p := own.Proto()
 	if !chosen {
-		p.Message = v.Message()
+		p.Message = advice.Message()
 	}
 	details := p.Details
 	p.Details = nil
@@ -44,13 +44,13 @@ func explain(ctx context.Context, err error) error {
 	// its policy lists.
 	p.Code = int32(codes.Internal)
 	st, pushback := status.FromProto(p), "-1"
-	if v.Replayable {
-		p.Code, pushback = int32(codes.Unavailable), strconv.FormatInt(v.RetryAfter.Milliseconds(), 10)
-		if st, err = status.FromProto(p).WithDetails(&errdetails.RetryInfo{RetryDelay: durationpb.New(v.RetryAfter)}); err != nil {
+	if advice.Repeatable {
+		p.Code, pushback = int32(codes.Unavailable), strconv.FormatInt(advice.RetryAfter.Milliseconds(), 10)
+		if st, err = status.FromProto(p).WithDetails(&errdetails.RetryInfo{RetryDelay: durationpb.New(advice.RetryAfter)}); err != nil {
 			return err
 		}
 	}
 	// This fails only for a call that has ended, or that no server is running.
-	_ = grpc.SetTrailer(ctx, metadata.Pairs("grpc-retry-pushback-ms", pushback, "poolgate-refusal", string(v.Reason)))
+	_ = grpc.SetTrailer(ctx, metadata.Pairs("grpc-retry-pushback-ms", pushback, "poolgate-refusal", string(advice.Reason)))
 	return st.Err()
 }

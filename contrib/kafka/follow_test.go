@@ -15,12 +15,20 @@ import (
 	"github.com/poolgate/poolgate"
 	"github.com/poolgate/poolgate/config"
 	kafkaphase "github.com/poolgate/poolgate/contrib/kafka"
-	"github.com/poolgate/poolgate/internal/testdb"
 )
 
 const topic = "phases"
 
 func testLog(t *testing.T) *slog.Logger { return slog.New(slog.NewTextHandler(t.Output(), nil)) }
+
+func eventually(t *testing.T, what string, cond func() bool) {
+	t.Helper()
+	for start := time.Now(); !cond(); time.Sleep(5 * time.Millisecond) {
+		if time.Since(start) > 30*time.Second {
+			t.Fatal("timed out waiting for", what)
+		}
+	}
+}
 
 func manager(t *testing.T, log *slog.Logger) *config.Manager {
 	gate, err := poolgate.New(poolgate.Config{MaxConns: 10, Logger: log})
@@ -83,12 +91,12 @@ func TestEveryInstanceFollowsEvenIfItStartsLate(t *testing.T) {
 	brokers, send := cluster(t)
 	early := follower(t, testLog(t), brokers)
 	send(40*time.Minute, `{"phase":"warm-up","epoch":"202405210900"}`)
-	testdb.Eventually(t, "warm-up", func() bool { return early.Gate().Config().MaxConns == 20 })
+	eventually(t, "warm-up", func() bool { return early.Gate().Config().MaxConns == 20 })
 	send(30*time.Minute, `{"phase":"peak","epoch":"202405210930"}`)
 	send(0, `{"phase":"peak","epoch":"202405210930"}`, `{"phase":"warm-up","epoch":"202405210900"}`, `peak`)
 
 	for _, m := range []*config.Manager{early, follower(t, testLog(t), brokers)} {
-		testdb.Eventually(t, "all the messages", func() bool {
+		eventually(t, "all the messages", func() bool {
 			return m.Status().Messages == config.MessageCounts{Accepted: 2, Stale: 1, Repeated: 1, Malformed: 1}
 		})
 		if p := m.Status().Phase; p == nil || time.Until(p.Until) > 30*time.Minute || m.Gate().Config().MaxConns != 60 {
@@ -106,7 +114,7 @@ func TestLongTopicIsReadOnlyFromNearItsEnd(t *testing.T) {
 	}
 	send(2*time.Hour, old...)
 	m := follower(t, testLog(t), brokers)
-	testdb.Eventually(t, "the replay", func() bool { return m.Status().Messages == config.MessageCounts{Stale: 1000} })
+	eventually(t, "the replay", func() bool { return m.Status().Messages == config.MessageCounts{Stale: 1000} })
 	if p := m.Status().Phase; p != nil {
 		t.Errorf("entered %+v, whose time is over", p)
 	}
@@ -132,12 +140,12 @@ func TestMissingTopicIsLoggedAndFollowedOnceItExists(t *testing.T) {
 	t.Cleanup(fake.Close)
 	brokers, log := kgo.SeedBrokers(fake.ListenAddrs()...), make(warnings, 1)
 	m := follower(t, slog.New(slog.NewTextHandler(log, &slog.HandlerOptions{Level: slog.LevelWarn})), brokers)
-	testdb.Eventually(t, "a warning", func() bool { return len(log) > 0 })
+	eventually(t, "a warning", func() bool { return len(log) > 0 })
 	if line := <-log; !strings.Contains(line, "topic="+topic) || !strings.Contains(line, "UNKNOWN_TOPIC") {
 		t.Errorf("the warning is %s", line)
 	}
 	sender(t, brokers)(0, `{"phase":"peak","epoch":1}`)
-	testdb.Eventually(t, "the peak", func() bool { return m.Gate().Config().MaxConns == 60 })
+	eventually(t, "the peak", func() bool { return m.Gate().Config().MaxConns == 60 })
 }
 
 func TestConsumerGroupIsRefused(t *testing.T) {

@@ -46,7 +46,7 @@ type Producer struct {
 // NewProducer returns a producer for gate.
 func NewProducer(gate *poolgate.Gate, cfg Config) *Producer {
 	return &Producer{
-		gate: gate, reader: metrics.NewReader(gate, cfg.Manager, cfg.MaxOperations), started: time.Now(),
+		gate: gate, reader: metrics.NewReader(gate, metrics.Config{Manager: cfg.Manager, MaxOperations: cfg.MaxOperations}), started: time.Now(),
 		pool: attribute.String("db.client.connection.pool.name", cmp.Or(cfg.Pool, "default")),
 	}
 }
@@ -60,7 +60,7 @@ func (p *Producer) Produce(context.Context) ([]metricdata.ScopeMetrics, error) {
 	for _, s := range reading.Samples {
 		byFamily[s.Family] = append(byFamily[s.Family], s)
 	}
-	for _, f := range metrics.Families {
+	for _, f := range metrics.Families() {
 		if len(byFamily[f]) == 0 {
 			continue
 		}
@@ -140,6 +140,6 @@ func (c collection) histogram(times *poolgate.Distribution, attrs ...attribute.K
 	}
 	return metricdata.HistogramDataPoint[float64]{
 		Attributes: attribute.NewSet(append(attrs, c.pool)...), StartTime: c.started, Time: c.now,
-		Count: times.Count, Sum: times.Sum.Seconds(), Bounds: metrics.Bounds, BucketCounts: counts,
+		Count: times.Count, Sum: times.Sum.Seconds(), Bounds: metrics.Bounds(), BucketCounts: counts,
 	}
 }

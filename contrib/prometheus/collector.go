@@ -40,13 +40,13 @@ type Collector struct {
 func NewCollector(gate *poolgate.Gate, cfg Config) *Collector {
 	labels := prometheus.Labels{"pool": cmp.Or(cfg.Pool, "default")}
 	c := &Collector{
-		reader: metrics.NewReader(gate, cfg.Manager, cfg.MaxOperations),
+		reader: metrics.NewReader(gate, metrics.Config{Manager: cfg.Manager, MaxOperations: cfg.MaxOperations}),
 		descs:  map[*metrics.Family]*prometheus.Desc{},
 		requests: prometheus.NewHistogramVec(prometheus.HistogramOpts{
-			Name: "poolgate_request_seconds", Help: "Time to answer an HTTP request.", ConstLabels: labels, Buckets: metrics.Bounds,
+			Name: "poolgate_request_seconds", Help: "Time to answer an HTTP request.", ConstLabels: labels, Buckets: metrics.Bounds(),
 		}, []string{"code"}),
 	}
-	for _, f := range metrics.Families {
+	for _, f := range metrics.Families() {
 		name := "poolgate_" + f.Name
 		if f.Seconds {
 			name += "_seconds"
@@ -75,6 +75,7 @@ func (c *Collector) Describe(out chan<- *prometheus.Desc) {
 
 // Collect implements prometheus.Collector.
 func (c *Collector) Collect(out chan<- prometheus.Metric) {
+	bounds := metrics.Bounds()
 	for _, s := range c.reader.Read().Samples {
 		desc := c.descs[s.Family]
 		switch s.Kind {
@@ -83,9 +84,9 @@ func (c *Collector) Collect(out chan<- prometheus.Metric) {
 		case metrics.Counter:
 			out <- prometheus.MustNewConstMetric(desc, prometheus.CounterValue, s.Value, s.Labels...)
 		case metrics.Histogram:
-			buckets := make(map[float64]uint64, len(metrics.Bounds))
+			buckets := make(map[float64]uint64, len(bounds))
 			for i, n := range metrics.Cumulative(s.Times) {
-				buckets[metrics.Bounds[i]] = n
+				buckets[bounds[i]] = n
 			}
 			out <- prometheus.MustNewConstHistogram(desc, s.Times.Count, s.Times.Sum.Seconds(), buckets, s.Labels...)
 		}

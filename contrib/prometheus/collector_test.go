@@ -20,7 +20,7 @@ import (
 	"github.com/poolgate/poolgate"
 	"github.com/poolgate/poolgate/config"
 	promgate "github.com/poolgate/poolgate/contrib/prometheus"
-	"github.com/poolgate/poolgate/internal/gate/tags"
+	"github.com/poolgate/poolgate/inbound"
 )
 
 func newGate(t *testing.T, cfg poolgate.Config) *poolgate.Gate {
@@ -72,8 +72,17 @@ func eventful(t *testing.T) *promgate.Collector {
 	ctx := poolgate.WithOperation(t.Context(), "x"+strings.Repeat("é", 200))
 	go hold(ctx, gate, 2*time.Second)
 	synctest.Wait()
-	repeat := tags.With(t.Context(), func(t *tags.Tags) { t.Request = &tags.Request{Repeat: true} })
-	hold(poolgate.WithOperation(repeat, "read"), gate, 20*time.Millisecond)
+	guard, err := inbound.New(gate, inbound.Config{})
+	if err != nil {
+		t.Fatal(err)
+	}
+	retried := http.Header{"X-Retry-Count": {"1"}}
+	ctx, end, err := guard.Enter(t.Context(), inbound.Work{}, inbound.Request{Route: "read", Header: retried.Values})
+	defer end()
+	if err != nil {
+		t.Fatal(err)
+	}
+	hold(ctx, gate, 20*time.Millisecond)
 	if _, err := manager.Override(config.Override{Kind: config.Resize, Conns: 3, Author: config.Author{Owner: "o", Reason: "r"}, Expires: time.Now().Add(time.Hour)}); err != nil {
 		t.Fatal(err)
 	}

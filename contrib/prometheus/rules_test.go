@@ -9,14 +9,15 @@ import (
 	"strings"
 	"testing"
 	"testing/synctest"
-
-	"github.com/poolgate/poolgate/internal/testdb"
 )
 
 func promtool(t *testing.T, args ...string) {
 	path, err := exec.LookPath("promtool")
 	if err != nil {
-		testdb.Missing(t, err)
+		if os.Getenv("POOLGATE_REQUIRE_SERVERS") != "" {
+			t.Fatal(err)
+		}
+		t.Skip(err)
 	}
 	if out, err := exec.CommandContext(t.Context(), path, args...).CombinedOutput(); err != nil {
 		t.Errorf("promtool %v: %v\n%s", args, err, out)
