@@ -67,7 +67,7 @@ func New(m *config.Manager, cfg Config) (*Handler, error) {
 	case cfg.Token != "" && cfg.Token == cfg.ReadToken:
 		return nil, errors.New("admin: Config.ReadToken is the same as Config.Token, so it would not be read-only")
 	}
-	host, _ := os.Hostname() // a name is a convenience
+	host, _ := os.Hostname() // without one, replies name no instance
 	cfg.Instance = cmp.Or(cfg.Instance, host)
 	return &Handler{manager: m, cfg: cfg, sampler: startSampler(m.Gate())}, nil
 }
@@ -103,7 +103,7 @@ func (h *Handler) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	header := w.Header()
 	header.Set(adminapi.Header, "1")
 	header.Set("Cache-Control", "no-store")
-	header.Set("X-Content-Type-Config", "nosniff")
+	header.Set("X-Content-Type-Options", "nosniff")
 	header.Set("Referrer-Policy", "no-referrer")
 	header.Set("Content-Security-Policy", page().policy)
 
@@ -167,7 +167,7 @@ func (h *Handler) authorize(r *http.Request) (Access, string) {
 func reply[T any](c call, status int, body T) {
 	c.w.Header().Set("Content-Type", "application/json")
 	c.w.WriteHeader(status)
-	_ = json.NewEncoder(c.w).Encode(body) // the caller has gone
+	_ = json.NewEncoder(c.w).Encode(body) // it fails only if the client has left
 }
 
 func (c call) fail(status int, message string) { reply(c, status, adminapi.Error{Message: message}) }

@@ -107,6 +107,15 @@ func TestNobodyIsAnsweredWithoutAToken(t *testing.T) {
 	}
 }
 
+func TestBrowsersMayNotGuessAReplysType(t *testing.T) {
+	r := newRig(t, poolgate.Config{})
+	for _, route := range []string{"GET status", "GET nothing", "GET "} {
+		if got := r.send(route, "").Header().Get("X-Content-Type-Options"); got != "nosniff" {
+			t.Errorf("%s: X-Content-Type-Options is %q, want nosniff", route, got)
+		}
+	}
+}
+
 func TestChangesThatMustFailChangeNothing(t *testing.T) {
 	r := newRig(t, poolgate.Config{})
 	cookie := []string{"Authorization:", "Cookie:user=lee"}
