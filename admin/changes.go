@@ -25,7 +25,8 @@ const storeTimeout = 10 * time.Second
 // change makes a route of a function that takes a request's body.
 func change[Request any](do func(*Handler, call, Request) (adminapi.Change, error)) func(*Handler, call) {
 	return func(h *Handler, c call) {
-		// No form can send this type, and no other site's script without our consent.
+		// This guards against request forgery: an HTML form cannot send this type, and
+		// another site's script needs a CORS preflight, which is never granted.
 		if kind, _, _ := mime.ParseMediaType(c.r.Header.Get("Content-Type")); kind != "application/json" {
 			c.fail(http.StatusUnsupportedMediaType, "want Content-Type: application/json")
 			return
@@ -68,7 +69,7 @@ func decode[Request any](c call) (request Request, err error) {
 	return request, nil
 }
 
-// author prefers the name that the authorizer vouches for.
+// author prefers the user named by Config.Authorize to the one in the body.
 func (c call) author(claimed config.Author) config.Author {
 	return config.Author{Owner: cmp.Or(c.user, claimed.Owner), Reason: claimed.Reason}
 }
@@ -90,11 +91,11 @@ func (h *Handler) override(c call, r adminapi.OverrideRequest) (adminapi.Change,
 	if err != nil {
 		return adminapi.Change{}, err
 	}
-	return adminapi.Change{ID: o.ID, Warning: h.doubt(o)}, nil
+	return adminapi.Change{ID: o.ID, Warning: h.warning(o)}, nil
 }
 
-// doubt says why o may not do what its owner expects.
-func (h *Handler) doubt(o config.Override) string {
+// warning says why o may not do what its owner expects.
+func (h *Handler) warning(o config.Override) string {
 	gate := h.manager.Gate()
 	if size := hook.Of(gate).Load().MaxConns; o.Kind == config.Resize && size < o.Conns {
 		return fmt.Sprintf("the pool stays at %d, its share of the fleet's budget", size)

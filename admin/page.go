@@ -51,5 +51,5 @@ func servePage(c call) {
 	if c.access == Denied {
 		c.w.WriteHeader(http.StatusUnauthorized)
 	}
-	_, _ = io.WriteString(c.w, page().html) // the caller has gone
+	_, _ = io.WriteString(c.w, page().html) // it fails only if the client has left
 }

@@ -60,8 +60,8 @@ func classes(gate *poolgate.Gate, stats *poolgate.Stats, cfg poolgate.Config, th
 	return all
 }
 
-// held estimates the connections that some work holds. A finished lease counts
-// only once it ends, so the present count stands in for work that is slow.
+// held estimates the connections that some work holds. A lease's time is recorded
+// only when it ends, so for slow work it uses the number held now.
 func held(u *adminapi.Usage) float64 {
 	if u.Recent.Goodput >= float64(u.Running) {
 		return u.Recent.Busy

@@ -50,8 +50,8 @@ func Check(name string, text []byte) ([]Setting, error) {
 	if err != nil {
 		return nil, err
 	}
-	// The most lenient program has the largest pool, and defines the classes
-	// that the file only refers to.
+	// Check against the program that would accept the most: it has the largest
+	// pool, and defines the classes that the file only refers to.
 	base := poolgate.Config{MaxConns: largestPool, Classes: map[poolgate.Class]poolgate.ClassConfig{}}
 	all := maps.Clone(c.settings)
 	for name, p := range c.phases {
@@ -109,7 +109,7 @@ func parse(name string, text []byte) (*content, error) {
 	return c, errors.Join(errs...)
 }
 
-// In these fields zero means none, as it seems to.
+// mayBeZero lists the fields in which zero means none, as a reader would expect.
 var mayBeZero = []string{"reserve", "margin", "max_statement", "max_hold", "min", "wait", "force"}
 
 // zeroFault refuses a zero that the gate would read as a default or as no limit,
@@ -179,7 +179,7 @@ func (c *content) checkLayer(prefix []string, layer settings, before, after pool
 		}
 		return errors.Join(errs...)
 	}
-	// A slip in a class's name would define a new class that no work is in.
+	// A typo in a class's name would define a new class that no work is in.
 	known := classNames(before)
 	for _, class := range classNames(after) {
 		if slices.Contains(known, class) {

@@ -33,9 +33,9 @@ type Manager struct {
 	gate    *poolgate.Gate
 	options Options
 	// layers is read by the gate, at every change of policy.
-	layers  atomic.Pointer[layers]
-	stop    context.CancelFunc
-	watcher sync.WaitGroup
+	layers atomic.Pointer[layers]
+	stop   context.CancelFunc
+	poller sync.WaitGroup
 
 	mu           sync.Mutex
 	closed       bool
@@ -82,7 +82,7 @@ func Manage(gate *poolgate.Gate, options Options) (*Manager, error) {
 	}
 	ctx, stop := context.WithCancel(context.Background())
 	if m.stop = stop; options.File != "" {
-		m.watcher.Go(func() { m.watch(ctx, text) })
+		m.poller.Go(func() { m.poll(ctx, text) })
 	}
 	return m, nil
 }
@@ -94,7 +94,7 @@ func (m *Manager) Gate() *poolgate.Gate { return m.gate }
 // override, which could no longer expire. The file's settings stay.
 func (m *Manager) Close() {
 	m.stop()
-	m.watcher.Wait()
+	m.poller.Wait()
 	m.mu.Lock()
 	defer m.unlock()
 	if m.closed {
@@ -105,7 +105,8 @@ func (m *Manager) Close() {
 	hook.SetOverlay[poolgate.Config](m.gate, nil)
 }
 
-// layers is what lies over the base. It never changes.
+// layers is what overrules the base config: the trial, the phase and the overrides.
+// It is replaced whole, and never changed.
 type layers struct {
 	written   written
 	trial     *version
@@ -113,7 +114,7 @@ type layers struct {
 	overrides []ActiveOverride
 }
 
-// writeTo lays each layer over c, and tells done of it. One that no longer
+// writeTo applies each layer to c, and calls done after each. One that no longer
 // fits the base, which the program may have changed, is left out.
 func (l *layers) writeTo(c *poolgate.Config, done func(layer string)) {
 	try := func(change func(*poolgate.Config)) bool {

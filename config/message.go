@@ -76,7 +76,7 @@ func (m *Manager) announceLocked(message Message) error {
 	}
 	ms := &m.phases.messages
 	// A digit too many in a timestamp would make every later message stale. The
-	// slip may be in the first one that this instance reads.
+	// typo may be in the first one that this instance reads.
 	least, most := min(epoch, ms.epoch), max(epoch, ms.epoch)
 	otherLength := least >= 1e9 && most/5 >= least
 	ms.lengthKnown = ms.lengthKnown || least >= 1e9 && least != most && !otherLength
@@ -103,7 +103,7 @@ func (m *Manager) announceLocked(message Message) error {
 		ms.counts.Stale++
 		return nil
 	}
-	// One whose time is over still ended the phase before it.
+	// A message whose own phase has already run out still ends the phase before it.
 	*last = ActivePhase{Name: name, Source: "message", Since: sent, Until: sent.Add(lasts)}
 	if name != Normal && !now.Before(last.Until) {
 		ms.counts.Stale++

@@ -96,8 +96,8 @@ func parseSchedule(text string, zone *time.Location) (*cron.SpecSchedule, error)
 	return schedule, nil
 }
 
-// writeTo also has the pool prewarmed to its full size, unless the phase says
-// how far.
+// writeTo applies the phase. Unless that sets conns.min, the whole pool is opened
+// ahead of need.
 func (p *phase) writeTo(c *poolgate.Config) {
 	p.settings.writeTo(c)
 	if _, stated := p.settings["conns.min"]; !stated {

@@ -27,7 +27,7 @@ func settingsOf(c poolgate.Config) settings {
 	return s
 }
 
-// The text of every setting has been read or written by strictyaml before.
+// writeTo cannot fail: strictyaml has already read or written every setting's text.
 func (s setting) writeTo(c *poolgate.Config) { _ = strictyaml.Set(c, s.path, s.text) }
 
 func (s settings) writeTo(c *poolgate.Config) {
@@ -60,8 +60,9 @@ func (s setting) prune(c *poolgate.Config) {
 	}
 }
 
-// written is what a version has set in the base, and what lay beneath. An
-// entry of a map that the version made has nothing beneath it.
+// written is the values that a version has set in the base, and those that they
+// replaced, which return if a later version drops the setting. An entry of a map
+// that the version made replaced nothing.
 type written struct{ values, beneath settings }
 
 // advance changes c in the fields where next differs from w. It also returns
@@ -113,7 +114,7 @@ func (s setting) entry() string { return strictyaml.Field(s.path[:min(2, len(s.p
 
 func isZero(text string) bool { return text == "" || text == "0" || text == "0s" || text == "false" }
 
-// clone keeps a map that is not nil so, as those from the gate are.
+// clone copies c with its maps. An empty map stays writable, and does not become nil.
 func clone(c poolgate.Config) poolgate.Config {
 	c.Classes, c.Callers, c.Operations = maps.Clone(c.Classes), maps.Clone(c.Callers), maps.Clone(c.Operations)
 	return c

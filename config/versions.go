@@ -49,8 +49,9 @@ const (
 	settleFor = 200 * time.Millisecond
 )
 
-func (m *Manager) watch(ctx context.Context, taken []byte) {
-	writers := watchWriters(m.options.File)
+// poll reloads the file whenever it differs from taken, the text last loaded.
+func (m *Manager) poll(ctx context.Context, taken []byte) {
+	writers := newWriters(m.options.File)
 	defer writers.close()
 	last, lastFault, takenFault := taken, "", ""
 	for delay := pollEvery; ; {

@@ -18,7 +18,7 @@ type writers struct {
 	writing bool
 }
 
-func watchWriters(path string) *writers {
+func newWriters(path string) *writers {
 	events, err := syscall.InotifyInit1(syscall.IN_CLOEXEC | syscall.IN_NONBLOCK)
 	if err != nil {
 		events = -1
@@ -36,9 +36,9 @@ func (w *writers) active() bool {
 	if err != nil {
 		return false
 	}
-	// Only the folder hears of a file made since the last call, and only the
-	// file of a write from outside a container that it is mounted in. A watch
-	// that fails matches no event.
+	// Both watches are needed. The folder's reports a file made since the last call.
+	// The file's reports a write from outside a container that the file is mounted
+	// in. A watch that fails matches no event.
 	folder, _ := syscall.InotifyAddWatch(w.events, filepath.Dir(path), mask)
 	if file, _ := syscall.InotifyAddWatch(w.events, path, mask); file != w.file {
 		w.file, w.writing = file, false

@@ -5,6 +5,6 @@ package config
 // writers sees no writer: only Linux says when a file is closed.
 type writers struct{}
 
-func watchWriters(string) writers { return writers{} }
-func (writers) active() bool      { return false }
-func (writers) close()            {}
+func newWriters(string) writers { return writers{} }
+func (writers) active() bool    { return false }
+func (writers) close()          {}

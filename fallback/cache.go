@@ -55,12 +55,12 @@ type Cache[K comparable, V any] struct {
 	versions    *otter.Cache[K, uint64]
 	lastVersion atomic.Uint64
 
-	// floors holds, by a hash of the key, the time since epoch of the latest
+	// invalidatedAt holds, by a hash of the key, the time since epoch of the latest
 	// Invalidate. An entry could not carry it, as entries are evicted. Keys that
-	// share a floor merely lose the use of a replica for a moment.
-	floors [1 << 14]atomic.Int64
-	seed   maphash.Seed
-	epoch  time.Time
+	// share a slot merely lose the use of a replica for a moment.
+	invalidatedAt [1 << 14]atomic.Int64
+	seed          maphash.Seed
+	epoch         time.Time
 
 	mu      sync.Mutex
 	flights map[flightKey[K]]*flight[V]
@@ -164,23 +164,23 @@ func unanswered(err error) bool {
 // and no later Get in this process returns what was there before: not as a stale
 // value, from a lagging replica or from a read that was already under way.
 func (c *Cache[K, V]) Invalidate(key K) {
-	// On a coarse clock, a read from before the commit can bear this very time.
-	floor, now := c.floorOf(key), int64(time.Since(c.epoch))+1
-	for old := floor.Load(); old < now && !floor.CompareAndSwap(old, now); {
-		old = floor.Load()
+	// On a coarse clock, a read from before the commit can have the same time, hence the 1.
+	slot, now := c.slotOf(key), int64(time.Since(c.epoch))+1
+	for old := slot.Load(); old < now && !slot.CompareAndSwap(old, now); {
+		old = slot.Load()
 	}
 	c.entries.Invalidate(ownedKey[K]{key: key})
 	c.versions.Invalidate(key)
 }
 
-func (c *Cache[K, V]) floorOf(key K) *atomic.Int64 {
-	return &c.floors[maphash.Comparable(c.seed, key)%uint64(len(c.floors))]
+func (c *Cache[K, V]) slotOf(key K) *atomic.Int64 {
+	return &c.invalidatedAt[maphash.Comparable(c.seed, key)%uint64(len(c.invalidatedAt))]
 }
 
-// raise returns since, or the instant after the latest Invalidate of key if that is later.
-func (c *Cache[K, V]) raise(key K, since time.Time) time.Time {
-	if floor := c.floorOf(key).Load(); floor != 0 {
-		if invalidated := c.epoch.Add(time.Duration(floor)); invalidated.After(since) {
+// afterInvalidate returns since, or the instant after the latest Invalidate of key if that is later.
+func (c *Cache[K, V]) afterInvalidate(key K, since time.Time) time.Time {
+	if at := c.slotOf(key).Load(); at != 0 {
+		if invalidated := c.epoch.Add(time.Duration(at)); invalidated.After(since) {
 			return invalidated
 		}
 	}
@@ -188,14 +188,14 @@ func (c *Cache[K, V]) raise(key K, since time.Time) time.Time {
 }
 
 // keep stores e, unless the key has a later entry or was invalidated since. The
-// check runs under the key's lock, which Invalidate takes after raising the floor.
+// check runs under the key's lock, which Invalidate takes after noting its time.
 // A version that was drawn before the check is one that Invalidate has yet to delete.
 func (c *Cache[K, V]) keep(k ownedKey[K], e entry[V]) {
 	if k.tenant != "" {
 		e.version, _ = c.versions.ComputeIfAbsent(k.key, func() (uint64, bool) { return c.lastVersion.Add(1), false })
 	}
 	c.entries.Compute(k, func(old entry[V], found bool) (entry[V], otter.ComputeOp) {
-		if found && old.version == e.version && old.asOf.After(e.asOf) || c.raise(k.key, e.asOf).After(e.asOf) {
+		if found && old.version == e.version && old.asOf.After(e.asOf) || c.afterInvalidate(k.key, e.asOf).After(e.asOf) {
 			return old, otter.CancelOp
 		}
 		return e, otter.WriteOp

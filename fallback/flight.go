@@ -35,25 +35,25 @@ type flight[V any] struct {
 const maxFailedFlights = 2
 
 // find returns an entry that is at most maxAge older than now, from the cache or
-// by a read. Only answers are shared. An error may stem from the deadline
-// or operation of the caller that got it, and a refusal must be on the
-// record of each request that it fails.
+// by a read. Only answers are shared. Errors are not, because one may be due to the
+// deadline or operation of the caller that got it, and because the gate must record
+// a refusal on each request that it fails.
 func (c *Cache[K, V]) find(ctx context.Context, key K, now time.Time, maxAge time.Duration, via route) (entry[V], error) {
 	since := now.Add(-maxAge)
 	owned := ownedKey[K]{key: key, tenant: tags.From(ctx).Tenant}
 	if e, ok := c.cached(owned, since); ok {
 		return e, nil
 	}
-	since = c.raise(key, since)
+	since = c.afterInvalidate(key, since)
 	id := flightKey[K]{ownedKey: owned, class: classOf(ctx), maxAge: maxAge, via: via}
 	// A caller that holds a connection must wait where the gate can see a deadlock.
 	for failures := 0; failures < maxFailedFlights && !txn.InTx(ctx); {
 		if err := ctx.Err(); err != nil {
 			return entry[V]{}, err
 		}
-		f, first := c.board(id)
+		f, first := c.join(id)
 		if first {
-			return c.fly(ctx, id, f, since)
+			return c.lead(ctx, id, f, since)
 		}
 		if err := f.wait(ctx); err != nil {
 			return entry[V]{}, err
@@ -69,11 +69,11 @@ func (c *Cache[K, V]) find(ctx context.Context, key K, now time.Time, maxAge tim
 	return c.load(ctx, id, since)
 }
 
-// wait honours the caller's budget as the gate would have.
+// wait ends at the deadline of poolgate.WithBudget too, as a wait in the gate does.
 func (f *flight[V]) wait(ctx context.Context) error {
-	if budget := tags.From(ctx).Budget; !budget.IsZero() {
+	if by := tags.From(ctx).Budget; !by.IsZero() {
 		var cancel context.CancelFunc
-		ctx, cancel = context.WithDeadline(ctx, budget)
+		ctx, cancel = context.WithDeadline(ctx, by)
 		defer cancel()
 	}
 	select {
@@ -93,7 +93,9 @@ func (c *Cache[K, V]) cached(k ownedKey[K], since time.Time) (entry[V], bool) {
 	return e, ok && e.asOf.After(since)
 }
 
-func (c *Cache[K, V]) board(id flightKey[K]) (f *flight[V], first bool) {
+// join returns the read under way for id. If there is none it makes one, which the
+// caller must run with lead.
+func (c *Cache[K, V]) join(id flightKey[K]) (f *flight[V], first bool) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if f := c.flights[id]; f != nil {
@@ -104,7 +106,7 @@ func (c *Cache[K, V]) board(id flightKey[K]) (f *flight[V], first bool) {
 	return f, true
 }
 
-func (c *Cache[K, V]) fly(ctx context.Context, id flightKey[K], f *flight[V], since time.Time) (entry[V], error) {
+func (c *Cache[K, V]) lead(ctx context.Context, id flightKey[K], f *flight[V], since time.Time) (entry[V], error) {
 	defer func() { // on a panic too, after which another caller takes over
 		c.mu.Lock()
 		defer c.mu.Unlock()
@@ -121,7 +123,7 @@ func (c *Cache[K, V]) fly(ctx context.Context, id flightKey[K], f *flight[V], si
 }
 
 func (c *Cache[K, V]) load(ctx context.Context, id flightKey[K], since time.Time) (entry[V], error) {
-	// Another read may have landed since this caller missed.
+	// Another read may have finished since this caller missed.
 	if e, ok := c.cached(id.ownedKey, since); ok {
 		return e, nil
 	}

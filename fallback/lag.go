@@ -29,13 +29,13 @@ var (
 
 // meter measures lag without trusting any server's clock or own estimate. It
 // notes where the primary's log stood at each probe, and a replica that has
-// reached a noted position is complete as of that probe. An idle primary thus
-// shows no lag, and a replica with a silent link does.
+// reached a noted position is complete as of that probe. So a replica of an idle
+// primary shows no lag, and one whose link has silently stalled does.
 type meter struct {
 	every    time.Duration
 	logger   *slog.Logger
 	primary  endpoint
-	replicas []*watched
+	replicas []*standby
 
 	mu         sync.Mutex
 	samples    []sample // oldest first
@@ -63,20 +63,21 @@ type endpoint struct {
 	failing bool
 }
 
-type watched struct {
+// standby is a replica as the meter sees it.
+type standby struct {
 	endpoint
 	*lag
-	// sampled follows each probe of the primary.
+	// sampled is signalled after each probe of the primary.
 	sampled chan struct{}
 
 	previous *sample // its own last position, and a time after it was read
 	diverged bool
-	// met is its own position when it last met the primary's, and the time of that probe.
-	met *sample
+	// matched is its own position when Position.Meets last held with the primary's, and the time of that probe.
+	matched *sample
 }
 
-func (m *meter) watch(e endpoint, l *lag) {
-	m.replicas = append(m.replicas, &watched{endpoint: e, lag: l, sampled: make(chan struct{}, 1)})
+func (m *meter) add(e endpoint, l *lag) {
+	m.replicas = append(m.replicas, &standby{endpoint: e, lag: l, sampled: make(chan struct{}, 1)})
 }
 
 // start gives each server a goroutine, so that a silent one delays no other.
@@ -92,12 +93,12 @@ func (m *meter) start(ctx context.Context, wg *sync.WaitGroup) {
 			_ = txn.Sleep(ctx, m.every) // the loop checks ctx
 		}
 	})
-	for _, w := range m.replicas {
+	for _, r := range m.replicas {
 		wg.Go(func() {
 			for {
 				select {
-				case <-w.sampled:
-					m.measure(ctx, w)
+				case <-r.sampled:
+					m.measure(ctx, r)
 				case <-ctx.Done():
 					return
 				}
@@ -110,9 +111,9 @@ func (m *meter) samplePrimary(ctx context.Context) {
 	at := time.Now() // before the query: what was committed by now is in its answer
 	position, err := m.probe(ctx, &m.primary, (*dialect.Flavor).PrimaryPosition)
 	m.record(sample{at, position}, err)
-	for _, w := range m.replicas {
+	for _, r := range m.replicas {
 		select {
-		case w.sampled <- struct{}{}:
+		case r.sampled <- struct{}{}:
 		default:
 		}
 	}
@@ -125,7 +126,7 @@ func (m *meter) record(s sample, err error) {
 		return
 	}
 	if n := len(m.samples); n > 0 && !s.position.Covers(m.samples[n-1].position) {
-		// A failover has made a new history. To have reached the old one says nothing.
+		// The log went backwards, as after a failover, so the old positions mean nothing.
 		m.samples = nil
 	}
 	if len(m.samples) == maxSamples {
@@ -137,15 +138,15 @@ func (m *meter) record(s sample, err error) {
 	m.samples = append(m.samples, s)
 }
 
-func (m *meter) measure(ctx context.Context, w *watched) {
-	position, err := m.probe(ctx, &w.endpoint, (*dialect.Flavor).ReplicaPosition)
+func (m *meter) measure(ctx context.Context, r *standby) {
+	position, err := m.probe(ctx, &r.endpoint, (*dialect.Flavor).ReplicaPosition)
 	switch {
 	case err == nil:
-		w.latest.Store(m.locate(w, position))
+		r.latest.Store(m.locate(r, position))
 	case ctx.Err() != nil, busy(err):
 		// The last measurement still holds, and ages.
 	default:
-		w.latest.Store(&measurement{err: err})
+		r.latest.Store(&measurement{err: err})
 	}
 }
 
@@ -156,11 +157,11 @@ func busy(err error) bool {
 }
 
 // locate finds the latest probe of the primary that a replica has caught up with.
-func (m *meter) locate(w *watched, position dialect.Position) *measurement {
+func (m *meter) locate(r *standby, position dialect.Position) *measurement {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	previous := w.previous
-	w.previous = &sample{time.Now(), position}
+	previous := r.previous
+	r.previous = &sample{time.Now(), position}
 	if len(m.samples) == 0 {
 		return &measurement{err: m.primaryErr}
 	}
@@ -175,9 +176,9 @@ func (m *meter) locate(w *watched, position dialect.Position) *measurement {
 	case previous != nil && newest.at.After(previous.at):
 		ahead := previous.position.Exceeds(newest.position) && position.Exceeds(newest.position)
 		stuck := position.Covers(previous.position) && previous.position.Covers(position)
-		w.diverged = ahead || w.diverged && stuck
+		r.diverged = ahead || r.diverged && stuck
 	}
-	if w.diverged {
+	if r.diverged {
 		return &measurement{err: errDiverged}
 	}
 
@@ -187,10 +188,10 @@ func (m *meter) locate(w *watched, position dialect.Position) *measurement {
 		}
 	}
 	if position.Meets(newest.position) {
-		w.met = &sample{newest.at, position}
+		r.matched = &sample{newest.at, position}
 	}
-	if w.met != nil && !w.met.at.Before(m.samples[0].at) && position.Covers(w.met.position) {
-		return &measurement{asOf: w.met.at}
+	if r.matched != nil && !r.matched.at.Before(m.samples[0].at) && position.Covers(r.matched.position) {
+		return &measurement{asOf: r.matched.at}
 	}
 	return &measurement{err: cmp.Or(m.primaryErr, errFarBehind)}
 }
@@ -206,7 +207,7 @@ func (m *meter) probe(ctx context.Context, e *endpoint, read func(*dialect.Flavo
 		position, err = read(e.flavor, bounded, e.query)
 	}
 	if err != nil {
-		err = fmt.Errorf("fallback: reading the position of %s: %w", e.name, err)
+		err = fmt.Errorf("fallback: reading the position of %s: %r", e.name, err)
 		if !e.failing && ctx.Err() == nil {
 			m.logger.WarnContext(ctx, "poolgate: cannot measure replica lag", "error", err)
 		}

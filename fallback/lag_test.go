@@ -66,7 +66,7 @@ func TestLagAcrossFailovers(t *testing.T) {
 			synctest.Test(t, func(t *testing.T) {
 				var now step
 				m, measured := &meter{logger: slog.Default(), primary: walAt(&now.primary, false)}, new(lag)
-				m.watch(walAt(&now.standby, true), measured)
+				m.add(walAt(&now.standby, true), measured)
 				for _, now = range steps {
 					time.Sleep(time.Second)
 					m.samplePrimary(t.Context())

@@ -118,7 +118,7 @@ func start[H comparable](primary H, cfg Config[H], flavor *dialect.Flavor, query
 		for _, class := range rep.Classes {
 			r.reserved[class] = append(r.reserved[class], rep)
 		}
-		m.watch(endpoint{name: rep.Name, query: query(rep.DB), flavor: flavor}, &rep.lag)
+		m.add(endpoint{name: rep.Name, query: query(rep.DB), flavor: flavor}, &rep.lag)
 	}
 	ctx, stop := context.WithCancel(context.Background())
 	r.stop = stop

@@ -56,9 +56,9 @@ func divide(total int, claims []claim, asks func(i int) int) []int {
 
 type bid struct{ asks, weight int }
 
-// fill gives the modest bids all that they ask, and divides the rest among the
-// others by weight. What rounding leaves goes to the earliest of those, so that
-// it stays put while their bids vary.
+// fill grants in full the bids that ask for no more than their part, and divides
+// the rest among the others by weight. What rounding leaves goes to the earliest
+// of those, so that it stays put while their bids vary.
 func fill(total int, bids []bid) []int {
 	shares, order := make([]int, len(bids)), make([]int, len(bids))
 	left, weights := int64(max(0, total)), int64(0)

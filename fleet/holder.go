@@ -6,8 +6,9 @@ import (
 	"time"
 )
 
-// holder is an instance's own side of its lease. It has a lock because the
-// lease must be able to run out while a round is stuck on the store.
+// holder is an instance's own side of its lease. It numbers the instance's reports,
+// and each number is a beat. It has a lock because the lease must be able to run
+// out while a round is stuck on the store.
 type holder struct {
 	host       host
 	firstFloor int
@@ -44,7 +45,8 @@ func (h *holder) setLocked(share int) {
 }
 
 // accept takes a grant, however old and whoever wrote it. Only an answer to the
-// latest beat can raise the share: each beat promises that much.
+// latest beat can raise the share, because each report promises the leader that
+// no earlier grant will.
 func (h *holder) accept(g grant) {
 	h.mu.Lock()
 	defer h.mu.Unlock()

@@ -12,8 +12,8 @@ import (
 	"github.com/poolgate/poolgate/internal/pool/dialect"
 )
 
-// checkPatience leaves most of Join's time for the store.
-const checkPatience = patience / 3
+// labelCheckTimeout leaves most of Join's time for the store.
+const labelCheckTimeout = storeTimeout / 3
 
 // labels marks a gate's sessions, so that a leader can count them on the server
 // after the instance has fallen silent.
@@ -61,7 +61,7 @@ func (m *Member) useLabels(ctx context.Context, work func(*sql.Conn, *dialect.Fl
 
 // checkLabels reports whether the server answered.
 func (m *Member) checkLabels(ctx context.Context) bool {
-	ctx, cancel := context.WithTimeout(ctx, checkPatience)
+	ctx, cancel := context.WithTimeout(ctx, labelCheckTimeout)
 	defer cancel()
 	err := m.useLabels(ctx, func(conn *sql.Conn, f *dialect.Flavor) error { return f.CheckLabels(ctx, conn, m.labels.fleet) })
 	return err == nil || errors.Is(err, errSetup)
@@ -74,7 +74,7 @@ func (m *Member) keepCheckingLabels() {
 		select {
 		case <-m.life.Done():
 			return
-		case <-time.After(checkPatience):
+		case <-time.After(labelCheckTimeout):
 		}
 		if m.checkLabels(context.WithoutCancel(m.life)) {
 			return

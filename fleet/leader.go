@@ -13,7 +13,7 @@ import (
 // reign is one unbroken run of a leader's writes to the head, each on top of
 // the one before and within its grace. No other instance can have led in
 // between, even in a history that the store has since lost: it would have had
-// to watch one of these heads for longer than that.
+// to see one of these heads unchanged for longer than that.
 //
 // Whatever breaks the run starts a new term with an empty ledger, which only
 // renews shares until every lease from before it has run out.
@@ -34,7 +34,7 @@ func (r *reign) follows(value string, now time.Duration) bool {
 func (n *node) mayLead(now time.Duration) bool {
 	h, unchanged := n.seen.head, now-n.seen.since
 	switch {
-	case now < n.barredUntil:
+	case now < n.noLeadUntil:
 		return false
 	case n.seen.value == "" || h.Leader == n.id:
 		return true
@@ -75,9 +75,9 @@ func (n *node) lead(ctx context.Context) (grant, error) {
 		}
 	}
 	closed, censusErr := n.takeCensus(ctx, r, now)
-	if censusErr != nil && now-n.blindSince > n.cfg.Lease && r.head.Heir != "" {
+	if censusErr != nil && now-n.censusFailingSince > n.cfg.Lease && r.head.Heir != "" {
 		// Perhaps another instance can reach the database.
-		n.barredUntil = now + n.cfg.Lease
+		n.noLeadUntil = now + n.cfg.Lease
 		return grant{}, errors.Join(censusErr, n.resign(ctx))
 	}
 
@@ -119,12 +119,12 @@ func (n *node) takeCensus(ctx context.Context, r *reign, now time.Duration) (clo
 	defer cancel()
 	shown, err := n.host.census(ctx, r.ids())
 	if err != nil {
-		if n.blindSince == 0 {
-			n.blindSince = now
+		if n.censusFailingSince == 0 {
+			n.censusFailingSince = now
 		}
 		return nil, fmt.Errorf("counting connections on the server: %w", err)
 	}
-	n.blindSince = 0
+	n.censusFailingSince = 0
 	return r.count(shown, now), nil
 }
 
@@ -168,7 +168,7 @@ func (n *node) publish(ctx context.Context, r *reign, grants map[string]grant, c
 // resign lets the heir take over without waiting out the grace.
 func (n *node) resign(ctx context.Context) error {
 	r := n.reign
-	if n.reign, n.blindSince = nil, 0; r == nil {
+	if n.reign, n.censusFailingSince = nil, 0; r == nil {
 		return nil
 	}
 	last := r.head

@@ -43,8 +43,8 @@ func (a *account) expired(now time.Duration) bool {
 
 func (a *account) active(now time.Duration) bool { return !a.Leaving && !a.expired(now) }
 
-// charge is the most that the instance can hold under its cap, now or on the
-// strength of any grant that is still on its way.
+// charge is the most connections that the instance can hold under its cap, now or
+// after any grant that it has yet to read.
 func (a *account) charge() int {
 	if a.counted {
 		return max(a.Floor, a.shown)

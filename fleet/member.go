@@ -22,8 +22,8 @@ import (
 const (
 	// warnEvery spaces the warnings about a fault that lasts.
 	warnEvery = time.Minute
-	// patience limits the uses of the store that a caller waits for.
-	patience = 5 * time.Second
+	// storeTimeout limits the uses of the store that a caller waits for.
+	storeTimeout = 5 * time.Second
 )
 
 // Member is one gate's membership of a fleet. It is safe for concurrent use.
@@ -43,7 +43,7 @@ type Member struct {
 	override overrides
 	status   statusCache
 
-	// Used by rounds alone.
+	// Only the goroutine that runs the rounds uses these.
 	want     int
 	wantedAt time.Duration
 	leased   bool
@@ -79,7 +79,7 @@ func Join(ctx context.Context, gate *poolgate.Gate, cfg Config) (*Member, error)
 		return nil, errors.New("fleet: Config.Store is a table on the pool that the budget limits, so overload would cost the share; leave it nil")
 	}
 	m.life, m.end = context.WithCancel(context.WithoutCancel(ctx))
-	first, cancel := context.WithTimeout(ctx, patience)
+	first, cancel := context.WithTimeout(ctx, storeTimeout)
 	defer cancel()
 	id := newID()
 	if !m.startLabels(first, id, cfg.NoLabels) {
@@ -194,7 +194,7 @@ func (m *Member) Close() error {
 			fleetlink.Of(manager).Join(nil)
 		}
 		m.stop()
-		ctx, cancel := context.WithTimeout(context.WithoutCancel(m.life), patience)
+		ctx, cancel := context.WithTimeout(context.WithoutCancel(m.life), storeTimeout)
 		defer cancel()
 		if err = m.node.leave(ctx); err != nil {
 			err = fmt.Errorf("fleet: leaving: %w", err)
@@ -223,8 +223,9 @@ func (h *gateHost) usage() usage {
 	load := hook.Of(h.gate).Load()
 	want, most := load.RecommendedConns, load.Configured
 	if load.Limit >= load.MaxConns {
-		// Workers in a loop arrive no faster than they are served, so only the
-		// queue shows what they want. Below the cap, more would not help them.
+		// Workers in a loop arrive no faster than they are served, so only the queue
+		// shows what they want. If the gate keeps its limit below the cap, a larger
+		// share would not help them.
 		want = max(want, load.Running+load.Waiting)
 	}
 	// Want falls by a quarter a tick at most, or connections would chase noise.

@@ -41,10 +41,10 @@ type node struct {
 	saidAt time.Duration
 	stored bool
 
-	reign       *reign        // nil unless it leads
-	swaps       uint64        // tries at the head, which number its terms and rounds
-	blindSince  time.Duration // when censuses began to fail, or zero
-	barredUntil time.Duration
+	reign              *reign        // nil unless it leads
+	swaps              uint64        // tries at the head, which number its terms and rounds
+	censusFailingSince time.Duration // when censuses began to fail, or zero
+	noLeadUntil        time.Duration // set when it gives up the lead because censuses fail
 }
 
 // sighting is a head, and when it was first read.

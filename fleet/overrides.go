@@ -78,7 +78,7 @@ func (f *managed) Withdraw(ctx context.Context, id string) error {
 
 func (f *managed) change(ctx context.Context, write func(context.Context) error) error {
 	m := (*Member)(f)
-	ctx, cancel := context.WithTimeout(ctx, patience)
+	ctx, cancel := context.WithTimeout(ctx, storeTimeout)
 	defer cancel()
 	if err := write(ctx); err != nil {
 		return err

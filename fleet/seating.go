@@ -3,7 +3,7 @@ package fleet
 import "time"
 
 // seating is what a leader reserves before it lends: a floor and a control
-// connection for each of MaxInstances, by the strictest of the instances' configs.
+// connection, together a seat, for each of MaxInstances, by the strictest of the instances' configs.
 type seating struct {
 	// unreserved is the budget less the empty seats and the connections outside
 	// the caps. The floors of the accounts have yet to come out of it.

@@ -42,10 +42,10 @@ func NewTable(db *sql.DB) *Table {
 	return &Table{db: &database{open: func() (*sql.DB, error) { return db, nil }}, gate: virtual.GateOf(db)}
 }
 
-// waryFor is how long after a timeout the server is told to limit its waits for a
+// limitLocksFor is how long after a timeout the server is told to limit its waits for a
 // lock, or each round would leave one more backend behind a locked table. Doing so
 // always would triple the round trips.
-const waryFor = 10 * time.Second
+const limitLocksFor = 10 * time.Second
 
 func (t *Table) plain(ctx context.Context, conn *sql.Conn, f *dialect.Flavor) (dialect.Bracket, error) {
 	if d := t.defaults.Load(); d != nil && time.Since(d.read) < recheckDefaults {
@@ -65,7 +65,7 @@ func (t *Table) use(ctx context.Context, work func(*sql.Conn, *dialect.Flavor) e
 			return err
 		}
 		if by, limited := ctx.Deadline(); limited {
-			if at := t.timedOut.Load(); at != nil && time.Since(*at) < waryFor {
+			if at := t.timedOut.Load(); at != nil && time.Since(*at) < limitLocksFor {
 				plain = f.LimitLockWait(plain, time.Until(by)/2)
 			}
 		}

@@ -72,13 +72,14 @@ func waiting(s poolgate.Stats) int {
 	return n
 }
 
-// unreachable is false while some connection stands, as when the server only
-// turns away further ones.
+// unreachable reports whether dials fail and no connection is left. A server that
+// only turns away further connections is reachable.
 func unreachable(c poolgate.ConnStats) bool {
 	return c.LastDialError != "" && c.Open <= c.Connecting+c.Stopping
 }
 
-// observeLocked learns from stats, and starts a probe if they leave a doubt.
+// observeLocked learns from stats, and starts a probe if they do not show whether
+// the database works.
 func (c *Checker) observeLocked(stats poolgate.Stats) {
 	now, t, latest := time.Now(), &c.traffic, totalsOf(stats)
 	recent := now.Sub(t.read) < staleReading
@@ -88,15 +89,15 @@ func (c *Checker) observeLocked(stats poolgate.Stats) {
 	}
 	t.totals, t.read = latest, now
 
-	queued, cut := waiting(stats) > 0, unreachable(stats.Conns)
+	queued, cutOff := waiting(stats) > 0, unreachable(stats.Conns)
 	switch {
-	case cut:
+	case cutOff:
 		c.concludeLocked(Report{Status: Down, Reason: "no connection can be opened", Detail: stats.Conns.LastDialError})
 	case worked:
 		t.worked = now
 		c.concludeLocked(Report{})
 	case c.cfg.Probe == nil:
-		// A dial has succeeded since.
+		// With no probe to ask, a database that can be reached is taken to work.
 		c.concludeLocked(Report{})
 	}
 	switch {
@@ -113,8 +114,8 @@ func (c *Checker) observeLocked(stats poolgate.Stats) {
 	}
 
 	// Behind a queue a probe would only add to it.
-	doubt := cut || !queued && stats.Running < stats.Limit && now.Sub(t.worked) >= c.cfg.ProbeEvery
-	if doubt && c.cfg.Probe != nil && c.probing == nil && now.Sub(c.probed) >= c.cfg.ProbeEvery {
+	unsure := cutOff || !queued && stats.Running < stats.Limit && now.Sub(t.worked) >= c.cfg.ProbeEvery
+	if unsure && c.cfg.Probe != nil && c.probing == nil && now.Sub(c.probed) >= c.cfg.ProbeEvery {
 		c.probing = make(chan struct{})
 		go c.probe()
 	}
@@ -132,7 +133,7 @@ func (c *Checker) probe() {
 	ctx := poolgate.WithOperation(poolgate.WithClass(context.Background(), poolgate.Monitor), probeOperation)
 	ctx, cancel := context.WithTimeout(ctx, c.cfg.ProbeTimeout)
 	defer cancel()
-	// A probe that ignores its context has failed, but is still the only one.
+	// A probe that ignores its context counts as failed, but no other starts until it returns.
 	overdue := time.AfterFunc(c.cfg.ProbeTimeout+probeGrace/2, func() {
 		c.mu.Lock()
 		defer c.mu.Unlock()
@@ -150,7 +151,7 @@ func (c *Checker) probe() {
 	case err == nil:
 		c.concludeLocked(Report{})
 	case refused && refusal.Reason != poolgate.ReasonConnecting && !unreachable(c.gate.Stats().Conns):
-		// The gate's own no says nothing about the database.
+		// A refusal by the gate says nothing about the database.
 	default:
 		c.concludeLocked(Report{Status: Down, Reason: "the probe failed", Detail: err.Error()})
 	}

@@ -159,8 +159,8 @@ func (c *Checker) Check(ctx context.Context) Report {
 	return Report{Status: Up}
 }
 
-// Liveness returns a handler that always answers 200. A restart cures no
-// database, so it looks at neither the database nor the gate.
+// Liveness returns a handler that always answers 200. A restart would not
+// fix the database, so it looks at neither the database nor the gate.
 func (c *Checker) Liveness() http.Handler {
 	return http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { reply(w, Report{Status: Up}) })
 }

@@ -11,6 +11,7 @@ import (
 	"fmt"
 	"io/fs"
 	"log/slog"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -43,7 +44,7 @@ type Store[T any] struct {
 	gateKey string
 
 	stop    context.CancelFunc
-	stopped chan struct{}
+	purging sync.WaitGroup
 }
 
 var storeCount atomic.Int64
@@ -81,16 +82,15 @@ func New[T any](db *retry.DB[T], cfg Config) (*Store[T], error) {
 		statements: schema.ForEachFlavor(table, newStatements),
 		gateKey:    fmt.Sprintf("idempotent %d\x00", storeCount.Add(1)),
 		stop:       stop,
-		stopped:    make(chan struct{}),
 	}
-	go s.purgeUntilClosed(ctx, cmp.Or(cfg.Logger, slog.Default()))
+	s.purging.Go(func() { s.purgeUntilClosed(ctx, cmp.Or(cfg.Logger, slog.Default())) })
 	return s, nil
 }
 
 // Close stops the deleting of expired keys. It leaves the pool open.
 func (s *Store[T]) Close() {
 	s.stop()
-	<-s.stopped
+	s.purging.Wait()
 }
 
 // Migrate creates the table or brings it up to date. Several processes may call
@@ -122,11 +122,10 @@ func (s *Store[T]) Purge(ctx context.Context) (deleted int64, err error) {
 }
 
 func (s *Store[T]) purgeUntilClosed(ctx context.Context, logger *slog.Logger) {
-	defer close(s.stopped)
 	for txn.Sleep(ctx, purgeEvery) == nil {
 		pass, cancel := context.WithTimeout(ctx, purgeEvery)
 		_, err := s.Purge(pass)
-		// What a busy minute leaves undone is for the next.
+		// A pass that is refused or runs out of time is finished by the next.
 		if err != nil && pass.Err() == nil && !errors.Is(err, poolgate.ErrOverloaded) {
 			logger.WarnContext(ctx, "poolgate: cannot delete expired idempotency keys", "error", err)
 		}

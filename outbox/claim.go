@@ -19,8 +19,9 @@ const (
 	maxRun        = 32
 	maxRunPayload = 64 << 10
 
-	// A row behind its head is parked for as long as it has existed, within these
-	// limits. The delivery of the head normally ends that at once.
+	// A row that waits behind its key's first row, the head, is parked: it is not
+	// looked at again for as long as it has existed, within these limits. The
+	// delivery of the head normally makes it due at once.
 	minPark, maxPark = time.Second, time.Hour
 )
 
@@ -101,7 +102,7 @@ func (s store) claim(ctx context.Context, from *cursor, want int, lease time.Dur
 			heads = append(heads, c.seq)
 		}
 	}
-	from.clogged = len(behind) > 0
+	from.foundWaiting = len(behind) > 0
 	if err := s.update(ctx, s.sql.park, behind, park.Microseconds()); err != nil || len(heads) == 0 {
 		return nil, err
 	}
@@ -221,7 +222,7 @@ func (s store) claims(ctx context.Context, runs []*run) (map[int64]int64, error)
 
 func (s store) fail(ctx context.Context, seq int64, f *failure) (err error) {
 	if f.dead {
-		_, err = s.Exec(ctx, s.sql.bury, f.attempts, f.text, seq)
+		_, err = s.Exec(ctx, s.sql.markDead, f.attempts, f.text, seq)
 	} else {
 		_, err = s.Exec(ctx, s.sql.fail, f.attempts, f.text, f.delay.Microseconds(), seq)
 	}

@@ -26,8 +26,8 @@ type cursor struct {
 	since time.Time
 	// rewound is when it last looked from the start.
 	rewound time.Time
-	// clogged is true while the due rows include some that wait behind a head.
-	clogged bool
+	// foundWaiting is true while the due rows include some that wait behind a head.
+	foundWaiting bool
 }
 
 type candidate struct {
@@ -41,7 +41,7 @@ func (c *cursor) rewind() { c.rewound = time.Time{} }
 // due locks rows whose time has come. It finds none only if there are none.
 func (c *cursor) due(ctx context.Context, s store, want int) (found []candidate, err error) {
 	limit, asked := int64(want), time.Now()
-	if c.clogged {
+	if c.foundWaiting {
 		limit += lookahead
 	}
 	scan := func(r txn.Row) error {

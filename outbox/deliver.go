@@ -32,14 +32,14 @@ type Delivery struct {
 
 const maxErrorText = 1024
 
-// courier delivers runs. It never touches the database.
-type courier struct {
+// deliverer passes runs to the user's function. It never touches the database.
+type deliverer struct {
 	cfg     Config
 	deliver func(context.Context, Delivery) error
 }
 
-// carry delivers the messages of r in order, until one fails.
-func (c courier) carry(ctx context.Context, r *run) {
+// deliverRun delivers the messages of r in order, until one fails.
+func (c deliverer) deliverRun(ctx context.Context, r *run) {
 	for i, m := range r.messages {
 		// Each delivery must end, and be recorded, before the claim lapses. A head
 		// whose claim was slow to commit makes do with the time that is left.
@@ -65,7 +65,7 @@ func (c courier) carry(ctx context.Context, r *run) {
 	}
 }
 
-func (c courier) try(ctx context.Context, d Delivery, timeout time.Duration) (err error) {
+func (c deliverer) try(ctx context.Context, d Delivery, timeout time.Duration) (err error) {
 	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
 	defer func() {
@@ -76,7 +76,7 @@ func (c courier) try(ctx context.Context, d Delivery, timeout time.Duration) (er
 	return c.deliver(ctx, d)
 }
 
-func (c courier) failed(ctx context.Context, d Delivery, err error) *failure {
+func (c deliverer) failed(ctx context.Context, d Delivery, err error) *failure {
 	text := err.Error()
 	f := &failure{
 		attempts: d.Attempt,

@@ -41,9 +41,9 @@ func (o *Outbox[T]) Relay(ctx context.Context, deliver func(ctx context.Context,
 	ctx, cancel := context.WithCancel(poolgate.WithClass(txn.Outside(ctx), poolgate.Batch))
 	defer cancel()
 	r := &relay[T]{
-		box:      o,
-		courier:  courier{cfg: o.cfg, deliver: deliver},
-		finished: make(chan *run, o.cfg.Concurrency),
+		box:       o,
+		deliverer: deliverer{cfg: o.cfg, deliver: deliver},
+		finished:  make(chan *run, o.cfg.Concurrency),
 	}
 	err := r.loop(ctx)
 	cancel()
@@ -58,9 +58,9 @@ func (o *Outbox[T]) Relay(ctx context.Context, deliver func(ctx context.Context,
 
 // relay is the state of one call to Relay. Only that goroutine touches it.
 type relay[T any] struct {
-	box      *Outbox[T]
-	courier  courier
-	finished chan *run
+	box       *Outbox[T]
+	deliverer deliverer
+	finished  chan *run
 
 	busy      int
 	unsettled []*run
@@ -89,7 +89,7 @@ func (r *relay[T]) loop(ctx context.Context) error {
 			_ = txn.Sleep(ctx, txn.Backoff(failures, minPause, maxPause)) // the loop checks ctx
 		default:
 			failures = 0
-			if !r.cursor.clogged || r.busy == cfg.Concurrency {
+			if !r.cursor.foundWaiting || r.busy == cfg.Concurrency {
 				r.idle(ctx, poll)
 			}
 		}
@@ -169,7 +169,7 @@ func (r *relay[T]) round(ctx context.Context, want int) error {
 		r.busy++
 		go func() {
 			defer func() { r.finished <- run }() // also if deliver calls runtime.Goexit
-			r.courier.carry(ctx, run)
+			r.deliverer.deliverRun(ctx, run)
 		}()
 	}
 	return nil
@@ -193,7 +193,7 @@ func (r *relay[T]) lastRound(ctx context.Context) error {
 			ctx = poolgate.WithClass(ctx, poolgate.Admin)
 		}
 		if n == 3 || txn.Sleep(ctx, txn.Backoff(n, minPause, maxPause)) != nil {
-			return cmp.Or(unknown, err) // a later refusal must not deny what may have committed
+			return cmp.Or(unknown, err) // a later refusal must not hide that a round may have committed
 		}
 	}
 }

@@ -19,8 +19,8 @@ import (
 type statements struct {
 	lock, insert, lockAndInsert string
 
-	due, dueSince, lines, claim, park, read, readRun   string
-	claims, next, remove, fail, bury, release, promote string
+	due, dueSince, lines, claim, park, read, readRun       string
+	claims, next, remove, fail, markDead, release, promote string
 
 	deadLetters, lockDead, requeue, stats string
 }
@@ -70,12 +70,12 @@ func newStatements(t schema.Table, f *dialect.Flavor, skipDead bool) *statements
 		readRun: t.SQL(f, "SELECT "+columns+", CASE WHEN "+fitsRun+" THEN headers END, CASE WHEN "+fitsRun+" THEN payload END, "+fitsRun+
 			" FROM "+byKey+" WHERE p.msg_key {same ?} AND p.seq > ?"+inLine+" ORDER BY "+runOrder+" LIMIT "+strconv.Itoa(maxRun-1)),
 
-		claims:  t.SQL(f, "SELECT seq, claim FROM "+bySeq+" WHERE claim IS NOT NULL AND seq {ids} ORDER BY seq FOR UPDATE"),
-		next:    t.SQL(f, "SELECT "+ofKey(" AND p.seq > o.seq", "0")+listed),
-		remove:  t.SQL(f, "{deleteByPrimary poolgate_outbox} WHERE seq {ids}"),
-		fail:    t.SQL(f, "UPDATE poolgate_outbox SET claim = NULL, attempts = ?, last_error = ?, due_at = {after} WHERE seq = ?"),
-		bury:    t.SQL(f, "UPDATE poolgate_outbox SET claim = NULL, attempts = ?, last_error = ?, due_at = NULL WHERE seq = ?"),
-		release: t.SQL(f, "UPDATE "+bySeq+" SET claim = NULL, attempts = attempts - 1, due_at = {now} WHERE seq {ids}"),
+		claims:   t.SQL(f, "SELECT seq, claim FROM "+bySeq+" WHERE claim IS NOT NULL AND seq {ids} ORDER BY seq FOR UPDATE"),
+		next:     t.SQL(f, "SELECT "+ofKey(" AND p.seq > o.seq", "0")+listed),
+		remove:   t.SQL(f, "{deleteByPrimary poolgate_outbox} WHERE seq {ids}"),
+		fail:     t.SQL(f, "UPDATE poolgate_outbox SET claim = NULL, attempts = ?, last_error = ?, due_at = {after} WHERE seq = ?"),
+		markDead: t.SQL(f, "UPDATE poolgate_outbox SET claim = NULL, attempts = ?, last_error = ?, due_at = NULL WHERE seq = ?"),
+		release:  t.SQL(f, "UPDATE "+bySeq+" SET claim = NULL, attempts = attempts - 1, due_at = {now} WHERE seq {ids}"),
 		// It matches a row whatever its due_at, so that it waits for a relay that
 		// is just parking the row, and then undoes that.
 		promote: t.SQL(f, "UPDATE "+bySeq+" SET due_at = LEAST(due_at, {now}) WHERE claim IS NULL AND due_at IS NOT NULL AND seq {ids}"),

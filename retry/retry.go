@@ -62,8 +62,8 @@ type Options struct {
 type Stats struct {
 	// Retries counts attempts after the first.
 	Retries uint64
-	// Denied counts retries that were not made because the budget was spent or
-	// the gate's RetriesFrozen was set.
+	// Denied counts retries that were not made because the retry budget was spent
+	// or the gate's RetriesFrozen was set.
 	Denied uint64
 	// Unknown counts calls that returned [ErrOutcomeUnknown].
 	Unknown uint64

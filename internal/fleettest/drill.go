@@ -141,10 +141,10 @@ func inUse(r Reading) int { return min(r.Share, r.Open) }
 
 func since(start time.Time) time.Duration { return time.Since(start).Round(10 * time.Millisecond) }
 
-// awaitGoodput watches for at least the given time, in which goodput could
+// awaitGoodput observes for at least the given time, in which goodput could
 // still fall, and judges the last moment that it was too low. Rates depend on
 // the machine, so a short run asks only that m work on all there is to lend.
-func (d *drill) awaitGoodput(what string, m member, want float64, watch time.Duration) {
+func (d *drill) awaitGoodput(what string, m member, want float64, atLeast time.Duration) {
 	d.t.Helper()
 	if !*full {
 		done := m.Now().Done
@@ -157,7 +157,7 @@ func (d *drill) awaitGoodput(what string, m member, want float64, watch time.Dur
 		if !enough {
 			low = since(start)
 		}
-		return enough && time.Since(start) >= watch
+		return enough && time.Since(start) >= atLeast
 	})
 	d.t.Logf("%s: %.0f/s after %v", what, want, low)
 	if low > 5*time.Second {

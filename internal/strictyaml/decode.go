@@ -23,7 +23,7 @@ const (
 type decoder struct {
 	*Document
 	errs   []error
-	budget int
+	bytesLeft int
 }
 
 func (d *decoder) fail(n *yaml.Node, path []string, format string, args ...any) {
@@ -37,10 +37,10 @@ func (d *decoder) visit(n *yaml.Node, path []string) *yaml.Node {
 	if n.Kind == yaml.AliasNode {
 		n = n.Alias
 	}
-	if d.budget < 0 || len(d.errs) >= maxErrors {
+	if d.bytesLeft < 0 || len(d.errs) >= maxErrors {
 		return nil
 	}
-	if d.budget -= len(n.Value) + 1; d.budget < 0 {
+	if d.bytesLeft -= len(n.Value) + 1; d.bytesLeft < 0 {
 		d.fail(n, path, "aliases make the file larger than the limit of %d MiB", maxExpanded>>20)
 		return nil
 	}
@@ -115,7 +115,7 @@ func (d *decoder) entry(e entry, v reflect.Value, path []string) {
 func (d *decoder) entries(n *yaml.Node, path []string, depth int) []entry {
 	if depth > maxDepth {
 		d.fail(n, path, "merges go more than %d deep, or in a circle", maxDepth)
-		d.budget = -1
+		d.bytesLeft = -1
 		return nil
 	}
 	if n.Kind != yaml.MappingNode {

@@ -79,7 +79,7 @@ func Decode[T any](name string, data []byte, out *T) (*Document, error) {
 	if err != nil {
 		return nil, err
 	}
-	d := &decoder{Document: &Document{name: name, lines: map[string]int{}}, budget: maxExpanded}
+	d := &decoder{Document: &Document{name: name, lines: map[string]int{}}, bytesLeft: maxExpanded}
 	root, err := d.parse(text)
 	if err != nil {
 		return nil, err

@@ -46,7 +46,7 @@ type DB[T any] struct {
 type policy struct {
 	Config
 	gate   *poolgate.Gate // nil for a plain pool
-	budget *budget
+	bucket *bucket
 
 	retries, denied, unknowns atomic.Uint64
 }
@@ -69,9 +69,9 @@ func New[T, P any](pool *P, driver Driver[T], gate *poolgate.Gate, cfg Config) (
 
 	p := &policy{Config: cfg, gate: gate}
 	if gate != nil {
-		p.budget = budgetOf(gate)
+		p.bucket = bucketOf(gate)
 	} else {
-		p.budget = budgetOf(pool)
+		p.bucket = bucketOf(pool)
 	}
 	return &DB[T]{driver: driver, policy: p, pool: pool}, nil
 }
@@ -100,10 +100,10 @@ func (db *DB[T]) With(opts Options) *DB[T] {
 }
 
 // Background returns db for housekeeping that has a loop of its own. It makes
-// one attempt at READ COMMITTED, and leaves the budget and the stats alone.
+// one attempt at READ COMMITTED, and leaves the bucket and the stats alone.
 func (db *DB[T]) Background() *DB[T] {
 	background := db.With(Options{Isolation: sql.LevelReadCommitted})
-	background.policy = &policy{Config: db.policy.Config, budget: new(budget)}
+	background.policy = &policy{Config: db.policy.Config, bucket: new(bucket)}
 	background.policy.MaxAttempts = 1
 	return background
 }

@@ -71,12 +71,10 @@ func ScanInto(dest ...any) func(Row) error {
 func await(by time.Time, f func() error) error {
 	done := make(chan error, 1)
 	go func() { done <- f() }()
-	timer := time.NewTimer(time.Until(by))
-	defer timer.Stop()
 	select {
 	case err := <-done:
 		return err
-	case <-timer.C:
+	case <-time.After(time.Until(by)):
 		return context.DeadlineExceeded
 	}
 }

@@ -22,8 +22,8 @@ type verdict struct {
 	// reconcile says that the next attempt would learn the outcome of a COMMIT,
 	// which no caller further out could do.
 	reconcile bool
-	// leaves says that some of the attempt's work may outlast its failure.
-	leaves bool
+	// mayHaveWritten says that some of the attempt's work may stand although it failed.
+	mayHaveWritten bool
 }
 
 // classify judges an error of work that may have had an effect.
@@ -66,7 +66,7 @@ func (db *DB[T]) Do(ctx context.Context, fn func(context.Context) error) error {
 		s := &scope{parent: parent}
 		defer s.ended.Store(true)
 		v := classify(fn(s.enter(ctx)), db.opts.Idempotent)
-		v.leaves = !db.opts.ReadOnly
+		v.mayHaveWritten = !db.opts.ReadOnly
 		return s.judge(v)
 	})
 	if doubt := past.doubt(err); doubt != nil {
@@ -92,8 +92,8 @@ func (p *policy) run(ctx context.Context, parent *scope, past *history, attempt 
 		}
 		if parent.inTx() || parent.mayRepeat() && !v.reconcile {
 			if v.retry && v.cutOff() {
-				// These errors are often sentinels. The leave to retry must not pass
-				// to the same one from a later write, which may have taken effect.
+				// These errors are often sentinels. Wrapping tells this one, which may be
+				// retried, from the same one of a later write, which may have taken effect.
 				v.err = fmt.Errorf("%w", v.err)
 			}
 			parent.passUp(v)
@@ -117,15 +117,15 @@ func (p *policy) run(ctx context.Context, parent *scope, past *history, attempt 
 	}
 }
 
-// credit rewards a call that got its answer. Conflicts that were overcome are
-// paid back, as they are the normal cost of contention and no sign of overload.
-// A request that is itself a repeat earns nothing more.
+// credit adds a tenth of a retry to the bucket for a call that got its answer,
+// unless its request is itself a repeat. It also refunds the call's retries after
+// conflicts, which are the normal cost of contention and no sign of overload.
 func (p *policy) credit(ctx context.Context, conflicts int64) {
 	tenths := conflicts * retryCost
 	if !isRepeat(ctx) {
 		tenths++
 	}
-	p.budget.earn(tenths)
+	p.bucket.earn(tenths)
 }
 
 func isRepeat(ctx context.Context) bool {
@@ -134,16 +134,16 @@ func isRepeat(ctx context.Context) bool {
 }
 
 // allow reports whether a retry may start after delay, and pays for it. Retries
-// within a client's own retry multiply, so they get only half of the budget.
+// within a client's own retry multiply, so they get only half of the bucket.
 func (p *policy) allow(ctx context.Context, delay time.Duration) bool {
 	if by := tags.From(ctx).Deadline(ctx); !by.IsZero() && time.Until(by) <= delay {
 		return false
 	}
 	var keep int64
 	if isRepeat(ctx) {
-		keep = budgetSize / 2
+		keep = bucketSize / 2
 	}
-	if p.gate != nil && p.gate.Config().RetriesFrozen || !p.budget.spend(keep) {
+	if p.gate != nil && p.gate.Config().RetriesFrozen || !p.bucket.spend(keep) {
 		p.denied.Add(1)
 		return false
 	}
@@ -162,10 +162,8 @@ func Backoff(n int, base, limit time.Duration) time.Duration {
 
 // Sleep waits for d, or returns the error of ctx.
 func Sleep(ctx context.Context, d time.Duration) error {
-	timer := time.NewTimer(d)
-	defer timer.Stop()
 	select {
-	case <-timer.C:
+	case <-time.After(d):
 	case <-ctx.Done():
 	}
 	return ctx.Err()

@@ -164,8 +164,8 @@ func TestRetryWaitsForRetryAfter(t *testing.T) {
 	})
 }
 
-func TestBudget(t *testing.T) {
-	quick := Config{MaxAttempts: 3, BaseDelay: 1, MaxDelay: 1} // no time passes, so none trickles in
+func TestRetriesStopWhenTheBucketIsEmpty(t *testing.T) {
+	quick := Config{MaxAttempts: 3, BaseDelay: 1, MaxDelay: 1} // no time passes, so nothing is refilled
 	total := func(ctx context.Context, db *DB[struct{}], calls int, err error, failures int) (n int) {
 		for range calls {
 			n += attempts(ctx, db, err, failures)

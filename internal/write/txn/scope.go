@@ -81,12 +81,12 @@ func (s *scope) judge(v verdict) verdict {
 	if inner := s.passedUp.Load(); inner != nil && errors.Is(v.err, inner.err) {
 		v.failure, v.retry, v.notBefore = inner.failure, inner.retry, inner.notBefore
 	}
-	return s.bound(v)
+	return s.afterCommits(v)
 }
 
-// bound holds v to what other transactions within the function have committed.
-func (s *scope) bound(v verdict) verdict {
+// afterCommits corrects v for what other transactions within the function have committed.
+func (s *scope) afterCommits(v verdict) verdict {
 	v.retry = v.retry && !s.wrote.Load()
-	v.leaves = v.leaves || s.changed.Load()
+	v.mayHaveWritten = v.mayHaveWritten || s.changed.Load()
 	return v
 }

@@ -39,8 +39,8 @@ type session[T any] struct {
 	// committed is set once it has committed, or may have.
 	committed   atomic.Bool
 	afterCommit atomic.Pointer[func()]
-	// severed is set once its connection is known to be gone.
-	severed atomic.Bool
+	// connLost is set once its connection is known to be gone.
+	connLost atomic.Bool
 	// endedByCaller is set if there was nothing left to roll back.
 	endedByCaller atomic.Bool
 
@@ -94,7 +94,7 @@ func (s *session[T]) abort(cause error) {
 	limit := time.Now().Add(rollbackLimit)
 	rollback := func() error { return s.tx.Rollback(limit) }
 	var err error
-	if by := s.patience(); by.Before(limit) {
+	if by := s.rollbackBy(); by.Before(limit) {
 		err = await(by, rollback) // it outlasts the caller if it must, which saves the connection
 	} else {
 		err = rollback()
@@ -103,8 +103,8 @@ func (s *session[T]) abort(cause error) {
 	s.endedByCaller.Store(errors.Is(err, ErrEndedByCaller))
 }
 
-// patience returns how long the caller will wait for a rollback.
-func (s *session[T]) patience() time.Time {
+// rollbackBy returns when the caller stops waiting for a rollback.
+func (s *session[T]) rollbackBy() time.Time {
 	now := time.Now()
 	by := tags.From(s.ctx).Deadline(s.ctx)
 	switch {
@@ -214,7 +214,7 @@ func (s *session[T]) control(statement string) error {
 func (s *session[T]) exec(statement string) error {
 	_, err := s.db.driver.Within(s.tx.Native()).Exec(s.ctx, statement)
 	if dialect.FailureOf(err) == dialect.FailureLost {
-		s.severed.Store(true)
+		s.connLost.Store(true)
 	}
 	return err
 }

@@ -76,7 +76,7 @@ func (db *DB[T]) Tx(ctx context.Context, body Body[T]) error {
 }
 
 // joined returns the transaction on this pool that a call from s belongs to.
-// Work that was started by a transaction and outlives its commit is free again.
+// A goroutine that the transaction started, and that outlives its commit, joins none.
 func (db *DB[T]) joined(s *scope) (*session[T], int32) {
 	for ; s != nil; s = s.parent {
 		if outer, ok := s.session.(*session[T]); ok && s.pool == db.pool {
@@ -106,7 +106,7 @@ func (db *DB[T]) attempt(ctx context.Context, parent *scope, c *call, body Body[
 		err = s.finish()
 	}
 	if err == nil {
-		return s.scope.bound(s.commit())
+		return s.scope.afterCommits(s.commit())
 	}
 	v := s.scope.judge(s.failed(err))
 	v.reconcile = c.doubt != nil
@@ -124,9 +124,9 @@ func (s *session[T]) failed(err error) verdict {
 		// The server rolls back when a session ends. But if ours still answers,
 		// the error came from something else that the body was talking to.
 		if !aborted {
-			_ = s.exec("SELECT 1") // it sets severed
+			_ = s.exec("SELECT 1") // it sets connLost
 		}
-		v.retry = s.severed.Load()
+		v.retry = s.connLost.Load()
 	}
 	if s.abort(err); s.endedByCaller.Load() {
 		s.scope.parent.markChanged(false)

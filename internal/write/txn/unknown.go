@@ -19,7 +19,8 @@ func deniesEffect(err error) bool {
 	return errors.Is(err, poolgate.ErrOverloaded) || errors.Is(err, ErrRolledBack)
 }
 
-// neutral keeps only the text of an error that denies an effect.
+// neutral keeps only the text of an error that denies an effect, so that it no
+// longer matches with errors.Is.
 func neutral(err error) error {
 	if deniesEffect(err) {
 		return errors.New(err.Error())
@@ -37,7 +38,7 @@ type history struct {
 }
 
 func (h *history) add(v verdict) {
-	if v.leaves && !h.cutOff {
+	if v.mayHaveWritten && !h.cutOff {
 		h.left, h.cutOff = v.err, v.cutOff()
 	}
 }
