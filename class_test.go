@@ -105,15 +105,11 @@ func TestBudgetsSplitTheDeadline(t *testing.T) {
 	})
 }
 
-type reclaimer chan struct{}
-
-func (r reclaimer) Reclaim() { close(r) }
-
 func TestTheHoldLimitNeverOutlastsTheDeadline(t *testing.T) {
 	withGate(t, poolgate.Config{Classes: classes{poolgate.Default: {MaxHold: 300 * ms}}, Logger: quiet}, func(t *testing.T, r *rig) {
 		for deadline, want := range map[time.Duration]time.Duration{time.Second: 300 * ms, 100 * ms: 100 * ms} {
-			began, reclaimed := time.Now(), make(reclaimer)
-			r.hold(r.within(background, deadline), 1)[0].OnHoldLimit(reclaimed)
+			began, reclaimed := time.Now(), make(chan struct{})
+			r.hold(r.within(background, deadline), 1)[0].OnHoldLimit(func() { close(reclaimed) })
 			if <-reclaimed; time.Since(began) != want {
 				t.Errorf("reclaimed after %v; want %v", time.Since(began), want)
 			}

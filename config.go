@@ -1,6 +1,7 @@
 package poolgate
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -63,6 +64,16 @@ type Config struct {
 	OnWait func(context.Context, Wait) `json:"-"`
 }
 
+// Wait describes a call that queued or was refused, for [Config.OnWait].
+type Wait struct {
+	Class     Class
+	Operation string
+	// Waited is the time in the gate's queue, which has just ended.
+	Waited time.Duration
+	// Refusal is nil if the call was admitted.
+	Refusal *Refusal
+}
+
 // OperationConfig limits one operation.
 type OperationConfig struct {
 	// MaxConns caps the connections that it holds at once. Zero means no cap.
@@ -95,34 +106,21 @@ const (
 	maxClasses = 64
 )
 
-func (c Config) clone() Config {
-	c.Classes = cloneMap(c.Classes)
-	c.Callers = cloneMap(c.Callers)
-	c.Operations = cloneMap(c.Operations)
+// filled returns a deep copy of c with the defaults filled in.
+func (c Config) filled() Config {
+	c.Classes, c.Callers, c.Operations = cloneMap(c.Classes), cloneMap(c.Callers), cloneMap(c.Operations)
+	c.MaxConns, c.MaxQueue = cmp.Or(c.MaxConns, defaultMaxConns), cmp.Or(c.MaxQueue, defaultMaxQueue)
+	c.Mode, c.LeakAfter = cmp.Or(c.Mode, Enforce), cmp.Or(c.LeakAfter, defaultLeakAfter)
 	return c
 }
+
+var defaultMaxConns = max(10, runtime.NumCPU())
 
 // cloneMap never returns nil, so that Update's callback can add entries.
 func cloneMap[K comparable, V Class | ClassConfig | OperationConfig](m map[K]V) map[K]V {
 	out := make(map[K]V, len(m))
 	maps.Copy(out, m)
 	return out
-}
-
-func (c Config) withDefaults() Config {
-	if c.MaxConns == 0 {
-		c.MaxConns = max(10, runtime.NumCPU())
-	}
-	if c.MaxQueue == 0 {
-		c.MaxQueue = defaultMaxQueue
-	}
-	if c.Mode == "" {
-		c.Mode = Enforce
-	}
-	if c.LeakAfter == 0 {
-		c.LeakAfter = defaultLeakAfter
-	}
-	return c
 }
 
 func modeFromEnv() (Mode, error) {
@@ -149,7 +147,7 @@ func (c Config) Validate() error {
 		errs = append(errs, c.Classes[name].validate(name))
 		reserved += max(0, c.Classes[name].Reserve)
 	}
-	if pool := c.withDefaults().MaxConns; pool > 0 && reserved > pool {
+	if pool := cmp.Or(c.MaxConns, defaultMaxConns); pool > 0 && reserved > pool {
 		errs = append(errs, fmt.Errorf("poolgate: Config.Classes: Reserve adds up to %d; want at most MaxConns, which is %d", reserved, pool))
 	}
 	for _, prefix := range slices.Sorted(maps.Keys(c.Callers)) {

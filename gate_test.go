@@ -8,7 +8,7 @@ import (
 	"time"
 
 	"github.com/poolgate/poolgate"
-	"github.com/poolgate/poolgate/internal/hook"
+	"github.com/poolgate/poolgate/internal/gate"
 )
 
 func TestBadConfigNamesTheField(t *testing.T) {
@@ -147,7 +147,7 @@ func TestShutdownDrains(t *testing.T) {
 
 func TestShutdownReturnsOnTimeAndNamesTheHolder(t *testing.T) {
 	withGate(t, poolgate.Config{MaxConns: 1}, func(t *testing.T, r *rig) {
-		r.hold(background, 1)[0].SetState(hook.IdleInTx)
+		r.hold(background, 1)[0].SetState(gate.IdleInTx)
 		waiter := r.start(background)
 		err := r.Shutdown(r.within(background, time.Second))
 		if !errors.Is(err, context.DeadlineExceeded) || !strings.Contains(err.Error(), "rig_test.go") || !strings.Contains(err.Error(), "idle_in_tx for 1s") {

@@ -9,7 +9,7 @@ import (
 	"time"
 
 	"github.com/poolgate/poolgate"
-	"github.com/poolgate/poolgate/internal/hook"
+	"github.com/poolgate/poolgate/internal/gate"
 )
 
 var quiet = slog.New(slog.DiscardHandler)
@@ -38,8 +38,8 @@ func TestLeaksAreReportedOnceAndSlowStatementsNever(t *testing.T) {
 	var log logLines
 	withGate(t, poolgate.Config{Logger: slog.New(slog.NewTextHandler(&log, nil))}, func(t *testing.T, r *rig) {
 		held := r.hold(poolgate.WithLabels(background, slog.Int("order", 42)), 3)
-		held[0].SetState(hook.RowsUnread)
-		held[1].SetState(hook.Pinned)
+		held[0].SetState(gate.RowsUnread)
+		held[1].SetState(gate.Pinned)
 		time.Sleep(30 * time.Second)
 		lines := log.take()
 		if len(lines) != 1 {
@@ -64,7 +64,7 @@ func TestLeakReportsAreRateLimitedAndNoneIsLost(t *testing.T) {
 	var log logLines
 	withGate(t, poolgate.Config{MaxConns: 30, Logger: slog.New(slog.NewTextHandler(&log, nil))}, func(t *testing.T, r *rig) {
 		for _, l := range r.hold(background, 30) {
-			l.SetState(hook.IdleInTx)
+			l.SetState(gate.IdleInTx)
 		}
 		time.Sleep(11 * time.Second)
 		first := len(log.take())
@@ -85,7 +85,7 @@ func (r *rig) nest(goroutines int) (errs []error) {
 			outer, err := r.group.Acquire(background)
 			if err == nil {
 				defer outer.Release()
-				outer.SetState(hook.IdleInTx)
+				outer.SetState(gate.IdleInTx)
 				met.Done()
 				met.Wait()
 				err = r.use(background, 10*ms)
@@ -117,7 +117,7 @@ func TestANestedDeadlockIsBrokenAtOneCaller(t *testing.T) {
 				t.Fatalf("%s: got %v after %v; want one error within 2s", name, errs, time.Since(began))
 			}
 			refusal, _ := errors.AsType[*poolgate.Refusal](errs[0])
-			if text := refusal.LogValue().String(); refusal.Reason != poolgate.ReasonDeadlock || !strings.Contains(text, "rig_test.go:") || !strings.Contains(text, "watch_test.go:") {
+			if text := refusal.LogValue().String(); refusal.Reason != poolgate.ReasonDeadlock || !strings.Contains(text, "rig_test.go:") || !strings.Contains(text, "inspect_test.go:") {
 				t.Errorf("%s: %q does not name both call sites", name, text)
 			}
 		})
@@ -150,7 +150,7 @@ func (r *rig) dispatch(leases int, idle time.Duration) error {
 		if err != nil {
 			return err
 		}
-		l.SetState(hook.IdleInTx)
+		l.SetState(gate.IdleInTx)
 		time.AfterFunc(idle, l.Release)
 	}
 	return nil

@@ -13,7 +13,7 @@ import (
 	"time"
 
 	"github.com/poolgate/poolgate"
-	"github.com/poolgate/poolgate/internal/hook"
+	"github.com/poolgate/poolgate/internal/gate"
 )
 
 func TestQueueIsBoundedInLengthAndWait(t *testing.T) {
@@ -193,7 +193,7 @@ func TestCountsAddUpUnderRacingCallers(t *testing.T) {
 		t.Fatal(err)
 	}
 	defer g.Close()
-	group := hook.Of(g).NewGroup(nil)
+	group := (*gate.Gate)(g).NewGroup(nil)
 	var running, admitted, refused atomic.Int64
 	var wg sync.WaitGroup
 	for i := range callers {
@@ -202,7 +202,7 @@ func TestCountsAddUpUnderRacingCallers(t *testing.T) {
 			for range each {
 				ctx, cancel := context.WithTimeout(poolgate.WithTenant(background, fmt.Sprint(i%3)), time.Duration(rng.IntN(2000))*time.Microsecond)
 				if l, err := group.Acquire(ctx); err == nil {
-					l.SetState(hook.InSQL)
+					l.SetState(gate.InSQL)
 					if admitted.Add(1); running.Add(1) > limit {
 						t.Error("more leases than the limit")
 					}
@@ -259,7 +259,7 @@ func TestAWaiterDecidedWhileARequestAsksIsToldAtOnce(t *testing.T) {
 		if !waiter.waiting() {
 			t.Fatalf("decided too soon: %v", waiter.err)
 		}
-		r.must(hook.Of(r.Gate).Shedding(named("read")))
+		r.must((*gate.Gate)(r.Gate).Shedding(named("read")))
 		r.refused(waiter, poolgate.ReasonDeadline, 53*ms)
 	})
 }

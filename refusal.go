@@ -53,8 +53,7 @@ type Refusal struct {
 	// Running, Limit and Waiting are the gate's counts at the refusal.
 	Running, Limit, Waiting int
 	// Holders lists the oldest leases, as of a moment before the refusal. For
-	// [ReasonDeadlock] it is the caller's own. The slice is shared: do not
-	// change it.
+	// [ReasonDeadlock] it is the caller's own.
 	Holders []Holder
 	// Cause is the context's or the dial's error, if there is one.
 	Cause error

@@ -9,7 +9,7 @@ import (
 	"time"
 
 	"github.com/poolgate/poolgate"
-	"github.com/poolgate/poolgate/internal/hook"
+	"github.com/poolgate/poolgate/internal/gate"
 )
 
 const ms = time.Millisecond
@@ -18,7 +18,7 @@ const ms = time.Millisecond
 type rig struct {
 	*poolgate.Gate
 	t     *testing.T
-	group hook.Group
+	group *gate.Group
 	calls sync.WaitGroup
 }
 
@@ -29,7 +29,7 @@ func withGate(t *testing.T, cfg poolgate.Config, test func(*testing.T, *rig)) {
 		if err != nil {
 			t.Fatal(err)
 		}
-		r := &rig{Gate: g, t: t, group: hook.Of(g).NewGroup(nil)}
+		r := &rig{Gate: g, t: t, group: (*gate.Gate)(g).NewGroup(nil)}
 		defer r.calls.Wait()
 		defer g.Close()
 		test(t, r)
@@ -39,7 +39,7 @@ func withGate(t *testing.T, cfg poolgate.Config, test func(*testing.T, *rig)) {
 // call is one Acquire on a goroutine of its own.
 type call struct {
 	done  chan struct{}
-	lease hook.Lease
+	lease *gate.Lease
 	err   error
 	took  time.Duration
 }
@@ -51,7 +51,7 @@ func (r *rig) start(ctx context.Context) *call {
 		defer close(c.done)
 		began := time.Now()
 		if c.lease, c.err = r.group.Acquire(ctx); c.err == nil {
-			c.lease.SetState(hook.InSQL)
+			c.lease.SetState(gate.InSQL)
 		}
 		c.took = time.Since(began)
 	})
@@ -71,9 +71,9 @@ func (c *call) waiting() bool {
 
 func (c *call) granted() bool { return !c.waiting() && c.err == nil }
 
-func (r *rig) hold(ctx context.Context, n int) []hook.Lease {
+func (r *rig) hold(ctx context.Context, n int) []*gate.Lease {
 	r.t.Helper()
-	var leases []hook.Lease
+	var leases []*gate.Lease
 	for range n {
 		c := r.start(ctx)
 		if !c.granted() {
@@ -101,7 +101,7 @@ func (r *rig) use(ctx context.Context, hold time.Duration) error {
 	if err != nil {
 		return err
 	}
-	l.SetState(hook.InSQL)
+	l.SetState(gate.InSQL)
 	time.Sleep(hold)
 	l.Release()
 	return nil

@@ -4,108 +4,81 @@ import (
 	"cmp"
 	"slices"
 
+	"github.com/poolgate/poolgate/internal/gate"
+	"github.com/poolgate/poolgate/internal/gate/breaker"
 	"github.com/poolgate/poolgate/internal/gate/sched"
-	"github.com/poolgate/poolgate/internal/hook"
 )
 
-// Distributions are copied for this many operations at a time, so that a
-// snapshot never holds up the work for more than a few microseconds.
-const operationsPerLock = 16
-
-var breakerStates = [...]BreakerState{
-	hook.BreakerClosed: BreakerClosed, hook.BreakerHalfOpen: BreakerHalfOpen, hook.BreakerOpen: BreakerOpen,
+var reasons = [gate.CodeCount]Reason{
+	sched.QueueFull:      ReasonQueueFull,
+	sched.Stalled:        ReasonStalled,
+	sched.Doomed:         ReasonDeadline,
+	sched.Shed:           ReasonShedding,
+	sched.Paused:         ReasonPaused,
+	sched.Expired:        ReasonExpired,
+	sched.MaxWait:        ReasonMaxWait,
+	gate.CodeBlocked:     ReasonBlocked,
+	gate.CodeDeadlock:    ReasonDeadlock,
+	gate.CodeConnecting:  ReasonConnecting,
+	gate.CodeUnavailable: ReasonUnavailable,
+	gate.CodeDraining:    ReasonDraining,
+	gate.CodeClosed:      ReasonClosed,
+	gate.CodeInFlight:    ReasonInFlight,
 }
+
+var leaseStates = [...]LeaseState{
+	gate.Held: StateHeld, gate.InSQL: StateInSQL, gate.RowsUnread: StateRowsUnread,
+	gate.IdleInTx: StateIdleInTx, gate.Pinned: StatePinned, gate.Stopping: StateStopping,
+}
+
+var breakerStates = [...]BreakerState{breaker.Closed: BreakerClosed, breaker.HalfOpen: BreakerHalfOpen, breaker.Open: BreakerOpen}
 
 // Stats returns a snapshot. It uses no connection.
 func (g *Gate) Stats() Stats {
-	stats, ops, pools := g.snapshot()
-	for chunk := range slices.Chunk(ops, operationsPerLock) {
-		copies := make([]times, len(chunk))
-		g.mu.Lock()
-		for i := range chunk {
-			copies[i] = *chunk[i].times
-			chunk[i].times = &copies[i]
-		}
-		g.mu.Unlock()
-	}
-	slices.SortFunc(ops, func(a, b operationTotals) int {
-		return cmp.Or(cmp.Compare(b.times.hold.Sum, a.times.hold.Sum), cmp.Compare(a.name, b.name), cmp.Compare(a.class, b.class))
+	s := g.engine().Snapshot()
+	slices.SortFunc(s.Operations, func(a, b gate.OperationTotals) int {
+		return cmp.Or(cmp.Compare(b.Times.Hold.Sum, a.Times.Hold.Sum), cmp.Compare(a.Name, b.Name), cmp.Compare(a.Class, b.Class))
 	})
-
-	all := totals{times: new(times)}
-	classes := map[Class]*totals{}
-	for class := range stats.Classes {
-		classes[class] = &totals{times: new(times)}
+	stats := Stats{
+		Mode: Off, MaxConns: s.MaxConns, Limit: s.Limit, Demand: s.Demand, RecommendedConns: s.RecommendedConns, Draining: s.Draining,
+		Classes: map[Class]ClassStats{}, Operations: make([]OperationStats, len(s.Operations)), Conns: connStatsOf(s.Conns),
 	}
-	stats.Operations = make([]OperationStats, len(ops))
-	for i := range ops {
-		op := &ops[i]
-		stats.Operations[i] = OperationStats{Name: op.name, Class: op.class, Site: op.site, Usage: op.usage()}
-		if classes[op.class] == nil { // it has since left the config
-			classes[op.class] = &totals{times: new(times)}
+	if s.Enforce {
+		stats.Mode = Enforce
+	} else if s.Observe {
+		stats.Mode = Observe
+	}
+	all, classes := gate.Totals{Times: new(gate.Times)}, map[string]*gate.Totals{}
+	for class := range s.Classes {
+		classes[class] = &gate.Totals{Times: new(gate.Times)}
+	}
+	for i := range s.Operations {
+		op := &s.Operations[i]
+		stats.Operations[i] = OperationStats{Name: op.Name, Class: Class(op.Class), Site: op.Site, Usage: usageOf(&op.Totals)}
+		if classes[op.Class] == nil { // it has since left the config
+			classes[op.Class] = &gate.Totals{Times: new(gate.Times)}
 		}
-		classes[op.class].merge(&op.totals)
-		all.merge(&op.totals)
+		classes[op.Class].Add(&op.Totals)
+		all.Add(&op.Totals)
 	}
 	for class, t := range classes {
-		c := stats.Classes[class]
-		c.Usage = t.usage()
-		stats.Classes[class] = c
+		stats.Classes[Class(class)] = ClassStats{Usage: usageOf(t), Paused: s.Classes[class].Paused, Shedding: s.Classes[class].Shedding}
 	}
-	stats.Usage, stats.Conns = all.usage(), stats.Conns.with(pools)
+	stats.Usage = usageOf(&all)
 	return stats
 }
 
-type operationTotals struct {
-	operationKey
-	site string
-	totals
-}
-
-// snapshot copies every count in one step, so that they agree.
-func (g *Gate) snapshot() (Stats, []operationTotals, []hook.Pool) {
-	g.mu.Lock()
-	defer g.unlock()
-	g.sched.Tick(g.now())
-	g.operations.flush()
-	p := g.policy.Load()
-	stats := Stats{
-		Mode: p.Mode, MaxConns: p.maxConns, Limit: g.sched.Limit(), Draining: p.Draining || g.life != open,
-		Demand: g.sched.Demand(), RecommendedConns: g.sched.Recommended(), Classes: map[Class]ClassStats{},
-	}
-	stats.Conns = g.closedPools
-	stats.Conns.Breaker = breakerStates[g.breakerStateLocked()]
-	for name, c := range p.classes {
-		stats.Classes[name] = ClassStats{Paused: c.Paused, Shedding: c.state.Shedding()}
-	}
-	// A lease counts as admitted once it is used, when it can no longer be refused.
-	inUse := map[*operation]uint64{}
-	for l := g.holders.head; l != nil; l = l.next {
-		if l.used.Load() {
-			inUse[l.op]++
-		}
-	}
-	ops := make([]operationTotals, 0, len(g.operations.byKey))
-	for _, op := range g.operations.byKey {
-		// The middleware's question about a request makes an operation with no call.
-		if op.totals != (totals{times: op.times}) {
-			ops = append(ops, operationTotals{op.operationKey, op.site, op.totals})
-			ops[len(ops)-1].admitted += inUse[op]
-		}
-	}
-	return stats, ops, slices.Clone(g.pools)
-}
-
-func (t *totals) usage() Usage {
+func usageOf(t *gate.Totals) Usage {
+	of := func(h *gate.Histogram) Distribution { return Distribution{h.Count, h.Sum, h.Buckets} }
 	return Usage{
-		Running: t.running, Waiting: t.waiting, Admitted: t.admitted,
-		Refused: byReason(&t.refused), Expired: t.refused[sched.Expired], WouldRefuse: byReason(&t.wouldRefuse),
-		Abandoned: t.abandoned, RolledBack: t.rolledBack, Repeats: t.repeats, WaitedInVain: t.waitedInVain,
-		Wait: t.times.wait, Hold: t.times.hold, SQL: t.times.sql,
+		Running: t.Running, Waiting: t.Waiting, Admitted: t.Admitted,
+		Refused: byReason(t.Refused[:]), Expired: t.Refused[sched.Expired], WouldRefuse: byReason(t.WouldRefuse[:]),
+		Abandoned: t.Abandoned, RolledBack: t.RolledBack, Repeats: t.Repeats, WaitedInVain: t.WaitedInVain,
+		Wait: of(&t.Times.Wait), Hold: of(&t.Times.Hold), SQL: of(&t.Times.SQL),
 	}
 }
 
-func byReason(counts *[codeCount]uint64) map[Reason]uint64 {
+func byReason(counts []uint64) map[Reason]uint64 {
 	var m map[Reason]uint64
 	for code, n := range counts {
 		if reason := reasons[code]; n > 0 && reason != "" && reason != ReasonExpired {
@@ -118,31 +91,40 @@ func byReason(counts *[codeCount]uint64) map[Reason]uint64 {
 	return m
 }
 
-func (c ConnStats) with(pools []hook.Pool) ConnStats {
-	worst := hook.Breaker(slices.Index(breakerStates[:], c.Breaker))
-	for _, pool := range pools {
-		s := pool.Status()
-		c.Open += s.Open
-		c.Idle += s.Idle
-		c.Connecting += s.Connecting
-		c.Stopping += s.Stopping
-		c.Control += s.Control
-		c.Hijacked += s.Hijacked
-		c.WrittenOff += s.WrittenOff
-		c.addTotals(s)
-		worst = max(worst, s.Breaker)
-		if s.LastDialError != nil {
-			c.LastDialError = s.LastDialError.Error()
-		}
+func connStatsOf(s gate.PoolStatus) ConnStats {
+	c := ConnStats{
+		Open: s.Open, Idle: s.Idle, Connecting: s.Connecting, Stopping: s.Stopping,
+		Control: s.Control, Hijacked: s.Hijacked, WrittenOff: s.WrittenOff, Dials: s.Dials, DialErrors: s.DialErrors,
+		ClosedIdle: s.ClosedIdle, ClosedLifetime: s.ClosedLifetime, ClosedBroken: s.ClosedBroken, Breaker: breakerStates[s.Breaker],
 	}
-	c.Breaker = breakerStates[worst]
+	if s.LastDialError != nil {
+		c.LastDialError = s.LastDialError.Error()
+	}
 	return c
 }
 
-func (c *ConnStats) addTotals(s hook.PoolStatus) {
-	c.Dials += s.Dials
-	c.DialErrors += s.DialErrors
-	c.ClosedIdle += s.ClosedIdle
-	c.ClosedLifetime += s.ClosedLifetime
-	c.ClosedBroken += s.ClosedBroken
+// Holders lists the live leases, oldest first.
+func (g *Gate) Holders() []Holder { return holdersOf(g.engine().Holders()) }
+
+func holdersOf(held []gate.Holder) []Holder {
+	holders := make([]Holder, len(held))
+	for i, h := range held {
+		holders[i] = holderOf(h)
+	}
+	return holders
+}
+
+func holderOf(h gate.Holder) Holder {
+	return Holder{
+		Site: h.Site, Operation: h.Operation, Class: Class(h.Class), Tenant: h.Tenant, Labels: h.Labels,
+		State: leaseStates[h.State], Age: h.Age, Leaked: h.Leaked, Backend: Backend(h.Backend),
+	}
+}
+
+func errorOf(r *gate.Refusal) error {
+	return &Refusal{
+		Reason: reasons[r.Reason], Class: Class(r.Class), Operation: r.Operation, Site: r.Site, named: r.Named,
+		Waited: r.Waited, RetryAfter: r.RetryAfter, Running: r.Running, Limit: r.Limit, Waiting: r.Waiting,
+		Holders: holdersOf(r.Holders), Cause: r.Cause,
+	}
 }

@@ -9,7 +9,7 @@ import (
 	"time"
 
 	"github.com/poolgate/poolgate"
-	"github.com/poolgate/poolgate/internal/hook"
+	"github.com/poolgate/poolgate/internal/gate"
 )
 
 func near(got, want time.Duration) bool { return (got - want).Abs() <= want/8+time.Microsecond }
@@ -20,7 +20,7 @@ func TestOperationsAreRankedByTimeHeld(t *testing.T) {
 		for range 100 {
 			l := r.hold(named("checkout"), 1)[0]
 			time.Sleep(ms)
-			l.SetState(hook.IdleInTx)
+			l.SetState(gate.IdleInTx)
 			time.Sleep(19 * ms)
 			l.Release()
 		}
@@ -77,12 +77,12 @@ type dialedPool uint64
 
 func (dialedPool) Changed() {}
 
-func (p dialedPool) Status() hook.PoolStatus { return hook.PoolStatus{Open: 1, Dials: uint64(p)} }
+func (p dialedPool) Status() gate.PoolStatus { return gate.PoolStatus{Open: 1, Dials: uint64(p)} }
 
 func TestTotalsOutliveTheirPool(t *testing.T) {
 	g := newGate(t, poolgate.Config{})
-	detach := hook.Of(g).Attach(dialedPool(3))
-	hook.Of(g).Attach(dialedPool(4))
+	detach := (*gate.Gate)(g).Attach(dialedPool(3))
+	(*gate.Gate)(g).Attach(dialedPool(4))
 	detach()
 	detach()
 	if c := g.Stats().Conns; c.Dials != 7 || c.Open != 1 {
@@ -154,7 +154,7 @@ func TestAPrintedConfigHidesTheControlDSN(t *testing.T) {
 
 func TestAskingAboutARequestListsNoOperation(t *testing.T) {
 	withGate(t, poolgate.Config{RetriesFrozen: true}, func(t *testing.T, r *rig) {
-		r.must(hook.Of(r.Gate).Shedding(named("GET /")))
+		r.must((*gate.Gate)(r.Gate).Shedding(named("GET /")))
 		if ops := r.Stats().Operations; len(ops) > 0 {
 			t.Errorf("got %d operations; want none", len(ops))
 		}

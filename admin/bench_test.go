@@ -12,7 +12,6 @@ import (
 	"github.com/poolgate/poolgate/admin"
 	"github.com/poolgate/poolgate/config"
 	"github.com/poolgate/poolgate/internal/busygate"
-	"github.com/poolgate/poolgate/internal/fleetlink"
 )
 
 func busyRig(b *testing.B, scale int) *rig {
@@ -26,7 +25,7 @@ func busyRig(b *testing.B, scale int) *rig {
 	for i := range 30 * scale {
 		fleet.members = append(fleet.members, config.FleetMember{Instance: fmt.Sprint("wallet-", i), Share: 1})
 	}
-	fleetlink.Of(m).Join(fleet)
+	m.SetFleet(fleet)
 	return &rig{b, m.Gate(), m, handler}
 }
 

@@ -15,7 +15,7 @@ import (
 
 	"github.com/poolgate/poolgate/config"
 	"github.com/poolgate/poolgate/internal/adminapi"
-	"github.com/poolgate/poolgate/internal/hook"
+	"github.com/poolgate/poolgate/internal/gate"
 	"github.com/poolgate/poolgate/internal/strictyaml"
 )
 
@@ -96,15 +96,15 @@ func (h *Handler) override(c call, r adminapi.OverrideRequest) (adminapi.Change,
 
 // warning says why o may not do what its owner expects.
 func (h *Handler) warning(o config.Override) string {
-	gate := h.manager.Gate()
-	if size := hook.Of(gate).Load().MaxConns; o.Kind == config.Resize && size < o.Conns {
+	g := h.manager.Gate()
+	if size := (*gate.Gate)(g).Load().MaxConns; o.Kind == config.Resize && size < o.Conns {
 		return fmt.Sprintf("the pool stays at %d, its share of the fleet's budget", size)
 	}
 	if o.Kind != config.BlockOperation && o.Kind != config.CapOperation {
 		return ""
 	}
 	var names []string
-	for _, op := range gate.Stats().Operations {
+	for _, op := range g.Stats().Operations {
 		function, _, _ := strings.Cut(op.Site, " ")
 		if op.Name == o.Target || path.Base(function) == path.Base(o.Target) {
 			return ""

@@ -16,7 +16,6 @@ import (
 
 	"github.com/poolgate/poolgate"
 	"github.com/poolgate/poolgate/config"
-	"github.com/poolgate/poolgate/internal/fleetlink"
 	"github.com/poolgate/poolgate/internal/testdb"
 )
 
@@ -78,7 +77,7 @@ func (b browser) change(button, reason string) {
 }
 
 type fixedFleet struct {
-	fleetlink.Fleet[config.Override, config.FleetStatus]
+	config.Fleet
 	members []config.FleetMember
 }
 
@@ -91,7 +90,7 @@ func TestPageDuringAnIncident(t *testing.T) {
 	const markup = `<img src=x onerror="document.title='run'"></script><b id=injected>`
 	b := newBrowser(t)
 	r := newRig(t, poolgate.Config{MaxConns: 4, LeakAfter: ms})
-	fleetlink.Of(r.manager).Join(fixedFleet{members: []config.FleetMember{{Instance: "wallet-1", Share: 37, Self: true}}})
+	r.manager.SetFleet(fixedFleet{members: []config.FleetMember{{Instance: "wallet-1", Share: 37, Self: true}}})
 	leaky := poolgate.WithLabels(poolgate.WithTenant(poolgate.WithOperation(t.Context(), markup), markup), slog.String("order", markup))
 	for range 4 {
 		if _, err := r.gate.Acquire(leaky); err != nil {

@@ -10,7 +10,7 @@ import (
 
 	"github.com/poolgate/poolgate"
 	"github.com/poolgate/poolgate/internal/adminapi"
-	"github.com/poolgate/poolgate/internal/hook"
+	"github.com/poolgate/poolgate/internal/gate"
 )
 
 const (
@@ -45,12 +45,12 @@ func (h *Handler) serveStatus(c call) {
 	reply(c, http.StatusOK, s)
 }
 
-func classes(gate *poolgate.Gate, stats *poolgate.Stats, cfg poolgate.Config, then *sample, window time.Duration) []adminapi.Class {
+func classes(g *poolgate.Gate, stats *poolgate.Stats, cfg poolgate.Config, then *sample, window time.Duration) []adminapi.Class {
 	var all []adminapi.Class
 	for name, c := range stats.Classes {
 		before := then.classes[name].Usage
 		all = append(all, adminapi.Class{
-			Name: name, Priority: hook.Of(gate).Class(string(name)).Priority, Reserve: cfg.Classes[name].Reserve, MaxConns: cfg.Classes[name].MaxConns,
+			Name: name, Priority: (*gate.Gate)(g).Class(string(name)).Priority, Reserve: cfg.Classes[name].Reserve, MaxConns: cfg.Classes[name].MaxConns,
 			Paused: c.Paused, Shedding: c.Shedding, Usage: usageSince(&c.Usage, &before, window),
 		})
 	}

@@ -5,14 +5,20 @@ import (
 	"errors"
 	"log/slog"
 	"slices"
-
-	"github.com/poolgate/poolgate/internal/fleetlink"
 )
 
-type (
-	fleet       = fleetlink.Fleet[Override, FleetStatus]
-	fleetHandle = fleetlink.Handle[Override, FleetStatus]
-)
+// Fleet carries overrides to every instance of a service. The fleet package
+// provides one. The manager calls it with no lock held.
+type Fleet interface {
+	// Publish stores a valid override until it expires, replacing any with its
+	// ID. It has called [Manager.SetPublished] when it returns nil.
+	Publish(ctx context.Context, o Override) error
+	// Withdraw removes an override, and succeeds if there is none. It has called
+	// [Manager.SetPublished] when it returns nil.
+	Withdraw(ctx context.Context, id string) error
+	// Status returns within a moment, and uses no connection of the pool.
+	Status() FleetStatus
+}
 
 // FleetStatus is what an instance last saw of its fleet.
 type FleetStatus struct {
@@ -39,7 +45,8 @@ type FleetMember struct {
 	Self bool `json:"self,omitempty"`
 }
 
-func (m *Manager) joinFleet(f fleet) {
+// SetFleet names the fleet to publish through, or with nil leaves it. fleet.Join calls it for you.
+func (m *Manager) SetFleet(f Fleet) {
 	m.mu.Lock()
 	defer m.unlock()
 	m.fleet = f
@@ -56,7 +63,10 @@ func (m *Manager) FleetStatus() *FleetStatus {
 	return new(fleet.Status())
 }
 
-func (m *Manager) setPublished(overrides []Override) {
+// SetPublished is how a [Fleet] replaces the overrides that come from it. They
+// are in force when it returns. Each ends at its Expires even if the fleet is
+// never heard from again. One that is not valid is logged and left out.
+func (m *Manager) SetPublished(overrides []Override) {
 	m.mu.Lock()
 	defer m.unlock()
 	if m.closed {

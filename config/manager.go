@@ -12,8 +12,7 @@ import (
 	"time"
 
 	"github.com/poolgate/poolgate"
-	"github.com/poolgate/poolgate/internal/fleetlink"
-	"github.com/poolgate/poolgate/internal/hook"
+	"github.com/poolgate/poolgate/internal/gate"
 	"github.com/poolgate/poolgate/internal/strictyaml"
 )
 
@@ -29,7 +28,6 @@ type Options struct {
 // Manager keeps a gate's policy in step with its file, phases and overrides.
 // It is safe for concurrent use.
 type Manager struct {
-	fleetHandle
 	gate    *poolgate.Gate
 	options Options
 	// layers is read by the gate, at every change of policy.
@@ -49,7 +47,7 @@ type Manager struct {
 	phases       phases
 	overrides    []ActiveOverride // oldest first
 	badPublished map[string]bool
-	fleet        fleet
+	fleet        Fleet
 	events       []Event
 	unlogged     []Event
 }
@@ -69,15 +67,14 @@ func Manage(gate *poolgate.Gate, options Options) (*Manager, error) {
 		}
 	}
 	m := &Manager{gate: gate, options: options}
-	m.fleetHandle = fleetlink.NewHandle(fleetlink.Manager[Override, FleetStatus]{Join: m.joinFleet, SetPublished: m.setPublished})
 	m.layers.Store(new(layers))
-	if !hook.SetOverlay(gate, func(c *poolgate.Config) { m.layers.Load().writeTo(c, func(string) {}) }) {
+	if !m.setOverlay(func(c *poolgate.Config) { m.layers.Load().writeTo(c, func(string) {}) }) {
 		return nil, errors.New("config: the gate already has a manager")
 	}
 	m.mu.Lock()
 	defer m.unlock()
 	if err := m.loadLocked(text, Author{}); err != nil {
-		hook.SetOverlay[poolgate.Config](gate, nil)
+		m.setOverlay(nil)
 		return nil, fmt.Errorf("config: %w", err)
 	}
 	ctx, stop := context.WithCancel(context.Background())
@@ -85,6 +82,10 @@ func Manage(gate *poolgate.Gate, options Options) (*Manager, error) {
 		m.poller.Go(func() { m.poll(ctx, text) })
 	}
 	return m, nil
+}
+
+func (m *Manager) setOverlay(overlay func(*poolgate.Config)) bool {
+	return gate.Local[gate.Layers[poolgate.Config]]((*gate.Gate)(m.gate)).SetOverlay(overlay)
 }
 
 // Gate returns the gate that m manages.
@@ -102,7 +103,7 @@ func (m *Manager) Close() {
 	}
 	m.closed, m.overrides, m.trial, m.phases.current = true, nil, nil, ActivePhase{}
 	m.timer.Stop()
-	hook.SetOverlay[poolgate.Config](m.gate, nil)
+	m.setOverlay(nil)
 }
 
 // layers is what overrules the base config: the trial, the phase and the overrides.

@@ -12,8 +12,7 @@ import (
 
 	"github.com/poolgate/poolgate"
 	"github.com/poolgate/poolgate/config"
-	"github.com/poolgate/poolgate/internal/fleetlink"
-	"github.com/poolgate/poolgate/internal/hook"
+	"github.com/poolgate/poolgate/internal/gate"
 )
 
 func TestEveryOverrideActsIsLoggedAndReverts(t *testing.T) {
@@ -82,13 +81,13 @@ func TestLayersCombineInOrderAndPeelOff(t *testing.T) {
 		r.must(r.EnterPhase("peak", 0, by))
 		r.must(r.gate.Resize(12))
 		r.wantSize(50)
-		hook.Of(r.gate).SetShare(45)
+		(*gate.Gate)(r.gate).SetShare(45)
 		r.wantSize(45)
 		r.must(r.Clear(r.t.Context(), newest, by))
 		r.wantSize(40)
 		r.wait(2 * time.Minute)
 		r.wantSize(45)
-		hook.Of(r.gate).SetShare(-1)
+		(*gate.Gate)(r.gate).SetShare(-1)
 		r.wantSize(60)
 		r.wait(time.Hour)
 		r.wantSize(12)
@@ -154,7 +153,7 @@ func (s *store) change(overrides []config.Override) error {
 		s.overrides = overrides
 	}
 	for _, m := range s.members {
-		fleetlink.Of(m).SetPublished(s.overrides)
+		m.SetPublished(s.overrides)
 	}
 	return s.err
 }
@@ -165,8 +164,8 @@ func TestPublishedOverridesReachEveryMemberAndEndWithoutTheStore(t *testing.T) {
 		_, err := a.Publish(ctx, override(config.Resize, "", 5, time.Hour))
 		wantError(a.t, err, "in no fleet")
 		s := &store{members: []*rig{a, b}, overrides: []config.Override{{ID: "new", Kind: "from_the_future"}}}
-		fleetlink.Of(a).Join(s)
-		fleetlink.Of(b).Join(s)
+		a.SetFleet(s)
+		b.SetFleet(s)
 		first, err := a.Publish(ctx, override(config.Resize, "", 5, time.Hour))
 		a.must(err)
 		second, err := a.Publish(ctx, override(config.Resize, "", 6, time.Hour))

@@ -125,7 +125,7 @@ func (m *Manager) Clear(ctx context.Context, id string, by Author) error {
 }
 
 // clearLocal returns the fleet if the override has yet to be withdrawn from it.
-func (m *Manager) clearLocal(id string, by Author) (fleet, error) {
+func (m *Manager) clearLocal(id string, by Author) (Fleet, error) {
 	m.mu.Lock()
 	defer m.unlock()
 	var found, published bool

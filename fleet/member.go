@@ -14,8 +14,7 @@ import (
 	"time"
 
 	"github.com/poolgate/poolgate"
-	"github.com/poolgate/poolgate/internal/fleetlink"
-	"github.com/poolgate/poolgate/internal/hook"
+	"github.com/poolgate/poolgate/internal/gate"
 	"github.com/poolgate/poolgate/internal/pool/conns"
 )
 
@@ -92,12 +91,12 @@ func Join(ctx context.Context, gate *poolgate.Gate, cfg Config) (*Member, error)
 	err := m.node.round(first)
 	if err = cmp.Or(ctx.Err(), err); ctx.Err() != nil || errors.Is(err, errSetup) {
 		m.stop()
-		hook.Of(gate).SetShare(-1)
+		(*gateHost)(m).setShare(-1)
 		return nil, err
 	}
 	m.note(err)
 	if cfg.Manager != nil {
-		fleetlink.Of(cfg.Manager).Join((*managed)(m))
+		cfg.Manager.SetFleet((*managed)(m))
 	}
 	m.tasks.Go(m.run)
 	return m, nil
@@ -191,7 +190,7 @@ func (m *Member) Close() error {
 	var err error
 	m.closing.Do(func() {
 		if manager := m.node.cfg.Manager; manager != nil {
-			fleetlink.Of(manager).Join(nil)
+			manager.SetFleet(nil)
 		}
 		m.stop()
 		ctx, cancel := context.WithTimeout(context.WithoutCancel(m.life), storeTimeout)
@@ -216,11 +215,11 @@ func (m *Member) stop() {
 type gateHost Member
 
 func (h *gateHost) now() time.Duration      { return time.Since(h.epoch) }
-func (h *gateHost) setShare(share int)      { hook.Of(h.gate).SetShare(share) }
+func (h *gateHost) setShare(share int)      { (*gate.Gate)(h.gate).SetShare(share) }
 func (h *gateHost) lapseIn(d time.Duration) { h.alarm.Reset(d) }
 
 func (h *gateHost) usage() usage {
-	load := hook.Of(h.gate).Load()
+	load := (*gate.Gate)(h.gate).Load()
 	want, most := load.RecommendedConns, load.Configured
 	if load.Limit >= load.MaxConns {
 		// Workers in a loop arrive no faster than they are served, so only the queue
@@ -234,8 +233,8 @@ func (h *gateHost) usage() usage {
 		h.want, h.wantedAt = max(want, h.want*3/4), now
 	}
 	return usage{
-		Open:    max(load.Open, load.Running),
-		Outside: load.Hijacked + max(0, load.Control-controlConns),
+		Open:    max(load.Conns.Open, load.Running),
+		Outside: load.Conns.Hijacked + max(0, load.Conns.Control-controlConns),
 		Want:    h.want, Max: most, Demand: math.Round(load.Demand*10) / 10,
 	}
 }

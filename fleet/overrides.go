@@ -9,7 +9,6 @@ import (
 	"time"
 
 	"github.com/poolgate/poolgate/config"
-	"github.com/poolgate/poolgate/internal/fleetlink"
 )
 
 // overrides is what a member has read of the published overrides.
@@ -60,11 +59,11 @@ func (m *Member) readOverridesLocked(ctx context.Context) error {
 		known[r.Value] = override
 	}
 	o.read, o.digest, o.known = true, sum, known
-	fleetlink.Of(m.node.cfg.Manager).SetPublished(slices.Collect(maps.Values(known)))
+	m.node.cfg.Manager.SetPublished(slices.Collect(maps.Values(known)))
 	return nil
 }
 
-// managed is a Member with the methods of fleetlink.Fleet.
+// managed is a Member with the methods of config.Fleet.
 type managed Member
 
 func (f *managed) Publish(ctx context.Context, o config.Override) error {

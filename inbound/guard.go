@@ -17,8 +17,8 @@ import (
 	"time"
 
 	"github.com/poolgate/poolgate"
+	engine "github.com/poolgate/poolgate/internal/gate"
 	"github.com/poolgate/poolgate/internal/gate/tags"
-	"github.com/poolgate/poolgate/internal/hook"
 )
 
 // Config configures a [Guard]. The zero value is ready to use.
@@ -36,7 +36,7 @@ type Config struct {
 
 // Guard admits the requests of one server. It is safe for concurrent use.
 type Guard struct {
-	gate    hook.Gate
+	gate    *engine.Gate
 	bounds  map[poolgate.Class]int
 	classes sync.Map // of *class by name, for classes that the gate knows
 	keys    keys
@@ -56,7 +56,7 @@ func New(gate *poolgate.Gate, cfg Config) (*Guard, error) {
 	if gate == nil {
 		return nil, fmt.Errorf("%s: the gate is nil; pass pool.Gate()", pkg)
 	}
-	g := &Guard{gate: hook.Of(gate), bounds: maps.Clone(bounds), timeout: timeout}
+	g := &Guard{gate: (*engine.Gate)(gate), bounds: maps.Clone(bounds), timeout: timeout}
 	var errs []error
 	if timeout < 0 {
 		errs = append(errs, fmt.Errorf("%s: Config.Timeout is %v; want zero or more", pkg, timeout))
@@ -168,7 +168,7 @@ func (c *class) take(bound int64) bool {
 
 // lower returns the class that a client asks for, or "" if that would gain it
 // anything: priority, a reserve, or a way round a cap, pause or time limit.
-func (g *Guard) lower(own hook.Class, asked string) string {
+func (g *Guard) lower(own *engine.Class, asked string) string {
 	if asked == "" {
 		return ""
 	}
@@ -178,7 +178,7 @@ func (g *Guard) lower(own hook.Class, asked string) string {
 		other = g.gate.Class(asked)
 	}
 	if other.Name != asked || other.Priority >= own.Priority || other.Reserve > 0 ||
-		own.Confined || looser(other.MaxStatement, own.MaxStatement) || looser(other.MaxHold, own.MaxHold) {
+		own.Paused || own.MaxConns > 0 || looser(other.MaxStatement, own.MaxStatement) || looser(other.MaxHold, own.MaxHold) {
 		return ""
 	}
 	return other.Name

@@ -13,8 +13,8 @@ import (
 	"github.com/jackc/puddle/v2"
 
 	"github.com/poolgate/poolgate"
+	"github.com/poolgate/poolgate/internal/gate"
 	"github.com/poolgate/poolgate/internal/gate/stack"
-	"github.com/poolgate/poolgate/internal/hook"
 	"github.com/poolgate/poolgate/internal/pool/conns"
 )
 
@@ -33,7 +33,7 @@ type acquisition struct {
 	context.Context
 	engine *engine
 	ticket conns.Ticket
-	group  hook.Group
+	group  *gate.Group
 	stray  atomic.Pointer[link]
 	locked atomic.Bool // it holds popMu
 	forSQL bool

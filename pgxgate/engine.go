@@ -62,7 +62,6 @@ func newEngine(ctx context.Context, r recipe, gate *poolgate.Gate, ownGate bool,
 	}
 	e.std = stdlib.GetPoolConnector(e.pool)
 	e.db = e.openDB(true, func() { dbClosed(e) })
-	gates.Store(e.pool, gate)
 	e.watchClose()
 	e.conns.Start()
 	return e, nil
@@ -97,7 +96,6 @@ func (e *engine) watchClose() {
 }
 
 func (e *engine) finish() {
-	gates.Delete(e.pool)
 	e.eachHandle(func(db *virtual.DB) { _ = db.SQL.Close() }) // its only error would be ours, which is nil
 }
 

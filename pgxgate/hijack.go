@@ -7,7 +7,7 @@ import (
 
 	"github.com/jackc/pgx/v5"
 
-	"github.com/poolgate/poolgate/internal/hook"
+	"github.com/poolgate/poolgate/internal/gate"
 	"github.com/poolgate/poolgate/internal/pool/peek"
 )
 
@@ -17,16 +17,16 @@ type hijacks struct {
 	count atomic.Int32 // of pinned
 
 	mu     sync.Mutex
-	pinned map[*link]hook.Lease // held by somebody who could hijack; AcquireAllIdle gives no lease
+	pinned map[*link]*gate.Lease // held by somebody who could hijack; AcquireAllIdle gives no lease
 	taken  map[*link]struct{}
 	looked time.Time
 }
 
-func (h *hijacks) pin(l *link, lease hook.Lease) {
+func (h *hijacks) pin(l *link, lease *gate.Lease) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	if h.pinned == nil {
-		h.pinned, h.taken = map[*link]hook.Lease{}, map[*link]struct{}{}
+		h.pinned, h.taken = map[*link]*gate.Lease{}, map[*link]struct{}{}
 	}
 	l.pinned, h.pinned[l] = true, lease
 	h.count.Store(int32(len(h.pinned)))

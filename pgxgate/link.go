@@ -11,7 +11,7 @@ import (
 	"github.com/jackc/pgx/v5/pgconn/ctxwatch"
 	"github.com/jackc/pgx/v5/pgxpool"
 
-	"github.com/poolgate/poolgate/internal/hook"
+	"github.com/poolgate/poolgate/internal/gate"
 	"github.com/poolgate/poolgate/internal/pool/virtual"
 )
 
@@ -130,7 +130,7 @@ func (l *link) noteSettings() {
 	}
 }
 
-func (l *link) tidy(lease hook.Lease) {
+func (l *link) tidy(lease *gate.Lease) {
 	for i, value := range l.settings {
 		if l.conn.PgConn().ParameterStatus(reported[i]) != value {
 			l.Changed(strings.ToLower(reported[i]))

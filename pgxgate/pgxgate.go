@@ -14,6 +14,7 @@ import (
 	"github.com/jackc/pgx/v5/pgxpool"
 
 	"github.com/poolgate/poolgate"
+	"github.com/poolgate/poolgate/internal/pool/peek"
 )
 
 // Pool is a gated pool. It is safe for concurrent use.
@@ -177,12 +178,15 @@ func (p *Pool) ending() *engine {
 	return p.engine
 }
 
-var gates sync.Map // *pgxpool.Pool to *poolgate.Gate
-
 // GateOf returns the gate behind an open handle from [Pool.Pgx], and nil for
 // any other. For a [*sql.DB], use sqlgate.GateOf.
 func GateOf(pool *pgxpool.Pool) *poolgate.Gate {
-	found, _ := gates.Load(pool)
-	g, _ := found.(*poolgate.Gate)
-	return g
+	field, ok := peek.Field[pgxpool.AcquireTracer](pool, "acquireTracer")
+	if !ok {
+		return nil
+	}
+	if ours, ok := (*field).(*tracer); ok && !ours.engine.conns.Closed() {
+		return ours.engine.conns.Gate()
+	}
+	return nil
 }

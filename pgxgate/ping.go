@@ -7,7 +7,7 @@ import (
 
 	"github.com/jackc/pgx/v5/pgxpool"
 
-	"github.com/poolgate/poolgate/internal/hook"
+	"github.com/poolgate/poolgate/internal/gate"
 )
 
 // This file pings as pgxpool does. pgxpool's own ping would return or destroy a
@@ -65,7 +65,7 @@ func (a *acquisition) ping(l *link) error {
 	case <-a.Done():
 		a.pinging, a.settled = l, true
 		a.ticket.Lease.Abandon()
-		a.ticket.Lease.SetState(hook.Stopping)
+		a.ticket.Lease.SetState(gate.Stopping)
 		return a.Err()
 	}
 }

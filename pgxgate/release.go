@@ -4,7 +4,7 @@ import (
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
 
-	"github.com/poolgate/poolgate/internal/hook"
+	"github.com/poolgate/poolgate/internal/gate"
 )
 
 // leave shelves a connection that pgxpool is about to store by itself.
@@ -31,7 +31,7 @@ func (e *engine) TraceRelease(pool *pgxpool.Pool, data pgxpool.TraceReleaseData)
 }
 
 func (l *link) released() {
-	var lease hook.Lease
+	var lease *gate.Lease
 	l.endStatements()
 	if a := l.holder.Swap(nil); a != nil {
 		lease = a.ticket.Lease

@@ -6,7 +6,7 @@ import (
 	"net"
 	"os"
 
-	"github.com/poolgate/poolgate/internal/hook"
+	"github.com/poolgate/poolgate/internal/gate"
 )
 
 // socket shows what no tracer does: whether a statement waits for the server or
@@ -33,15 +33,15 @@ func (s *socket) Read(b []byte) (int, error) {
 	l := s.link
 	holder := l.holder.Load()
 	if holder != nil && l.statement.Load() != nil {
-		holder.ticket.Lease.SetState(hook.InSQL)
+		holder.ticket.Lease.SetState(gate.InSQL)
 	}
 	n, err := s.Conn.Read(b)
 	switch {
 	case holder == nil:
 	case l.statement.Load() != nil:
-		holder.ticket.Lease.SetState(hook.RowsUnread)
+		holder.ticket.Lease.SetState(gate.RowsUnread)
 	default: // a call on PgConn(), which would otherwise look like a leak
-		holder.ticket.Lease.SetState(hook.InSQL)
+		holder.ticket.Lease.SetState(gate.InSQL)
 		l.rest(holder.ticket.Lease)
 	}
 	return n, s.explain(err)
@@ -49,7 +49,7 @@ func (s *socket) Read(b []byte) (int, error) {
 
 func (s *socket) Write(b []byte) (n int, err error) {
 	if holder := s.link.holder.Load(); holder != nil {
-		holder.ticket.Lease.SetState(hook.InSQL)
+		holder.ticket.Lease.SetState(gate.InSQL)
 	}
 	// A source of rows may stop because its context has ended. pgx, which learns
 	// of that a moment later, would commit the rows so far.

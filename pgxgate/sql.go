@@ -4,7 +4,7 @@ import (
 	"context"
 	"errors"
 
-	"github.com/poolgate/poolgate/internal/hook"
+	"github.com/poolgate/poolgate/internal/gate"
 	"github.com/poolgate/poolgate/internal/pool/conns"
 	"github.com/poolgate/poolgate/internal/pool/virtual"
 )
@@ -29,7 +29,7 @@ func (e *engine) share() {
 // sqlCall is the context with which a *sql.DB enters Acquire.
 type sqlCall struct{ acquisition }
 
-func (e *engine) Get(ctx context.Context, group hook.Group) (r *virtual.Real, _ hook.Lease, err error) {
+func (e *engine) Get(ctx context.Context, group *gate.Group) (r *virtual.Real, _ *gate.Lease, err error) {
 	call := &sqlCall{acquisition{Context: ctx, engine: e, group: group, forSQL: true}}
 	if e.shared.Load() {
 		r, err = e.getShelved(call)
@@ -78,7 +78,7 @@ func (e *engine) getShelved(call *sqlCall) (*virtual.Real, error) {
 }
 
 // Put leaves it to pgxpool's own test whether a connection is bad, as stdlib does.
-func (e *engine) Put(r *virtual.Real, lease hook.Lease, _ bool) {
+func (e *engine) Put(r *virtual.Real, lease *gate.Lease, _ bool) {
 	l, _ := r.Link().(*link)
 	l.endStatements()
 	pg := l.conn.PgConn()

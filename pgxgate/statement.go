@@ -8,7 +8,7 @@ import (
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgconn"
 
-	"github.com/poolgate/poolgate/internal/hook"
+	"github.com/poolgate/poolgate/internal/gate"
 	"github.com/poolgate/poolgate/internal/pool/conns"
 	"github.com/poolgate/poolgate/internal/pool/dialect"
 )
@@ -20,7 +20,7 @@ type statement struct {
 	context.Context
 	caller context.Context
 	link   *link
-	lease  hook.Lease // nil if only the use of the user's context handler is followed
+	lease  *gate.Lease // nil if only the use of the user's context handler is followed
 	watch  *conns.Watch
 	outer  *statement // the one that was open when it began
 	sql    string
@@ -74,7 +74,7 @@ func (l *link) begin(ctx context.Context, sql string, k kind, outer *statement) 
 	s := &statement{Context: ctx, caller: ctx, link: l, outer: l.statement.Load(), sql: sql, kind: k}
 	if holder != nil {
 		s.lease = holder.ticket.Lease
-		s.lease.SetState(hook.InSQL)
+		s.lease.SetState(gate.InSQL)
 		s.limit()
 	}
 	l.statement.Store(s)
@@ -157,11 +157,11 @@ func (s *statement) end(tag pgconn.CommandTag, err error) {
 	}
 }
 
-func (l *link) rest(lease hook.Lease) {
+func (l *link) rest(lease *gate.Lease) {
 	if l.inTx.Load() {
-		lease.SetState(hook.IdleInTx)
+		lease.SetState(gate.IdleInTx)
 	} else {
-		lease.SetState(hook.Held)
+		lease.SetState(gate.Held)
 	}
 }
 

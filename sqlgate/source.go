@@ -6,7 +6,7 @@ import (
 	"errors"
 	"log/slog"
 
-	"github.com/poolgate/poolgate/internal/hook"
+	"github.com/poolgate/poolgate/internal/gate"
 	"github.com/poolgate/poolgate/internal/pool/conns"
 	"github.com/poolgate/poolgate/internal/pool/dialect"
 	"github.com/poolgate/poolgate/internal/pool/dsn"
@@ -67,7 +67,7 @@ func (s *source) Dial(ctx context.Context, c *conns.Conn) error {
 // database/sql asks for a new connection after this many that it could not reuse.
 const reuseTries = 2
 
-func (s *source) Get(ctx context.Context, group hook.Group) (*virtual.Real, hook.Lease, error) {
+func (s *source) Get(ctx context.Context, group *gate.Group) (*virtual.Real, *gate.Lease, error) {
 	lease, err := group.Acquire(ctx)
 	if err != nil {
 		return nil, nil, err
@@ -111,7 +111,7 @@ func (l *link) reset(ctx context.Context) bool {
 	return false
 }
 
-func (*source) Put(r *virtual.Real, lease hook.Lease, bad bool) {
+func (*source) Put(r *virtual.Real, lease *gate.Lease, bad bool) {
 	if bad {
 		r.Discard()
 	}

@@ -1,4 +1,4 @@
-package poolgate
+package gate
 
 import (
 	"cmp"
@@ -10,24 +10,43 @@ import (
 	"github.com/poolgate/poolgate/internal/gate/tags"
 )
 
-// Acquire waits for a slot. Pools call it for you; call it yourself only on a
-// gate that guards something else. The error is a [*Refusal], or that of ctx
-// if it had ended before the call. The caller must release the lease.
-//
-// A lease may be handed to another goroutine. The gate cannot see it in use, so
-// it counts toward a nested deadlock only once it is older than Config.LeakAfter.
-func (g *Gate) Acquire(ctx context.Context) (*Lease, error) {
-	l, err := g.acquire(ctx, &g.direct)
-	return (*Lease)(l), err
+// Group admits the callers of one pool or handle.
+type Group struct {
+	gate  *Gate
+	sched sched.Group
 }
 
-func (g *Gate) acquire(ctx context.Context, via *group) (*lease, error) {
+// NewGroup returns a group with no limit of its own yet. The parent may be nil;
+// its limit covers its children together.
+func (g *Gate) NewGroup(parent *Group) *Group {
+	gr := &Group{gate: g}
+	if parent != nil {
+		gr.sched.Parent = &parent.sched
+	}
+	return gr
+}
+
+// SetLimit caps the group's leases. Zero lifts the cap.
+func (gr *Group) SetLimit(leases int) {
+	g := gr.gate
+	g.mu.Lock()
+	defer g.unlock()
+	g.sched.SetGroupLimit(g.now(), &gr.sched, leases)
+}
+
+// Direct returns the group of poolgate.Gate.Acquire, whose callers use no pool.
+func (g *Gate) Direct() *Group { return &g.direct }
+
+// Acquire waits for a lease. It must run on the caller's goroutine, whose stack
+// names the operation. The error is a *poolgate.Refusal, or the context's own
+// error if that had ended before the call.
+func (gr *Group) Acquire(ctx context.Context) (*Lease, error) {
+	g := gr.gate
 	if err := ctx.Err(); err != nil {
 		return nil, err
 	}
-	l := g.newLease(ctx, via)
-	now := g.enter(l)
-	t := &l.ticket
+	l := gr.arrive(ctx)
+	t, now := &l.ticket, l.ticket.Arrived
 	if code := g.objectionLocked(l); code != sched.None {
 		t.State, t.Reason = sched.Refused, code
 		l.Decided(t)
@@ -37,12 +56,12 @@ func (g *Gate) acquire(ctx context.Context, via *group) (*lease, error) {
 	if t.State == sched.Waiting {
 		g.queueLocked(l)
 	}
-	g.watchLocked()
+	g.setTimerLocked()
 	misnamed := l.tags.Class != "" && g.misnamedLocked(now, l)
 	g.unlock()
 
 	if misnamed {
-		go g.logger().Warn("poolgate: no such class, so the work runs as default; define it in Config.Classes",
+		go l.policy.Logger().Warn("poolgate: no such class, so the work runs as default; define it in Config.Classes",
 			"class", clip(l.tags.Class), "site", l.site.Long)
 	}
 	if l.ready != nil {
@@ -50,32 +69,39 @@ func (g *Gate) acquire(ctx context.Context, via *group) (*lease, error) {
 	}
 	if l.refusal != nil {
 		err := l.refused(ctx)
-		l.reportWait(ctx)
+		l.reportWait(ctx, err)
 		return nil, err
 	}
-	l.reportWait(ctx)
+	if l.ready != nil {
+		l.reportWait(ctx, nil)
+	}
 	if request := l.tags.Request; request != nil {
 		request.CountLease()
 	}
-	if via == &g.direct {
+	if gr == &g.direct {
 		l.used.Store(true)
 	}
 	return l, nil
 }
 
-func (g *Gate) newLease(ctx context.Context, via *group) *lease {
-	l := &lease{gate: g, tags: tags.From(ctx), done: ctx.Done(), goroutine: stack.Goroutine(), deadline: sched.Never}
+func (l *Lease) reportWait(ctx context.Context, refusal error) {
+	if onWait := l.policy.OnWait; onWait != nil {
+		onWait(ctx, l.class.Name, l.name(), l.gate.now()-l.ticket.Arrived, refusal)
+	}
+}
+
+// arrive describes a call by its context, its stack and the policy, and counts
+// it as waiting. It returns with mu held.
+func (gr *Group) arrive(ctx context.Context) *Lease {
+	g := gr.gate
+	l := &Lease{gate: g, tags: tags.From(ctx), done: ctx.Done(), goroutine: stack.Goroutine(), deadline: sched.Never}
 	if deadline := l.tags.Deadline(ctx); !deadline.IsZero() {
 		l.deadline = min(deadline.Sub(g.epoch), sched.Never)
 	}
 	t := &l.ticket
-	t.Owner, t.Group, t.Tenant, t.Cancellable = l, &via.sched, l.tags.Tenant, l.done != nil
+	t.Owner, t.Group, t.Tenant, t.Cancellable = l, &gr.sched, l.tags.Tenant, l.done != nil
 	t.Keys[1] = sched.Key{Name: l.tags.Key, Limit: l.tags.KeyLimit}
-	return l
-}
-
-// enter takes mu, and fills in what the call stack and the policy say about l.
-func (g *Gate) enter(l *lease) sched.Time {
+	l.request = g.requests.slotOf(l.requestID())
 	fingerprint := stack.Fingerprint()
 	g.mu.Lock()
 	if l.site = g.operations.sites[fingerprint]; l.site == nil {
@@ -84,81 +110,81 @@ func (g *Gate) enter(l *lease) sched.Time {
 		g.mu.Lock()
 		l.site = g.operations.addSite(fingerprint, resolved)
 	}
-	now, t := g.now(), &l.ticket
+	now := g.now()
 	l.policy = g.policy.Load()
 	if l.tags.Class == "" {
 		l.class = l.site.classUnder(l.policy)
 	} else {
-		l.class = l.policy.class(Class(l.tags.Class))
+		l.class = l.policy.class(l.tags.Class)
 	}
-	l.op, t.Op = g.operations.find(now, l.site, operationKey{l.name(), l.class.name})
-	l.op.waiting++
+	l.op, t.Op = g.operations.find(now, l.site, operationKey{l.name(), l.class.Name})
+	l.op.Waiting++
 	t.Class, t.Path, t.Arrived, t.Deadline = l.class.state, l.site.Path, now, l.deadline
 	if l.deadline != sched.Never {
 		t.Deadline -= l.class.Margin
 	}
 	t.Nested = g.holders.heldBy(l.goroutine)
-	g.requests.mark(now, l)
-	return now
+	l.recallRequestLocked(now)
+	return l
 }
 
-func (l *lease) name() string { return clip(cmp.Or(l.tags.Operation, l.site.Short)) }
+func (l *Lease) name() string { return clip(cmp.Or(l.tags.Operation, l.site.Short)) }
 
 // misnamedLocked reports, once for each call site, that l asks for a class
 // that does not exist.
-func (g *Gate) misnamedLocked(now sched.Time, l *lease) bool {
-	if l.class.name == Class(l.tags.Class) || l.site.warned || l.policy.Mode == Off {
+func (g *Gate) misnamedLocked(now sched.Time, l *Lease) bool {
+	if l.class.Name == l.tags.Class || l.site.warned || l.policy.off() {
 		return false
 	}
-	l.site.warned = g.watch.mayReport(now)
+	l.site.warned = g.inspector.mayReport(now)
 	return l.site.warned
 }
 
 // started reports whether refusing l would waste what its request has done.
-func (l *lease) started() bool {
+func (l *Lease) started() bool {
 	t := &l.ticket
 	return t.Started || t.Nested || t.Unsheddable && l.tags.Request != nil
 }
 
 // objectionLocked returns a reason to refuse l that does not depend on load.
-func (g *Gate) objectionLocked(l *lease) sched.Reason {
+func (g *Gate) objectionLocked(l *Lease) sched.Reason {
 	p, t := l.policy, &l.ticket
 	started := l.started()
 	switch {
 	case g.life == closed:
-		return codeClosed
+		return CodeClosed
 	case g.life == shuttingDown && !started:
-		return codeDraining
+		return CodeDraining
 	}
 	name, limits := l.site.limitsUnder(p, l.name())
 	t.Keys[0] = sched.Key{Name: name, Limit: limits.MaxConns}
 	code := sched.None
 	switch {
 	case limits.Blocked, p.RetriesFrozen && t.Repeat && !started:
-		code = codeBlocked
-	case p.Draining && !started && l.class.name != Admin:
-		code = codeDraining
-	case l.class.Paused && !p.enforcing():
+		code = CodeBlocked
+	case p.Draining && !started && l.class.Name != adminClass:
+		code = CodeDraining
+	case l.class.Paused && !p.Enforce:
 		code = sched.Paused
 	}
-	if !p.enforcing() {
+	if !p.Enforce {
 		t.Would, code = code, sched.None
 	}
 	return code
 }
 
-func (g *Gate) queueLocked(l *lease) {
+func (g *Gate) queueLocked(l *Lease) {
 	if l.ready, _ = g.readyChannels.Get().(chan struct{}); l.ready == nil {
 		l.ready = make(chan struct{}, 1)
 	}
 	g.waiters.push(l)
 	if l.ticket.Nested {
-		g.watch.nested++
+		g.inspector.nested++
 	}
 }
 
 // wait returns once l is decided.
-func (g *Gate) wait(ctx context.Context, l *lease) {
+func (g *Gate) wait(ctx context.Context, l *Lease) {
 	// A limit of the gate's ends no wait unless the gate enforces. The caller's
 	// own deadline ends it in every mode.
 	if limit, code := l.waitLimit(); !g.waitUntil(l, limit, code) {
@@ -173,7 +199,7 @@ func (g *Gate) wait(ctx context.Context, l *lease) {
 
 // waitUntil reports whether l was decided. Past the limit it is refused with
 // onTimeout, if the mode allows that.
-func (g *Gate) waitUntil(l *lease, limit sched.Time, onTimeout sched.Reason) bool {
+func (g *Gate) waitUntil(l *Lease, limit sched.Time, onTimeout sched.Reason) bool {
 	// The context's own deadline needs no timer.
 	var timeout <-chan time.Time
 	if limit != sched.Never && (limit != l.deadline || !l.tags.Budget.IsZero()) {
@@ -194,7 +220,7 @@ func (g *Gate) waitUntil(l *lease, limit sched.Time, onTimeout sched.Reason) boo
 		code = onTimeout
 	}
 	g.mu.Lock()
-	if l.ticket.State == sched.Waiting && (code == sched.Expired || g.policy.Load().enforcing()) {
+	if l.ticket.State == sched.Waiting && (code == sched.Expired || g.policy.Load().Enforce) {
 		g.sched.Leave(g.now(), &l.ticket, code)
 	}
 	decided := l.ticket.State != sched.Waiting
@@ -206,7 +232,7 @@ func (g *Gate) waitUntil(l *lease, limit sched.Time, onTimeout sched.Reason) boo
 }
 
 // waitLimit returns when the wait of l must end, and the reason to give then.
-func (l *lease) waitLimit() (sched.Time, sched.Reason) {
+func (l *Lease) waitLimit() (sched.Time, sched.Reason) {
 	t := &l.ticket
 	if limit := l.class.MaxWait; limit > 0 && limit < t.Deadline-t.Arrived {
 		return t.Arrived + limit, sched.MaxWait
@@ -215,29 +241,29 @@ func (l *lease) waitLimit() (sched.Time, sched.Reason) {
 }
 
 // Decided is called by the scheduler, under mu.
-func (l *lease) Decided(t *sched.Ticket) {
+func (l *Lease) Decided(t *sched.Ticket) {
 	g := l.gate
-	l.op.waiting--
+	l.op.Waiting--
 	if l.ready != nil {
 		g.waiters.remove(l)
 		g.wake = append(g.wake, l)
 		if t.Nested {
-			g.watch.nested--
+			g.inspector.nested--
 		}
 	}
 	if t.State == sched.Refused {
 		g.refuseLocked(l, t.Reason)
 		return
 	}
-	l.op.running++
+	l.op.Running++
 	g.holders.add(l)
 	if l.policy.breaks {
-		g.watch.breaker.granted(l)
+		g.inspector.breaker.granted(l)
 	}
-	if l.policy.Mode == Observe {
+	if l.policy.Observe {
 		if limit, code := l.waitLimit(); t.Would == sched.None && t.Granted > limit {
 			t.Would = code
 		}
-		l.op.wouldRefuse[t.Would]++
+		l.op.WouldRefuse[t.Would]++
 	}
 }

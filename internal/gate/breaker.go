@@ -1,9 +1,8 @@
-package poolgate
+package gate
 
 import (
 	"cmp"
 	"errors"
-	"fmt"
 	"math"
 	"math/rand/v2"
 	"slices"
@@ -11,37 +10,13 @@ import (
 
 	"github.com/poolgate/poolgate/internal/gate/breaker"
 	"github.com/poolgate/poolgate/internal/gate/sched"
-	"github.com/poolgate/poolgate/internal/hook"
 )
 
-// BreakerConfig adds to the circuit breaker. With no settings it opens only
-// for a database that cannot be reached.
+// BreakerConfig is poolgate.BreakerConfig. It is zero if the breaker is forced closed.
 type BreakerConfig struct {
-	// Wait opens the breaker when most calls have waited at least this long for
-	// a connection throughout For. Zero means that waiting never opens it.
-	// Classes below Default and paused ones are meant to wait, and do not
-	// count. Classes above Default, and requests that have started, still pass.
-	Wait time.Duration
-	// For is how long such waits must last. Zero means 30 seconds.
-	For time.Duration
-	// Force holds the breaker at [BreakerOpen], which passes only the Admin
-	// class and requests that have started, or at [BreakerClosed].
-	Force BreakerState
+	Wait, For  time.Duration
+	ForcedOpen bool
 }
-
-func (c BreakerConfig) validate() error {
-	errs := []error{checkDuration("Config.Breaker.Wait", c.Wait), checkDuration("Config.Breaker.For", c.For)}
-	if c.Force != "" && c.Force != BreakerOpen && c.Force != BreakerClosed {
-		errs = append(errs, fmt.Errorf("poolgate: Config.Breaker.Force is %q; want open, closed or empty", c.Force))
-	}
-	if c.For > 0 && c.Wait == 0 {
-		errs = append(errs, errors.New("poolgate: Config.Breaker.For is set without Config.Breaker.Wait; want the wait that opens the breaker"))
-	}
-	return errors.Join(errs...)
-}
-
-// active reports whether the gate has any part in the breaker.
-func (c BreakerConfig) active() bool { return c.Force == BreakerOpen || c.Force == "" && c.Wait > 0 }
 
 const (
 	defaultBreakerFor = 30 * time.Second
@@ -75,7 +50,7 @@ type trial struct {
 
 // breakerLocked returns the breaker, which starts afresh when its config changes.
 func (g *Gate) breakerLocked() *waitBreaker {
-	b, cfg := &g.watch.breaker, g.policy.Load().Breaker
+	b, cfg := &g.inspector.breaker, g.policy.Load().Breaker
 	if b.machine == nil || b.cfg != cfg {
 		pause := 2 * min(cfg.Wait, time.Hour)
 		*b = waitBreaker{cfg: cfg, machine: breaker.New(breaker.Config{
@@ -87,54 +62,54 @@ func (g *Gate) breakerLocked() *waitBreaker {
 	return b
 }
 
-func (g *Gate) breakerStateLocked() hook.Breaker {
+func (g *Gate) breakerStateLocked() breaker.State {
 	switch p := g.policy.Load(); {
-	case !p.breaks || !p.enforcing():
-		return hook.BreakerClosed
-	case p.Breaker.Force == BreakerOpen:
-		return hook.BreakerOpen
+	case !p.breaks || !p.Enforce:
+		return breaker.Closed
+	case p.Breaker.ForcedOpen:
+		return breaker.Open
 	}
 	return g.breakerLocked().machine.State(time.Now())
 }
 
 // stops reports whether an open breaker refuses l.
-func (b *waitBreaker) stops(l *lease) bool {
-	if l.started() || l.class.name == Admin {
+func (b *waitBreaker) stops(l *Lease) bool {
+	if l.started() || l.class.Name == adminClass {
 		return false
 	}
-	return b.cfg.Force == BreakerOpen || l.class.Priority <= l.policy.class(Default).Priority
+	return b.cfg.ForcedOpen || l.class.Priority <= l.policy.class(defaultClass).Priority
 }
 
 // waitCounts reports whether the wait of l says anything about the pool.
-func (l *lease) waitCounts() bool {
+func (l *Lease) waitCounts() bool {
 	p := l.gate.policy.Load()
-	return l.class.Priority >= p.class(Default).Priority && !p.class(l.class.name).Paused
+	return l.class.Priority >= p.class(defaultClass).Priority && !p.class(l.class.Name).Paused
 }
 
 // breakLocked refuses l if the breaker has no place for it, and reports whether it did.
-func (g *Gate) breakLocked(now sched.Time, l *lease) bool {
+func (g *Gate) breakLocked(now sched.Time, l *Lease) bool {
 	b, t := g.breakerLocked(), &l.ticket
-	if !b.stops(l) || b.cfg.Force == "" && b.lets(g.epoch, now, l) {
+	if !b.stops(l) || !b.cfg.ForcedOpen && b.lets(g.epoch, now, l) {
 		return false
 	}
-	if !l.policy.enforcing() {
-		t.Would = cmp.Or(t.Would, codeUnavailable)
+	if !l.policy.Enforce {
+		t.Would = cmp.Or(t.Would, CodeUnavailable)
 		return false
 	}
-	t.State, t.Reason = sched.Refused, codeUnavailable
+	t.State, t.Reason = sched.Refused, CodeUnavailable
 	l.Decided(t)
 	b.explain(l.refusal)
 	return true
 }
 
 func (b *waitBreaker) explain(r *Refusal) {
-	if r.Cause = errBreakerOpen; b.cfg.Force == BreakerOpen {
+	if r.Cause = errBreakerOpen; b.cfg.ForcedOpen {
 		r.Cause = errBreakerForced
 	}
 	r.RetryAfter = max(r.RetryAfter, time.Until(b.machine.RetryAt()))
 }
 
-func (b *waitBreaker) lets(epoch time.Time, now sched.Time, l *lease) bool {
+func (b *waitBreaker) lets(epoch time.Time, now sched.Time, l *Lease) bool {
 	if len(b.trials) >= b.machine.Allowed(epoch.Add(now)) {
 		b.judgeTrials(epoch, now)
 	}
@@ -157,7 +132,7 @@ func (b *waitBreaker) judgeTrials(epoch time.Time, now sched.Time) {
 		if t.State == sched.Waiting {
 			waitEnded = now
 		}
-		l, _ := t.Owner.(*lease)
+		l, _ := t.Owner.(*Lease)
 		switch {
 		case t.State == sched.Refused, tr.round != b.machine.Round():
 		case waitEnded-t.Arrived >= b.cfg.Wait:
@@ -174,7 +149,7 @@ func (b *waitBreaker) judgeTrials(epoch time.Time, now sched.Time) {
 }
 
 // granted counts the wait of l in the present window.
-func (b *waitBreaker) granted(l *lease) {
+func (b *waitBreaker) granted(l *Lease) {
 	switch {
 	case !l.waitCounts():
 	case l.ticket.Granted-l.ticket.Arrived >= b.cfg.Wait:
@@ -189,23 +164,23 @@ func (b *waitBreaker) granted(l *lease) {
 func (g *Gate) inspectBreakerLocked(now sched.Time) bool {
 	p := g.policy.Load()
 	if !p.breaks {
-		g.watch.breaker = waitBreaker{}
+		g.inspector.breaker = waitBreaker{}
 		return false
 	}
 	b, opened := g.breakerLocked(), false
-	if b.cfg.Force == "" {
+	if !b.cfg.ForcedOpen {
 		b.judgeTrials(g.epoch, now)
 		if opened = b.waitsHaveLasted(now, g.waiters.head); opened {
 			b.machine.Open(g.epoch.Add(now), b.machine.Round())
 		}
 	}
-	if g.breakerStateLocked() == hook.BreakerOpen {
+	if g.breakerStateLocked() == breaker.Open {
 		g.clearQueueLocked(now, b)
 	}
-	return opened && p.enforcing()
+	return opened && p.Enforce
 }
 
-func (b *waitBreaker) waitsHaveLasted(now sched.Time, oldest *lease) bool {
+func (b *waitBreaker) waitsHaveLasted(now sched.Time, oldest *Lease) bool {
 	idle := now-b.inspected > breakerIdle || b.windowStart == 0
 	b.inspected = now
 	if !idle && now-b.windowStart < b.cfg.Wait {
@@ -229,7 +204,7 @@ func (b *waitBreaker) waitsHaveLasted(now sched.Time, oldest *lease) bool {
 }
 
 func (g *Gate) clearQueueLocked(now sched.Time, b *waitBreaker) {
-	var stopped []*lease
+	var stopped []*Lease
 	for l := g.waiters.tail; l != nil; l = l.prev {
 		if b.stops(l) && !slices.ContainsFunc(b.trials, func(tr trial) bool { return tr.ticket == &l.ticket }) {
 			stopped = append(stopped, l)
@@ -238,7 +213,7 @@ func (g *Gate) clearQueueLocked(now sched.Time, b *waitBreaker) {
 	for _, l := range stopped {
 		// One that leaves may pass a key or a turn to another.
 		if l.ticket.State == sched.Waiting {
-			g.sched.Leave(now, &l.ticket, codeUnavailable)
+			g.sched.Leave(now, &l.ticket, CodeUnavailable)
 			b.explain(l.refusal)
 		}
 	}

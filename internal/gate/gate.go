@@ -1,29 +1,28 @@
-package poolgate
+// Package gate is the engine behind poolgate.Gate. It owns the lock, the timers
+// and the totals around the scheduler, and gives out leases.
+//
+// The root package has the types that users see, and imports this one. A
+// *poolgate.Gate converts to a *Gate and back.
+package gate
 
 import (
 	"context"
-	"errors"
-	"fmt"
-	"log/slog"
 	"slices"
-	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
 
 	"github.com/poolgate/poolgate/internal/gate/sched"
-	"github.com/poolgate/poolgate/internal/hook"
 )
 
-// Gate is the admission point in front of one database's connections. The
-// pgxgate and sqlgate packages make one for each pool. It is safe for
-// concurrent use.
+// Gate is the admission point in front of one database's connections. It is
+// safe for concurrent use.
 type Gate struct {
-	hooks
-	overlayHook
-	epoch  time.Time
-	direct group // for Acquire
-	policy atomic.Pointer[policy]
+	epoch    time.Time
+	requests requests
+	direct   Group    // for callers that come through no pool
+	locals   sync.Map // see Local
+	policy   atomic.Pointer[policy]
 	// A channel must stay in the synctest bubble that made it, so this is not global.
 	readyChannels sync.Pool
 	// troubled is false while no new request can expect a refusal, so that
@@ -32,30 +31,21 @@ type Gate struct {
 
 	// updating orders changes of policy, which call user code before they take mu.
 	updating sync.Mutex
-	share    int           // guarded by updating; negative without a fleet
-	base     Config        // guarded by updating; the policy beneath the overlay
-	overlay  func(*Config) // guarded by updating; a config manager's phase and overrides
+	share    int // guarded by updating; negative without a fleet
 
 	// What every call writes lies next to the lock, in few cache lines.
 	mu          sync.Mutex
 	waiters     leaseList
-	wake        []*lease // decided, and to be told once mu is released
+	wake        []*Lease // decided, and to be told once mu is released
 	holders     holders
 	sched       sched.Scheduler
 	operations  operations
-	requests    requests
-	watch       watch
-	pools       []hook.Pool
-	closedPools ConnStats // their totals, so that the gate's never fall
+	inspector   inspector
+	pools       []Pool
+	closedPools PoolStatus // their totals, so that the gate's never fall
 	life        life
 	drained     chan struct{} // closed when nothing is left after Shutdown
 }
-
-// The aliases keep the embedded fields out of the public API.
-type (
-	hooks       = hook.Handle
-	overlayHook = hook.Overlay[Config]
-)
 
 type life uint8
 
@@ -65,93 +55,28 @@ const (
 	closed
 )
 
-// New returns a gate that is not tied to a pool: use it to guard some other
-// resource with [Gate.Acquire], or to put several pools under one cap.
-func New(cfg Config) (*Gate, error) {
-	mode, err := modeFromEnv()
-	if err := errors.Join(err, cfg.Validate()); err != nil {
-		return nil, err
-	}
-	if mode != "" {
-		cfg.Mode = mode
-	}
+// New returns a gate that can be used once [Layers.Init] has given it a config.
+func New() *Gate {
 	g := &Gate{epoch: time.Now(), share: -1, drained: make(chan struct{})}
-	g.hooks = hook.NewHandle((*gateHooks)(g))
-	g.overlayHook = hook.NewOverlay(g.changeOverlay)
 	g.direct.gate = g
-	g.apply(cfg.clone())
-	return g, nil
+	return g
+}
+
+// Local returns the gate's one value of type T, which starts as zero. Packages
+// that import this one keep their state for each gate there.
+func Local[T any](g *Gate) *T {
+	key := (*T)(nil)
+	value, ok := g.locals.Load(key)
+	if !ok {
+		value, _ = g.locals.LoadOrStore(key, new(T))
+	}
+	return value.(*T)
 }
 
 func (g *Gate) now() sched.Time { return time.Since(g.epoch) }
 
-// Config returns a copy of the policy in force. MaxConns, MaxQueue, Mode and
-// LeakAfter have their defaults filled in.
-func (g *Gate) Config() Config { return g.policy.Load().clone() }
-
-// Update changes the policy in one step. It hands change a copy of the present
-// one; if the result is not valid, nothing changes. Leases already held keep
-// their limits, and none is taken back. change must not update the gate itself.
-//
-// The phase and overrides of a config manager lie over what Update sees and
-// sets: a field that they hide takes effect when they end.
-func (g *Gate) Update(change func(*Config)) error {
-	g.updating.Lock()
-	defer g.updating.Unlock()
-	cfg := g.base.clone()
-	change(&cfg)
-	if err := cfg.Validate(); err != nil {
-		return err
-	}
-	g.apply(cfg.clone())
-	return nil
-}
-
-// Resize sets MaxConns. Growth admits waiters at once; after a shrink,
-// connections close as their holders release them.
-func (g *Gate) Resize(maxConns int) error {
-	if maxConns < 1 {
-		return fmt.Errorf("poolgate: Resize: MaxConns is %d; want 1 or more", maxConns)
-	}
-	return g.Update(func(c *Config) { c.MaxConns = maxConns })
-}
-
-// SetMode switches the mode.
-func (g *Gate) SetMode(mode Mode) error { return g.Update(func(c *Config) { c.Mode = mode }) }
-
-// Pause makes the callers of a class wait, within their limits, until Resume.
-func (g *Gate) Pause(class Class) error { return g.setPaused(class, true) }
-
-// Resume undoes Pause.
-func (g *Gate) Resume(class Class) error { return g.setPaused(class, false) }
-
-func (g *Gate) setPaused(class Class, paused bool) error {
-	if g.policy.Load().classes[class] == nil {
-		return fmt.Errorf("poolgate: no class %q; want a built-in class or one in Config.Classes", class)
-	}
-	return g.Update(func(c *Config) {
-		cc := c.Classes[class]
-		cc.Paused = paused
-		c.Classes[class] = cc
-	})
-}
-
-func (g *Gate) changeOverlay(overlay func(*Config)) bool {
-	g.updating.Lock()
-	defer g.updating.Unlock()
-	if overlay != nil && g.overlay != nil {
-		return false
-	}
-	g.overlay = overlay
-	g.apply(g.base)
-	return true
-}
-
-func (g *Gate) apply(cfg Config) {
-	if g.base = cfg.withDefaults(); g.overlay != nil {
-		cfg = g.base.clone()
-		g.overlay(&cfg)
-	}
+// applyLocked puts cfg in force, under the fleet's share. It needs updating, not mu.
+func (g *Gate) applyLocked(cfg Config) {
 	p := newPolicy(cfg, g.share, g.policy.Load())
 	g.mu.Lock()
 	g.policy.Store(p)
@@ -163,19 +88,27 @@ func (g *Gate) apply(cfg Config) {
 	}
 }
 
+// SetShare caps the gate at its share of a fleet's budget. A negative share lifts the cap.
+func (g *Gate) SetShare(conns int) {
+	g.updating.Lock()
+	defer g.updating.Unlock()
+	g.share = conns
+	g.applyLocked(g.policy.Load().Config)
+}
+
 // unlock releases mu and then wakes the callers that were decided under it.
 func (g *Gate) unlock() {
 	if g.life != open {
 		g.noteDrainedLocked()
 	}
-	if troubled := g.life != open || g.sched.Shedding() || g.policy.Load().objects; troubled != g.troubled.Load() {
+	if troubled := g.life != open || g.sched.Shedding() || g.policy.Load().restricts; troubled != g.troubled.Load() {
 		g.troubled.Store(troubled)
 	}
 	if len(g.wake) == 0 {
 		g.mu.Unlock()
 		return
 	}
-	var few [4]*lease
+	var few [4]*Lease
 	wake := append(few[:0], g.wake...)
 	clear(g.wake)
 	g.wake = g.wake[:0]
@@ -195,10 +128,8 @@ func (g *Gate) noteDrainedLocked() {
 	}
 }
 
-// Shutdown refuses new work, lets waiters and started requests go on, and
-// closes the gate once every lease is back. If ctx ends first it closes the
-// gate all the same, and returns an error that names the remaining holders.
-func (g *Gate) Shutdown(ctx context.Context) error {
+// Shutdown refuses new work, and closes the gate once every lease is back or ctx ends.
+func (g *Gate) Shutdown(ctx context.Context) {
 	g.mu.Lock()
 	g.life = max(g.life, shuttingDown)
 	g.unlock()
@@ -207,33 +138,16 @@ func (g *Gate) Shutdown(ctx context.Context) error {
 	case <-ctx.Done():
 	}
 	g.Close()
-	holders := g.Holders()
-	if len(holders) == 0 || ctx.Err() == nil {
-		return nil
-	}
-	var names []string
-	for _, h := range holders[:min(len(holders), holdersNamed)] {
-		names = append(names, h.String())
-	}
-	return fmt.Errorf("poolgate: shut down with %d still held (%s): %w", len(holders), strings.Join(names, "; "), ctx.Err())
 }
 
-// Close refuses every waiter and all later work, and returns at once. Leases
-// that are held stay valid until they are released.
+// Close refuses every waiter and all later work.
 func (g *Gate) Close() {
 	g.mu.Lock()
 	defer g.unlock()
 	g.life = closed
 	// Newest first, so that none is handed a key on the way out.
 	for g.waiters.tail != nil {
-		g.sched.Leave(g.now(), &g.waiters.tail.ticket, codeClosed)
+		g.sched.Leave(g.now(), &g.waiters.tail.ticket, CodeClosed)
 	}
-	g.watch.stop()
-}
-
-func (g *Gate) logger() *slog.Logger {
-	if l := g.policy.Load().Logger; l != nil {
-		return l
-	}
-	return slog.Default()
+	g.inspector.stop()
 }

@@ -1,21 +1,27 @@
-package poolgate
+package gate
 
 import (
+	"log/slog"
 	"time"
 
 	"github.com/poolgate/poolgate/internal/gate/sched"
-	"github.com/poolgate/poolgate/internal/hook"
 )
 
 const (
-	holdersNamed = 5
+	// HoldersNamed is the most holders that an error lists.
+	HoldersNamed = 5
 	// Refusals come in thousands a second, and share one list for this long.
 	holdersFresh = 10 * time.Millisecond
 )
 
-var leaseStates = [...]LeaseState{
-	hook.Held: StateHeld, hook.InSQL: StateInSQL, hook.RowsUnread: StateRowsUnread,
-	hook.IdleInTx: StateIdleInTx, hook.Pinned: StatePinned, hook.Stopping: StateStopping,
+// Holder holds what becomes a poolgate.Holder, which explains the fields.
+type Holder struct {
+	Site, Operation, Class, Tenant string
+	Labels                         []slog.Attr
+	State                          State
+	Age                            time.Duration
+	Leaked                         bool
+	Backend                        Backend
 }
 
 // holders keeps the live leases, oldest first.
@@ -35,13 +41,13 @@ func (h *holders) counter(goroutine uint64) *int32 {
 	return &h.byGoroutine[goroutine%uint64(len(h.byGoroutine))]
 }
 
-func (h *holders) add(l *lease) {
+func (h *holders) add(l *Lease) {
 	h.push(l)
 	h.count++
 	*h.counter(l.goroutine)++
 }
 
-func (h *holders) remove(l *lease) {
+func (h *holders) remove(l *Lease) {
 	h.leaseList.remove(l)
 	h.count--
 	*h.counter(l.goroutine)--
@@ -53,15 +59,15 @@ func (h *holders) heldBy(goroutine uint64) bool {
 		return false
 	}
 	for l := h.tail; l != nil; l = l.prev {
-		if state, _ := l.state(); l.goroutine == goroutine && state != hook.Stopping && !l.abandoned.Load() {
+		if state, _ := l.state(); l.goroutine == goroutine && state != Stopping && !l.abandoned.Load() {
 			return true
 		}
 	}
 	return false
 }
 
-func (h *holders) of(goroutine uint64) []*lease {
-	var held []*lease
+func (h *holders) of(goroutine uint64) []*Lease {
+	var held []*Lease
 	for l := h.head; l != nil; l = l.next {
 		if l.goroutine == goroutine {
 			held = append(held, l)
@@ -71,8 +77,8 @@ func (h *holders) of(goroutine uint64) []*lease {
 }
 
 func (h *holders) oldest(now sched.Time) []Holder {
-	if now-h.namedAt > holdersFresh || len(h.named) != min(h.count, holdersNamed) {
-		h.named, h.namedAt = h.list(now, holdersNamed), now
+	if now-h.namedAt > holdersFresh || len(h.named) != min(h.count, HoldersNamed) {
+		h.named, h.namedAt = h.list(now, HoldersNamed), now
 	}
 	return h.named
 }
@@ -85,15 +91,15 @@ func (h *holders) list(now sched.Time, most int) []Holder {
 	return list
 }
 
-func (l *lease) holder(now sched.Time) Holder {
+func (l *Lease) holder(now sched.Time) Holder {
 	state, _ := l.state()
 	var backend Backend
 	if b := l.backend.Load(); b != nil {
-		backend = Backend(*b)
+		backend = *b
 	}
 	return Holder{
-		Site: l.site.Long, Operation: l.name(), Class: l.class.name, Tenant: l.tags.Tenant, Labels: l.tags.Labels,
-		State: leaseStates[state], Age: now - l.ticket.Granted, Leaked: l.leaked, Backend: backend,
+		Site: l.site.Long, Operation: l.name(), Class: l.class.Name, Tenant: l.tags.Tenant, Labels: l.tags.Labels,
+		State: state, Age: now - l.ticket.Granted, Leaked: l.leaked, Backend: backend,
 	}
 }
 

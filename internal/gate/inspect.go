@@ -1,14 +1,11 @@
-package poolgate
+package gate
 
 import (
 	"cmp"
-	"context"
-	"log/slog"
 	"slices"
 	"time"
 
 	"github.com/poolgate/poolgate/internal/gate/sched"
-	"github.com/poolgate/poolgate/internal/hook"
 )
 
 const (
@@ -25,8 +22,9 @@ const (
 	reportBurst, reportEvery = 10, 5 * time.Second
 )
 
-// watch is the gate's one timer. It runs only while there are leases or waiters.
-type watch struct {
+// inspector is the gate's one timer, which looks for leaks, deadlocks and lasting
+// waits, and lets the scheduler's time pass. It runs only while there are leases or waiters.
+type inspector struct {
 	timer  *time.Timer
 	period time.Duration // zero while it is stopped
 
@@ -37,33 +35,33 @@ type watch struct {
 	breaker    waitBreaker
 }
 
-func (w *watch) stop() {
-	if w.timer != nil {
-		w.timer.Stop()
+func (in *inspector) stop() {
+	if in.timer != nil {
+		in.timer.Stop()
 	}
 }
 
-func (w *watch) mayReport(now sched.Time) bool {
-	if w.reportDebt-now > (reportBurst-1)*reportEvery {
+func (in *inspector) mayReport(now sched.Time) bool {
+	if in.reportDebt-now > (reportBurst-1)*reportEvery {
 		return false
 	}
-	w.reportDebt = max(w.reportDebt, now) + reportEvery
+	in.reportDebt = max(in.reportDebt, now) + reportEvery
 	return true
 }
 
-// watchLocked makes sure that the timer fires soon enough.
-func (g *Gate) watchLocked() {
-	w, period := &g.watch, inspectEvery
+// setTimerLocked makes sure that the timer fires soon enough.
+func (g *Gate) setTimerLocked() {
+	in, period := &g.inspector, inspectEvery
 	if g.waiters.head != nil {
 		period = sched.TickEvery
 	}
-	if w.period != 0 && w.period <= period || g.life == closed || g.waiters.head == nil && g.holders.count == 0 {
+	if in.period != 0 && in.period <= period || g.life == closed || g.waiters.head == nil && g.holders.count == 0 {
 		return
 	}
-	if w.period = period; w.timer == nil {
-		w.timer = time.AfterFunc(period, g.tick)
+	if in.period = period; in.timer == nil {
+		in.timer = time.AfterFunc(period, g.tick)
 	} else {
-		w.timer.Reset(period)
+		in.timer.Reset(period)
 	}
 }
 
@@ -72,29 +70,29 @@ func (g *Gate) tick() {
 	now := g.now()
 	var leaks []Holder
 	tripped := false
-	if now-g.watch.inspected >= inspectEvery {
-		g.watch.inspected = now
+	if now-g.inspector.inspected >= inspectEvery {
+		g.inspector.inspected = now
 		leaks, tripped = g.inspectLocked(now), g.inspectBreakerLocked(now)
-		if g.watch.nested > 0 && g.policy.Load().enforcing() {
+		if g.inspector.nested > 0 && g.policy.Load().Enforce {
 			g.breakDeadlockLocked(now)
 		}
 	}
 	g.sched.Tick(now)
-	g.watch.period = 0
-	g.watchLocked()
+	g.inspector.period = 0
+	g.setTimerLocked()
 	g.unlock()
 	if tripped {
-		g.logger().Warn("poolgate: " + errBreakerOpen.Error())
+		g.policy.Load().Logger().Warn("poolgate: " + errBreakerOpen.Error())
 	}
 	for _, h := range leaks {
-		g.report("poolgate: connection looks leaked", h)
+		g.policy.Load().Report("poolgate: connection looks leaked", h)
 	}
 }
 
 // unusedFor returns how long the holder of l has left the server waiting.
-func (l *lease) unusedFor(now sched.Time) time.Duration {
+func (l *Lease) unusedFor(now sched.Time) time.Duration {
 	state, since := l.state()
-	if state == hook.InSQL || state == hook.Stopping || !l.used.Load() {
+	if state == InSQL || state == Stopping || !l.used.Load() {
 		return 0
 	}
 	return now - since
@@ -102,7 +100,7 @@ func (l *lease) unusedFor(now sched.Time) time.Duration {
 
 // bare reports whether l came from Gate.Acquire, whose caller does not say
 // when it is in use.
-func (l *lease) bare() bool { return l.ticket.Group == &l.gate.direct.sched }
+func (l *Lease) bare() bool { return l.ticket.Group == &l.gate.direct.sched }
 
 // inspectLocked looks for unused leases, and returns the leaks to report.
 func (g *Gate) inspectLocked(now sched.Time) []Holder {
@@ -111,7 +109,7 @@ func (g *Gate) inspectLocked(now sched.Time) []Holder {
 	for l := g.holders.head; l != nil; l = l.next {
 		unused, leakAfter := l.unusedFor(now), p.LeakAfter
 		state, since := l.state()
-		if state != hook.Pinned {
+		if state != Pinned {
 			g.sched.Progress(since)
 		} else if g.waiters.head == nil && !l.leaked {
 			unused /= pinnedLeakFactor
@@ -120,24 +118,12 @@ func (g *Gate) inspectLocked(now sched.Time) []Holder {
 		bare := l.bare()
 		g.sched.SetDormant(&l.ticket, !bare && l.unusedFor(now) > max(dormantAfter, 4*l.ticket.UsualHold()) ||
 			bare && l.leaked && unused > 4*l.ticket.UsualHold())
-		if l.leaked && !l.reported && p.Mode != Off && g.watch.mayReport(now) {
+		if l.leaked && !l.reported && !p.off() && g.inspector.mayReport(now) {
 			l.reported = true
 			leaks = append(leaks, l.holder(now))
 		}
 	}
 	return leaks
-}
-
-func (g *Gate) report(message string, h Holder) {
-	attrs := []slog.Attr{
-		slog.String("site", h.Site), slog.String("state", string(h.State)), slog.Duration("age", h.Age),
-		slog.String("class", string(h.Class)), slog.String("operation", h.Operation),
-	}
-	if h.Tenant != "" {
-		attrs = append(attrs, slog.String("tenant", h.Tenant))
-	}
-	attrs = append(attrs, slog.GroupAttrs("labels", h.Labels...))
-	g.logger().LogAttrs(context.Background(), slog.LevelWarn, message, attrs...)
 }
 
 // origin is a call stack on one goroutine.
@@ -146,13 +132,13 @@ type origin struct {
 	site      *site
 }
 
-func (l *lease) origin() origin { return origin{l.goroutine, l.site} }
+func (l *Lease) origin() origin { return origin{l.goroutine, l.site} }
 
 // breakDeadlockLocked refuses the newest of the waiters that hold what they
 // all wait for. One is enough to let the others finish.
 func (g *Gate) breakDeadlockLocked(now sched.Time) {
 	patience := deadlockAfter
-	if g.watch.deadlocked > 0 && now-g.watch.deadlocked < deadlockRecurs {
+	if g.inspector.deadlocked > 0 && now-g.inspector.deadlocked < deadlockRecurs {
 		patience = inspectEvery / 2
 	}
 	waiting, taken := map[uint64]*sched.Ticket{}, map[origin]int{}
@@ -177,8 +163,8 @@ func (g *Gate) breakDeadlockLocked(now sched.Time) {
 		}
 	}
 	if stuck := g.sched.Deadlocked(holding, lost); len(stuck) > 0 {
-		g.watch.deadlocked = now
+		g.inspector.deadlocked = now
 		newest := slices.MaxFunc(stuck, func(a, b *sched.Ticket) int { return cmp.Compare(a.Arrived, b.Arrived) })
-		g.sched.Leave(now, newest, codeDeadlock)
+		g.sched.Leave(now, newest, CodeDeadlock)
 	}
 }

@@ -1,4 +1,4 @@
-package poolgate
+package gate
 
 import (
 	"context"
@@ -8,17 +8,12 @@ import (
 	"github.com/poolgate/poolgate/internal/gate/sched"
 	"github.com/poolgate/poolgate/internal/gate/stack"
 	"github.com/poolgate/poolgate/internal/gate/tags"
-	"github.com/poolgate/poolgate/internal/hook"
 )
 
-// Lease is one hold of one slot, from [Gate.Acquire].
-type Lease lease
-
-// Release frees the slot. Calling it again does nothing.
-func (l *Lease) Release() { (*lease)(l).Release() }
-
-// lease is a call from its arrival to its end. It implements hook.Lease.
-type lease struct {
+// Lease is a call from its arrival until it gives its connection back. Its
+// methods do not block, and do nothing once it is released. Only Release,
+// Abandon, SetState and Sample may be called from several goroutines at once.
+type Lease struct {
 	gate      *Gate
 	tags      *tags.Tags
 	done      <-chan struct{}
@@ -26,18 +21,19 @@ type lease struct {
 	deadline  sched.Time
 	site      *site
 	policy    *policy
-	class     *classPolicy
+	class     *Class
 	op        *operation
+	request   *requestSlot  // nil if the call belongs to no request
 	ready     chan struct{} // set if it had to wait
 	refusal   *Refusal
-	inherited *hook.Backend
+	inherited *Backend
 
 	// The holder writes these without the gate's lock.
 	mark       atomic.Int64 // the state, and above it the time since which it has held
 	inSQL      atomic.Int64
 	row        atomic.Int32 // noRow, inRow or afterRow
 	sampled    atomic.Int64 // the mark, if Sample took the holder to be in SQL
-	backend    atomic.Pointer[hook.Backend]
+	backend    atomic.Pointer[Backend]
 	used       atomic.Bool
 	abandoned  atomic.Bool
 	rolledBack atomic.Bool
@@ -46,24 +42,41 @@ type lease struct {
 
 	// Guarded by the gate's mu.
 	ticket     sched.Ticket
-	prev, next *lease // among the waiters or the holders
+	prev, next *Lease // among the waiters or the holders
 	holdLimit  *time.Timer
 	leaked     bool
 	reported   bool
 }
 
-func (l *lease) SetBackend(b *hook.Backend) { l.backend.Store(b) }
-func (l *lease) Inherited() *hook.Backend   { return l.inherited }
+// Backend converts to poolgate.Backend.
+type Backend struct {
+	ID         uint64
+	ClientAddr string
+}
 
-func (l *lease) Abandon()     { l.abandoned.Store(true) }
-func (l *lease) RolledBack()  { l.rolledBack.Store(true) }
-func (l *lease) Site() string { return l.site.Long }
+// SetBackend says which session the holder has. b must never change.
+func (l *Lease) SetBackend(b *Backend) { l.backend.Store(b) }
 
-func (l *lease) Entry() stack.Entry { return l.site.Entry }
+// Inherited returns the backend of the lease whose end let this one in, or nil.
+func (l *Lease) Inherited() *Backend { return l.inherited }
 
-func (l *lease) WaitBy() time.Time {
+// Abandon says that the work was cut short by its context or a limit.
+func (l *Lease) Abandon() { l.abandoned.Store(true) }
+
+// RolledBack says that a transaction on the lease did not commit.
+func (l *Lease) RolledBack() { l.rolledBack.Store(true) }
+
+// Site returns the holder's function, file and line.
+func (l *Lease) Site() string { return l.site.Long }
+
+// Entry returns how the holder asked for its connection.
+func (l *Lease) Entry() stack.Entry { return l.site.Entry }
+
+// WaitBy returns when the caller's wait for a real connection must end, or
+// the zero time if its context alone decides.
+func (l *Lease) WaitBy() time.Time {
 	limit := l.deadline
-	if l.policy.enforcing() {
+	if l.policy.Enforce {
 		limit, _ = l.waitLimit()
 	}
 	if limit == sched.Never || limit == l.deadline && l.tags.Budget.IsZero() {
@@ -72,7 +85,9 @@ func (l *lease) WaitBy() time.Time {
 	return l.gate.epoch.Add(limit)
 }
 
-func (l *lease) Connected() {
+// Connected ends a wait for a dial: the time so far counts as wait, not as
+// hold. A lease that found an idle connection does not call it.
+func (l *Lease) Connected() {
 	g := l.gate
 	g.mu.Lock()
 	defer g.mu.Unlock()
@@ -81,9 +96,11 @@ func (l *lease) Connected() {
 	}
 }
 
-var unlimited classPolicy
+var unlimited Class
 
-func (l *lease) StatementBy(ctx context.Context, commit bool) time.Time {
+// StatementBy returns when a statement that starts now must end, or the
+// zero time if ctx alone decides. A commit may spend the class's margin.
+func (l *Lease) StatementBy(ctx context.Context, commit bool) time.Time {
 	c, g := l.class, l.gate
 	// A statement's context need not be the one that took the lease.
 	budget := tags.From(ctx)
@@ -95,7 +112,7 @@ func (l *lease) StatementBy(ctx context.Context, commit bool) time.Time {
 			l.bound.Store(true)
 		}
 	}
-	if !l.policy.enforcing() {
+	if !l.policy.Enforce {
 		c = &unlimited // a budget is the caller's own limit, and still holds
 	}
 	if c.MaxStatement == 0 && c.MaxHold == 0 && c.Margin == 0 && budget.Budget.IsZero() {
@@ -119,8 +136,10 @@ func (l *lease) StatementBy(ctx context.Context, commit bool) time.Time {
 	return g.epoch.Add(by)
 }
 
-func (l *lease) OnHoldLimit(r hook.Reclaimer) {
-	if l.class.MaxHold == 0 || !l.policy.enforcing() {
+// OnHoldLimit has reclaim called, once and on another goroutine, if the lease
+// outlives its class's MaxHold. It costs nothing without that limit.
+func (l *Lease) OnHoldLimit(reclaim func()) {
+	if l.class.MaxHold == 0 || !l.policy.Enforce {
 		return
 	}
 	g := l.gate
@@ -133,20 +152,22 @@ func (l *lease) OnHoldLimit(r hook.Reclaimer) {
 	l.holdLimit = time.AfterFunc(limit-(g.now()-l.ticket.Granted), func() {
 		g.mu.Lock()
 		held, holder := l.ticket.State == sched.Running, l.holder(g.now())
-		report := held && g.watch.mayReport(g.now())
+		report := held && g.inspector.mayReport(g.now())
 		g.mu.Unlock()
-		if !held || !g.policy.Load().enforcing() {
+		if !held || !g.policy.Load().Enforce {
 			return
 		}
 		l.Abandon()
-		r.Reclaim()
+		reclaim()
 		if report {
-			g.report("poolgate: took back a connection held past its limit", holder)
+			g.policy.Load().Report("poolgate: took back a connection held past its limit", holder)
 		}
 	})
 }
 
-func (l *lease) Release() {
+// Release frees the slot. Call it once the connection is idle in its pool,
+// or its backend has stopped or been written off.
+func (l *Lease) Release() {
 	g := l.gate
 	outcome := sched.Finished
 	switch {
@@ -166,35 +187,35 @@ func (l *lease) Release() {
 	}
 	now, op := g.now(), l.op
 	inSQL := sched.Time(l.inSQL.Load())
-	if state, since := l.state(); state == hook.InSQL {
+	if state, since := l.state(); state == InSQL {
 		inSQL += now - since
 	}
 	g.operations.record(finished{op, t.Granted - t.Arrived, now - t.Granted, inSQL})
 	if l.rolledBack.Load() {
-		op.rolledBack++
+		op.RolledBack++
 	}
 	if t.Repeat {
-		op.repeats++
+		op.Repeats++
 	}
 	if outcome == sched.Cut {
-		op.abandoned++
+		op.Abandoned++
 	} else {
-		g.requests.finished(now, l)
+		l.noteRequestLocked(now)
 	}
 	l.endLocked(now, outcome)
 }
 
 // outlived reports whether the caller's deadline covered only the wait: its
 // statements ran under later ones, all of them or past the first.
-func (l *lease) outlived() bool {
+func (l *Lease) outlived() bool {
 	return l.unbound.Load() && !l.rolledBack.Load() && (!l.bound.Load() || l.gate.now() > l.deadline)
 }
 
-func (l *lease) endLocked(now sched.Time, outcome sched.Outcome) {
+func (l *Lease) endLocked(now sched.Time, outcome sched.Outcome) {
 	if l.holdLimit != nil {
 		l.holdLimit.Stop()
 	}
-	l.op.running--
+	l.op.Running--
 	l.gate.holders.remove(l)
 	l.gate.sched.Release(now, &l.ticket, outcome)
 	for _, next := range l.gate.wake {
@@ -203,7 +224,7 @@ func (l *lease) endLocked(now sched.Time, outcome sched.Outcome) {
 }
 
 // takeBack turns a grant on which nothing was sent into a refusal.
-func (l *lease) takeBack(code sched.Reason) {
+func (l *Lease) takeBack(code sched.Reason) {
 	g := l.gate
 	g.mu.Lock()
 	defer g.unlock()
@@ -213,7 +234,8 @@ func (l *lease) takeBack(code sched.Reason) {
 	}
 }
 
-func (l *lease) Refuse(o hook.Obstacle) error {
+// Refuse releases a lease that got no connection, and returns the refusal.
+func (l *Lease) Refuse(o Obstacle) error {
 	l.takeBack(obstacleCode(o))
 	if request := l.tags.Request; request != nil {
 		request.UncountLease()
@@ -221,7 +243,8 @@ func (l *lease) Refuse(o hook.Obstacle) error {
 	return l.refusedFor(o)
 }
 
-func (l *lease) Discard() {
+// Discard releases a lease that got no connection for a reason that is no refusal.
+func (l *Lease) Discard() {
 	g := l.gate
 	g.mu.Lock()
 	defer g.unlock()
@@ -230,14 +253,14 @@ func (l *lease) Discard() {
 	}
 }
 
-func obstacleCode(o hook.Obstacle) sched.Reason {
+func obstacleCode(o Obstacle) sched.Reason {
 	if o.Connecting {
-		return codeConnecting
+		return CodeConnecting
 	}
-	return codeUnavailable
+	return CodeUnavailable
 }
 
-func (l *lease) refusedFor(o hook.Obstacle) error {
+func (l *Lease) refusedFor(o Obstacle) error {
 	l.refusal.Cause, l.refusal.Holders = o.Cause, nil
 	if o.RetryAfter > 0 {
 		l.refusal.RetryAfter = o.RetryAfter
@@ -246,9 +269,9 @@ func (l *lease) refusedFor(o hook.Obstacle) error {
 }
 
 // leaseList is intrusive and in order of insertion.
-type leaseList struct{ head, tail *lease }
+type leaseList struct{ head, tail *Lease }
 
-func (list *leaseList) push(l *lease) {
+func (list *leaseList) push(l *Lease) {
 	if l.prev = list.tail; list.tail == nil {
 		list.head = l
 	} else {
@@ -257,7 +280,7 @@ func (list *leaseList) push(l *lease) {
 	list.tail = l
 }
 
-func (list *leaseList) remove(l *lease) {
+func (list *leaseList) remove(l *Lease) {
 	if l.prev == nil {
 		list.head = l.next
 	} else {

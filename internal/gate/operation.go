@@ -1,4 +1,4 @@
-package poolgate
+package gate
 
 import (
 	"path"
@@ -32,7 +32,7 @@ func clip(name string) string {
 type site struct {
 	stack.Site
 	policy *policy
-	class  *classPolicy
+	class  *Class
 	recent *operation // the last one seen here
 	warned bool       // of a class that is not defined
 	// overflow schedules the site's calls while the table of operations is full.
@@ -41,7 +41,7 @@ type site struct {
 
 type operationKey struct {
 	name  string
-	class Class
+	class string
 }
 
 // operation holds the totals of one operation in one class.
@@ -51,18 +51,20 @@ type operation struct {
 	sched   sched.Op
 	retired bool
 	used    sched.Time
-	totals
+	Totals
 }
 
-type totals struct {
-	times                                    *times
-	running, waiting                         int
-	admitted, abandoned, rolledBack, repeats uint64
-	refused, wouldRefuse                     [codeCount]uint64
-	waitedInVain                             time.Duration
+// Totals holds what becomes a poolgate.Usage, which explains the fields.
+type Totals struct {
+	Times                                    *Times
+	Running, Waiting                         int
+	Admitted, Abandoned, RolledBack, Repeats uint64
+	Refused, WouldRefuse                     [CodeCount]uint64
+	WaitedInVain                             time.Duration
 }
 
-type times struct{ wait, hold, sql Distribution }
+// Times describes finished leases.
+type Times struct{ Wait, Hold, SQL Histogram }
 
 type operations struct {
 	sites     map[uint64]*site
@@ -90,10 +92,10 @@ func (o *operations) record(f finished) {
 // flush must come before any reading of the totals.
 func (o *operations) flush() {
 	for _, f := range o.batch[:o.batched] {
-		f.op.admitted++
-		f.op.times.wait.record(f.wait)
-		f.op.times.hold.record(f.hold)
-		f.op.times.sql.record(f.sql)
+		f.op.Admitted++
+		f.op.Times.Wait.record(f.wait)
+		f.op.Times.Hold.record(f.hold)
+		f.op.Times.SQL.record(f.sql)
 	}
 	o.batched = 0
 }
@@ -106,7 +108,7 @@ func (o *operations) addSite(fingerprint uint64, resolved stack.Site) *site {
 	return o.sites[fingerprint]
 }
 
-func (s *site) classUnder(p *policy) *classPolicy {
+func (s *site) classUnder(p *policy) *Class {
 	if s.policy != p {
 		s.policy, s.class = p, p.classOfStack(s.Functions)
 	}
@@ -148,7 +150,7 @@ func (o *operations) get(key operationKey, site string) *operation {
 			o.byKey = map[operationKey]*operation{}
 		}
 		key.name = strings.Clone(key.name) // it may be a piece of something large
-		o.byKey[key] = &operation{operationKey: key, site: site, totals: totals{times: new(times)}}
+		o.byKey[key] = &operation{operationKey: key, site: site, Totals: Totals{Times: new(Times)}}
 	}
 	return o.byKey[key]
 }
@@ -159,9 +161,9 @@ func (o *operations) full(now sched.Time) bool {
 		o.nextPurge = now + operationIdle/5
 		o.flush()
 		for key, op := range o.byKey {
-			if key.name != otherOperations && op.running+op.waiting == 0 && now-op.used > operationIdle {
+			if key.name != otherOperations && op.Running+op.Waiting == 0 && now-op.used > operationIdle {
 				other := o.get(operationKey{otherOperations, key.class}, "")
-				other.merge(&op.totals)
+				other.Add(&op.Totals)
 				*op = operation{retired: true}
 				delete(o.byKey, key)
 			}
@@ -170,19 +172,20 @@ func (o *operations) full(now sched.Time) bool {
 	return len(o.byKey) >= maxOperations
 }
 
-func (c *totals) merge(other *totals) {
-	c.running += other.running
-	c.waiting += other.waiting
-	c.admitted += other.admitted
-	c.abandoned += other.abandoned
-	c.rolledBack += other.rolledBack
-	c.repeats += other.repeats
-	c.waitedInVain = saturatingAdd(c.waitedInVain, other.waitedInVain)
-	for i := range c.refused {
-		c.refused[i] += other.refused[i]
-		c.wouldRefuse[i] += other.wouldRefuse[i]
+// Add adds other to c.
+func (c *Totals) Add(other *Totals) {
+	c.Running += other.Running
+	c.Waiting += other.Waiting
+	c.Admitted += other.Admitted
+	c.Abandoned += other.Abandoned
+	c.RolledBack += other.RolledBack
+	c.Repeats += other.Repeats
+	c.WaitedInVain = saturatingAdd(c.WaitedInVain, other.WaitedInVain)
+	for i := range c.Refused {
+		c.Refused[i] += other.Refused[i]
+		c.WouldRefuse[i] += other.WouldRefuse[i]
 	}
-	c.times.wait.add(&other.times.wait)
-	c.times.hold.add(&other.times.hold)
-	c.times.sql.add(&other.times.sql)
+	c.Times.Wait.add(&other.Times.Wait)
+	c.Times.Hold.add(&other.Times.Hold)
+	c.Times.SQL.add(&other.Times.SQL)
 }

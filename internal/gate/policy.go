@@ -1,44 +1,85 @@
-package poolgate
+package gate
 
 import (
-	"cmp"
+	"context"
+	"log/slog"
 	"strings"
+	"time"
 
 	"github.com/poolgate/poolgate/internal/gate/sched"
 )
 
+// Config is the engine's part of a valid poolgate.Config, which explains the
+// fields. Every default is filled in, except the cap of the monitor class.
+type Config struct {
+	MaxConns, MaxQueue      int
+	Enforce, Observe        bool // neither is set in the mode off
+	Classes                 map[string]ClassConfig
+	Callers                 map[string]string
+	Operations              map[string]OperationConfig
+	Draining, RetriesFrozen bool
+	LeakAfter               time.Duration
+	Breaker                 BreakerConfig
+
+	// These are called without the gate's lock. Only OnWait may be nil.
+	Logger func() *slog.Logger
+	Report func(message string, h Holder)
+	Error  func(*Refusal) error // makes the error that a refused caller gets
+	OnWait func(ctx context.Context, class, operation string, waited time.Duration, refusal error)
+}
+
+// ClassConfig converts to and from poolgate.ClassConfig.
+type ClassConfig struct {
+	Priority, Reserve, MaxConns            int
+	MaxWait, MaxStatement, MaxHold, Margin time.Duration
+	Paused                                 bool
+}
+
+// OperationConfig converts to and from poolgate.OperationConfig.
+type OperationConfig struct {
+	MaxConns int
+	Blocked  bool
+}
+
+// The built-in classes that have rules of their own.
+const adminClass, defaultClass, monitorClass = "admin", "default", "monitor"
+
 // policy is a Config made ready for use. It never changes.
 type policy struct {
 	Config
-	maxConns int  // Config.MaxConns, or a fleet's share if that is less
-	objects  bool // it refuses some work whatever the load
-	breaks   bool // the gate has a part in the breaker
-	classes  map[Class]*classPolicy
-	sched    sched.Policy
+	maxConns  int  // Config.MaxConns, or a fleet's share if that is less
+	restricts bool // it refuses some work whatever the load
+	breaks    bool // the breaker on waits is in use, or forced open
+	classes   map[string]*Class
+	sched     sched.Policy
 }
 
-type classPolicy struct {
+// Class is a class under one policy. It never changes.
+type Class struct {
 	ClassConfig
-	name  Class
+	Name  string
 	state *sched.Class // passed on from one policy to the next
 }
 
+// Class returns the class that work with this name falls in. It takes no lock.
+func (g *Gate) Class(name string) *Class { return g.policy.Load().class(name) }
+
+// Cap returns the most real connections that the gate's pools may have together.
+func (g *Gate) Cap() int { return g.policy.Load().maxConns }
+
 func newPolicy(cfg Config, share int, previous *policy) *policy {
-	p := &policy{Config: cfg.withDefaults(), classes: map[Class]*classPolicy{}}
+	p := &policy{Config: cfg, classes: map[string]*Class{}}
 	if p.maxConns = p.MaxConns; share >= 0 {
 		p.maxConns = min(p.maxConns, share)
 	}
-	p.objects = p.Draining || p.RetriesFrozen || len(p.Operations) > 0
-	p.breaks = p.Breaker.active() && p.Mode != Off
+	p.restricts = p.Draining || p.RetriesFrozen || len(p.Operations) > 0
+	p.breaks = (p.Breaker.ForcedOpen || p.Breaker.Wait > 0) && !p.off()
 	p.sched = sched.Policy{
-		Limit: p.maxConns, MaxQueue: p.MaxQueue, Passive: !p.enforcing(),
+		Limit: p.maxConns, MaxQueue: p.MaxQueue, Passive: !p.Enforce,
 		Classes: map[*sched.Class]sched.ClassPolicy{}, FirstKeys: map[string]int{},
 	}
 	for name, op := range p.Operations {
 		p.sched.FirstKeys[name] = op.MaxConns
-	}
-	for name := range builtinPriority {
-		p.addClass(name, previous)
 	}
 	for name := range p.Classes {
 		p.addClass(name, previous)
@@ -46,36 +87,31 @@ func newPolicy(cfg Config, share int, previous *policy) *policy {
 	return p
 }
 
-func (p *policy) addClass(name Class, previous *policy) {
-	if p.classes[name] != nil {
-		return
-	}
-	c := &classPolicy{ClassConfig: p.Classes[name], name: name, state: &sched.Class{Name: string(name)}}
+func (p *policy) addClass(name string, previous *policy) {
+	c := &Class{ClassConfig: p.Classes[name], Name: name, state: &sched.Class{Name: name}}
 	if previous != nil && previous.classes[name] != nil {
 		c.state = previous.classes[name].state
 	}
-	c.Priority = cmp.Or(c.Priority, builtinPriority[name], builtinPriority[Default])
-	c.MaxWait = cmp.Or(c.MaxWait, p.MaxWait)
-	if name == Monitor && c.MaxConns == 0 {
+	if name == monitorClass && c.MaxConns == 0 {
 		c.MaxConns = max(1, p.maxConns/10, c.Reserve)
 	}
 	p.classes[name] = c
 	p.sched.Classes[c.state] = sched.ClassPolicy{Priority: c.Priority, Reserve: c.Reserve, Cap: c.MaxConns, Paused: c.Paused, MaxWait: c.MaxWait}
 }
 
-func (p *policy) enforcing() bool { return p.Mode == Enforce }
+func (p *policy) off() bool { return !p.Enforce && !p.Observe }
 
-func (p *policy) class(name Class) *classPolicy {
+func (p *policy) class(name string) *Class {
 	if c := p.classes[name]; c != nil {
 		return c
 	}
-	return p.classes[Default]
+	return p.classes[defaultClass]
 }
 
 // classOfStack applies Config.Callers to the functions of a call stack.
-func (p *policy) classOfStack(functions []string) *classPolicy {
+func (p *policy) classOfStack(functions []string) *Class {
 	for _, function := range functions {
-		longest, class := -1, Default
+		longest, class := -1, defaultClass
 		for prefix, c := range p.Callers {
 			if len(prefix) > longest && strings.HasPrefix(function, prefix) {
 				longest, class = len(prefix), c
@@ -85,5 +121,5 @@ func (p *policy) classOfStack(functions []string) *classPolicy {
 			return p.class(class)
 		}
 	}
-	return p.classes[Default]
+	return p.classes[defaultClass]
 }

@@ -1,4 +1,4 @@
-package poolgate
+package gate
 
 import (
 	"cmp"
@@ -8,33 +8,38 @@ import (
 	"github.com/poolgate/poolgate/internal/gate/sched"
 )
 
-// Reasons are counted by number. These go on from the scheduler's.
+// The gate's own reasons for a refusal, numbered on from the scheduler's.
 const (
-	codeBlocked = sched.Other + iota
-	codeDeadlock
-	codeConnecting
-	codeUnavailable
-	codeDraining
-	codeClosed
-	codeInFlight
-	codeCount
+	CodeBlocked = sched.Other + iota
+	CodeDeadlock
+	CodeConnecting
+	CodeUnavailable
+	CodeDraining
+	CodeClosed
+	CodeInFlight
+	CodeCount
 )
 
-var reasons = [codeCount]Reason{
-	sched.QueueFull: ReasonQueueFull,
-	sched.Stalled:   ReasonStalled,
-	sched.Doomed:    ReasonDeadline,
-	sched.Shed:      ReasonShedding,
-	sched.Paused:    ReasonPaused,
-	sched.Expired:   ReasonExpired,
-	sched.MaxWait:   ReasonMaxWait,
-	codeBlocked:     ReasonBlocked,
-	codeDeadlock:    ReasonDeadlock,
-	codeConnecting:  ReasonConnecting,
-	codeUnavailable: ReasonUnavailable,
-	codeDraining:    ReasonDraining,
-	codeClosed:      ReasonClosed,
-	codeInFlight:    ReasonInFlight,
+// Refusal holds what becomes a poolgate.Refusal, which explains the fields.
+type Refusal struct {
+	Reason                  sched.Reason
+	Class, Operation, Site  string
+	Named                   bool // Operation was given by the caller, and is no call site
+	Waited, RetryAfter      time.Duration
+	Running, Limit, Waiting int
+	Holders                 []Holder
+	Cause                   error
+}
+
+// Obstacle is why a pool has no connection to give.
+type Obstacle struct {
+	// Connecting means that a dial was still under way when the caller's time
+	// ran out. Otherwise the database is unavailable.
+	Connecting bool
+	// Cause is the dial's error or the context's. The refusal matches it with
+	// errors.Is and errors.As, and prints it, so it must hold no password.
+	Cause      error
+	RetryAfter time.Duration
 }
 
 const (
@@ -44,23 +49,23 @@ const (
 )
 
 // refuseLocked counts the refusal of l and describes it.
-func (g *Gate) refuseLocked(l *lease, code sched.Reason) {
+func (g *Gate) refuseLocked(l *Lease, code sched.Reason) {
 	now := g.now()
-	l.op.refused[code]++
+	l.op.Refused[code]++
 	if l.ticket.Repeat {
-		l.op.repeats++
+		l.op.Repeats++
 	}
-	l.op.waitedInVain = saturatingAdd(l.op.waitedInVain, now-l.ticket.Arrived)
+	l.op.WaitedInVain = saturatingAdd(l.op.WaitedInVain, now-l.ticket.Arrived)
 	l.refusal = &Refusal{
-		Reason: reasons[code], Class: l.class.name, Operation: l.name(), Waited: now - l.ticket.Arrived,
+		Reason: code, Class: l.class.Name, Operation: l.name(), Waited: now - l.ticket.Arrived,
 		RetryAfter: min(max(g.sched.RetryAfter(), shortestRetryAfter), longestRetryAfter),
 		Running:    g.sched.Running(), Limit: g.sched.Limit(), Waiting: g.sched.Waiting(),
-		Site: l.site.Long, named: l.tags.Operation != "",
+		Site: l.site.Long, Named: l.tags.Operation != "",
 	}
 	if code >= sched.Other || code == sched.Paused || code == sched.Stalled {
 		l.refusal.RetryAfter = max(l.refusal.RetryAfter, lastingRetryAfter)
 	}
-	if code == codeDeadlock {
+	if code == CodeDeadlock {
 		for _, held := range g.holders.of(l.goroutine) {
 			l.refusal.Holders = append(l.refusal.Holders, held.holder(now))
 		}
@@ -69,23 +74,59 @@ func (g *Gate) refuseLocked(l *lease, code sched.Reason) {
 	l.refusal.Holders = g.holders.oldest(now)
 }
 
-// refused completes the refusal of l on its caller's goroutine.
-func (l *lease) refused(ctx context.Context) error {
+// refused returns the error for the refusal of l, if it has one. It runs on the caller's goroutine.
+func (l *Lease) refused(ctx context.Context) error {
 	r := l.refusal
 	switch {
+	case r == nil:
+		return nil
 	case r.Cause != nil:
-	case r.Reason == ReasonExpired, r.Reason == ReasonPaused && ctx.Err() != nil:
+	case r.Reason == sched.Expired, r.Reason == sched.Paused && ctx.Err() != nil:
 		r.Cause = cmp.Or(ctx.Err(), context.DeadlineExceeded) // a budget does not end its context
-	case r.Reason == ReasonDeadline, r.Reason == ReasonPaused && r.Waited < max(sched.StallLimit, l.class.MaxWait) && l.deadlineBinds():
+	case r.Reason == sched.Doomed, r.Reason == sched.Paused && r.Waited < max(sched.StallLimit, l.class.MaxWait) && l.deadlineBinds():
 		r.Cause = context.DeadlineExceeded
 	}
+	err := l.policy.Error(r)
 	if request := l.tags.Request; request != nil {
-		request.SetRefusal(r)
+		request.SetRefusal(err)
 	}
-	return r
+	return err
 }
 
-func (l *lease) deadlineBinds() bool {
+func (l *Lease) deadlineBinds() bool {
 	limit, code := l.waitLimit()
 	return code == sched.Doomed && limit != sched.Never
+}
+
+// Shedding returns the refusal that a new request with this context can expect,
+// counted in the stats, or nil if it has a fair chance.
+func (g *Gate) Shedding(ctx context.Context) error {
+	if !g.troubled.Load() {
+		return nil
+	}
+	l := g.direct.arrive(ctx)
+	l.op.Waiting--
+	code := g.objectionLocked(l)
+	if code == sched.None && g.sched.Sheds(g.now(), &l.ticket) {
+		code = sched.Shed
+	}
+	if code != sched.None {
+		g.refuseLocked(l, code)
+	}
+	g.unlock() // asking lets time pass, which may decide waiters
+	return l.refused(ctx)
+}
+
+// Crowded counts and returns the refusal of a request that is over a bound on
+// requests in flight. It returns nil unless the gate enforces.
+func (g *Gate) Crowded(ctx context.Context) error {
+	l := g.direct.arrive(ctx)
+	l.op.Waiting--
+	if l.policy.Enforce {
+		g.refuseLocked(l, CodeInFlight)
+	} else if l.policy.Observe {
+		l.op.WouldRefuse[CodeInFlight]++
+	}
+	g.mu.Unlock()
+	return l.refused(ctx)
 }

@@ -1,7 +1,8 @@
-package poolgate
+package gate
 
 import (
 	"hash/maphash"
+	"sync/atomic"
 	"time"
 
 	"github.com/poolgate/poolgate/internal/gate/sched"
@@ -17,14 +18,15 @@ const (
 	requestSlots = 4096
 )
 
-// requests remembers how far recent requests have come. One with no mark is
-// recognised by its context's Done channel. A slot is written when a lease ends
-// and read at the next call, so few are overwritten in between, and none needs
-// cleaning up.
+// requests remembers how far recent requests have come. A slot is written when
+// a lease ends and read at the request's next call, so few are overwritten in
+// between, and none needs cleaning up.
 type requests struct {
-	slots *[requestSlots]requestSlot
+	slots atomic.Pointer[[requestSlots]requestSlot] // made at first use; the gate's mu guards each slot
 }
 
+// requestID is the mark from poolgate.WithRequest, or else a context's Done
+// channel. It is zero for a call that belongs to no request.
 type requestID struct {
 	mark *tags.Request
 	done <-chan struct{}
@@ -39,42 +41,44 @@ type requestSlot struct {
 
 var requestSeed = maphash.MakeSeed()
 
-// slot returns nil for a call that belongs to no request.
-func (r *requests) slot(l *lease) (*requestSlot, requestID) {
-	id := requestID{mark: l.tags.Request}
-	if id.mark == nil {
-		if id.done = l.done; id.done == nil {
-			return nil, id
-		}
+func (l *Lease) requestID() requestID {
+	if mark := l.tags.Request; mark != nil {
+		return requestID{mark: mark}
 	}
-	if r.slots == nil {
-		r.slots = new([requestSlots]requestSlot)
-	}
-	return &r.slots[maphash.Comparable(requestSeed, id)%requestSlots], id
+	return requestID{done: l.done}
 }
 
-func (r *requests) finished(now sched.Time, l *lease) {
-	slot, id := r.slot(l)
-	if slot == nil {
+// slotOf returns nil for the zero id.
+func (r *requests) slotOf(id requestID) *requestSlot {
+	if id == (requestID{}) {
+		return nil
+	}
+	if r.slots.Load() == nil {
+		r.slots.CompareAndSwap(nil, new([requestSlots]requestSlot))
+	}
+	return &r.slots.Load()[maphash.Comparable(requestSeed, id)%requestSlots]
+}
+
+// noteRequestLocked counts l as a finished call of its request.
+func (l *Lease) noteRequestLocked(now sched.Time) {
+	if l.request == nil {
 		return
 	}
-	if slot.id != id {
-		*slot = requestSlot{id: id, first: now, progress: l.ticket.Progress()}
+	if id := l.requestID(); l.request.id != id {
+		*l.request = requestSlot{id: id, first: now, progress: l.ticket.Progress()}
 	}
-	slot.calls++
+	l.request.calls++
 }
 
-// mark tells the scheduler how far the request of l has come.
-func (r *requests) mark(now sched.Time, l *lease) {
-	t := &l.ticket
-	calls := 0
-	slot, id := r.slot(l)
-	if slot != nil && slot.id == id &&
+// recallRequestLocked tells the scheduler how far the request of l has come.
+func (l *Lease) recallRequestLocked(now sched.Time) {
+	t, slot, calls := &l.ticket, l.request, 0
+	if slot != nil && slot.id == l.requestID() &&
 		(t.Deadline != sched.Never || slot.calls < callsFirst && now-slot.first < requestLasts) {
 		calls, t.Request = slot.calls, slot.progress
 	}
-	if id.mark != nil {
-		calls, t.Repeat = id.mark.Leases(), id.mark.Repeat
+	if mark := l.tags.Request; mark != nil {
+		calls, t.Repeat = mark.Leases(), mark.Repeat
 	}
 	t.Started, t.Unsheddable = calls > 0 && calls < callsFirst, calls > 0
 }

@@ -1,42 +1,55 @@
-package poolgate
+package gate
 
 import (
 	"time"
 
 	"github.com/poolgate/poolgate/internal/gate/sched"
-	"github.com/poolgate/poolgate/internal/hook"
+)
+
+// State is what the holder of a lease is doing.
+type State int32
+
+// The states of a lease. It starts as Held.
+const (
+	Held       State = iota // between statements, outside a transaction
+	InSQL                   // waiting for the server
+	RowsUnread              // a result is open
+	IdleInTx                // between the statements of a transaction
+	Pinned                  // kept on purpose, as a sql.Conn or pgxpool.Conn is
+	Stopping                // its caller left, and the backend has yet to stop
 )
 
 // A lease's mark holds what its holder is doing, and above that since when.
 const stateBits = 3
 
-func unmark(mark int64) (hook.State, sched.Time) {
-	return hook.State(mark & (1<<stateBits - 1)), sched.Time(mark >> stateBits)
+func unmark(mark int64) (State, sched.Time) {
+	return State(mark & (1<<stateBits - 1)), sched.Time(mark >> stateBits)
 }
 
 // state returns what the holder is doing, and since when. It needs mu.
-func (l *lease) state() (hook.State, sched.Time) {
+func (l *Lease) state() (State, sched.Time) {
 	state, since := unmark(l.mark.Load())
 	return state, max(since, l.ticket.Granted)
 }
 
-func (l *lease) SetState(s hook.State) {
+// SetState says what the holder is doing. Time in InSQL is time in SQL.
+func (l *Lease) SetState(s State) {
 	for {
 		old := l.mark.Load()
-		if state, _ := unmark(old); state == hook.Stopping || state == s && old != 0 || l.remark(old, s) != 0 {
+		if state, _ := unmark(old); state == Stopping || state == s && old != 0 || l.remark(old, s) != 0 {
 			return
 		}
 	}
 }
 
 // remark replaces the mark if it is still old, and returns the new one, or zero.
-func (l *lease) remark(old int64, s hook.State) int64 {
+func (l *Lease) remark(old int64, s State) int64 {
 	now := max(l.gate.now(), 1)
 	mark := int64(now)<<stateBits | int64(s)
 	if !l.mark.CompareAndSwap(old, mark) {
 		return 0
 	}
-	if state, since := unmark(old); state == hook.InSQL {
+	if state, since := unmark(old); state == InSQL {
 		l.inSQL.Add(int64(now - since))
 	}
 	if !l.used.Load() {
@@ -51,7 +64,9 @@ const (
 	afterRow
 )
 
-func (l *lease) SetReading(reading bool) {
+// SetReading says whether the holder is waiting for a row. It is too
+// frequent to read the clock, so it takes effect at the next Sample.
+func (l *Lease) SetReading(reading bool) {
 	if reading {
 		l.row.Store(inRow)
 	} else {
@@ -63,16 +78,19 @@ func (l *lease) SetReading(reading bool) {
 // counts as kept on purpose.
 const pinnedAfter = 100 * time.Millisecond
 
-func (l *lease) Sample() {
+// Sample works out the states that a holder does not report: a long read of
+// rows, and a connection that is kept between statements. One goroutine
+// calls it, ten times a second.
+func (l *Lease) Sample() {
 	mark := l.mark.Load()
 	state, since := unmark(mark)
-	hasRows := state == hook.RowsUnread || state == hook.InSQL && mark == l.sampled.Load()
+	hasRows := state == RowsUnread || state == InSQL && mark == l.sampled.Load()
 	switch {
 	case l.row.CompareAndSwap(afterRow, noRow) && hasRows:
-		l.remark(mark, hook.RowsUnread)
-	case l.row.Load() == inRow && state == hook.RowsUnread:
-		l.sampled.Store(l.remark(mark, hook.InSQL))
-	case state == hook.Held && l.gate.now()-since >= pinnedAfter:
-		l.remark(mark, hook.Pinned)
+		l.remark(mark, RowsUnread)
+	case l.row.Load() == inRow && state == RowsUnread:
+		l.sampled.Store(l.remark(mark, InSQL))
+	case state == Held && l.gate.now()-since >= pinnedAfter:
+		l.remark(mark, Pinned)
 	}
 }

@@ -5,8 +5,6 @@ package breaker
 import (
 	"math"
 	"time"
-
-	"github.com/poolgate/poolgate/internal/hook"
 )
 
 // Config shapes a Breaker.
@@ -38,18 +36,28 @@ type Breaker struct {
 // of them fail, they count once: they all met the same fault.
 type Round uint64
 
+// State is the state of a breaker. A higher value is worse.
+type State int
+
+// The states of a breaker.
+const (
+	Closed State = iota
+	HalfOpen
+	Open
+)
+
 // New returns a closed breaker.
 func New(cfg Config) *Breaker { return &Breaker{cfg: cfg} }
 
 // State returns the state at now.
-func (b *Breaker) State(now time.Time) hook.Breaker {
+func (b *Breaker) State(now time.Time) State {
 	switch {
 	case b.failures >= b.cfg.Trip:
-		return hook.BreakerOpen
+		return Open
 	case now.Before(b.settleAt):
-		return hook.BreakerHalfOpen
+		return HalfOpen
 	}
-	return hook.BreakerClosed
+	return Closed
 }
 
 // Allowed returns how many attempts may be under way at now.

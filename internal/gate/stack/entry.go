@@ -25,10 +25,11 @@ const (
 // Lone reports whether a connection taken by this entry goes back after one statement.
 func (e Entry) Lone() bool { return e == Call || e == Prepare || e == Stmt }
 
-func entryOf(frames []runtime.Frame) Entry {
-	entry := NoEntry
-	for _, f := range frames {
-		if !isPlumbing(f) {
+// entryOf finds the outermost method of a pool below the user's code, and counts
+// the frames up to and including it.
+func entryOf(frames []runtime.Frame) (entry Entry, inside int) {
+	for i, f := range frames {
+		if !isPlumbing(f) && !isOurLibrary(f) {
 			break
 		}
 		method, ok := strings.CutPrefix(f.Function, "database/sql.(*")
@@ -36,10 +37,10 @@ func entryOf(frames []runtime.Frame) Entry {
 			method, ok = strings.CutPrefix(f.Function, "github.com/jackc/pgx/v5/pgxpool.(*")
 		}
 		if receiver, name, _ := strings.Cut(method, ")."); ok && name != "" && name[0] <= 'Z' && !strings.Contains(name, ".") {
-			entry = entryBy(receiver, strings.TrimSuffix(name, "Context"))
+			entry, inside = entryBy(receiver, strings.TrimSuffix(name, "Context")), i+1
 		}
 	}
-	return entry
+	return entry, inside
 }
 
 func entryBy(receiver, method string) Entry {

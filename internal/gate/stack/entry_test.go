@@ -20,7 +20,7 @@ func TestEntryIsTheOutermostMethodOfThePoolBeforeTheUsersCode(t *testing.T) {
 			for _, name := range names {
 				frames = append(frames, runtime.Frame{Function: name})
 			}
-			if got := entryOf(frames); got != want {
+			if got, _ := entryOf(frames); got != want {
 				t.Errorf("%v: got %d; want %d", names, got, want)
 			}
 		}

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"hash/fnv"
 	"path"
+	"reflect"
 	"runtime"
 	"runtime/debug"
 	"slices"
@@ -14,7 +15,11 @@ import (
 // callers of a shared helper are not taken for one.
 const pathFrames = 6
 
-const module = "github.com/poolgate/poolgate"
+// The import paths of the engine, which this package is a part of, and of the library.
+var (
+	engine = path.Dir(reflect.TypeFor[Site]().PkgPath())
+	module = path.Join(engine, "../..")
+)
 
 var mainModule = func() string {
 	if info, ok := debug.ReadBuildInfo(); ok {
@@ -28,15 +33,11 @@ var sourceRoot = func() string {
 	return path.Join(file, "../../../..") + "/"
 }()
 
-// plumbing lists the packages that carry a call to the gate and never start one.
+// plumbing lists the packages of others that carry a call to the gate and never start one.
 var plumbing = []string{
 	"context", "database/sql", "iter", "maps", "reflect", "runtime", "slices", "sync", "testing",
-	module, module + "/pgxgate", module + "/sqlgate", module + "/internal/gate/stack", module + "/internal/pool/conns", module + "/internal/pool/virtual", module + "/internal/pool/sqlcall",
 	"github.com/jackc/pgx/v5", "github.com/jackc/pgx/v5/pgxpool", "github.com/jackc/pgx/v5/stdlib",
 }
-
-// ownPrograms lists the parts of this module that use a pool as a user does.
-var ownPrograms = []string{"/bench", "/cmd", "/example", "/internal/load", "/internal/drill"}
 
 // Site describes the code that called.
 type Site struct {
@@ -67,11 +68,12 @@ func Resolve() Site {
 }
 
 func describe(frames []runtime.Frame) Site {
-	site := Site{Entry: entryOf(frames)}
+	entry, inside := entryOf(frames)
+	site := Site{Entry: entry}
 	for _, f := range frames {
 		site.Functions = append(site.Functions, f.Function)
 	}
-	callers := slices.DeleteFunc(slices.Clone(frames), isPlumbing)
+	callers := slices.DeleteFunc(slices.Clone(frames[inside:]), isPlumbing)
 	if len(callers) == 0 {
 		callers = frames[len(frames)-1:]
 	}
@@ -96,14 +98,31 @@ func packageOf(f runtime.Frame) string {
 	return dir + pkg
 }
 
-// isPlumbing goes by the file too: a closure in a function that was inlined
-// bears the name of the caller's package.
 func isPlumbing(f runtime.Frame) bool {
-	pkg := packageOf(f)
-	if file, ours := strings.CutPrefix(f.File, sourceRoot); ours {
-		pkg = path.Join(module, path.Dir(file))
+	own := ownPackage(f)
+	return (own == module || within(own, engine) || slices.Contains(plumbing, packageOf(f))) && !strings.HasSuffix(f.File, "_test.go")
+}
+
+// ownPackage returns the package of a frame from this project, or "". It goes by
+// the file first: a closure in an inlined function bears its caller's package name.
+func ownPackage(f runtime.Frame) string {
+	if file, ok := strings.CutPrefix(f.File, sourceRoot); ok {
+		return path.Join(module, path.Dir(file))
 	}
-	return slices.Contains(plumbing, pkg) && !strings.HasSuffix(f.File, "_test.go")
+	if pkg := packageOf(f); within(pkg, module) {
+		return pkg
+	}
+	return ""
+}
+
+func within(pkg, root string) bool { return strings.HasPrefix(pkg+"/", root+"/") }
+
+// isOurLibrary tells this project's library from its tests and its programs,
+// which use a pool as a user does. Each program is the main module when it runs.
+func isOurLibrary(f runtime.Frame) bool {
+	pkg := ownPackage(f)
+	program := mainModule != module && within(mainModule, module) && within(pkg, mainModule)
+	return pkg != "" && !program && !strings.HasSuffix(f.File, "_test.go")
 }
 
 // folded hides the module cache's way of writing capitals.
@@ -111,9 +130,8 @@ func folded(name string) string { return strings.ToLower(strings.ReplaceAll(name
 
 // isLibrary knows a dependency by its version in the module cache's paths.
 func isLibrary(f runtime.Frame) bool {
-	if own, ok := strings.CutPrefix(packageOf(f), module+"/"); ok {
-		return !strings.HasSuffix(f.File, "_test.go") &&
-			!slices.ContainsFunc(ownPrograms, func(p string) bool { return strings.HasPrefix("/"+own, p) })
+	if ownPackage(f) != "" {
+		return isOurLibrary(f)
 	}
 	// `go install` builds the program itself in the module cache. Only a path
 	// with a host can be there: a bare name such as "db" would match a library's.

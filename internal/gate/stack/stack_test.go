@@ -58,6 +58,7 @@ func TestTheSiteIsTheUsersOwnCode(t *testing.T) {
 		frame(module+".(*Gate).acquire", "/src/poolgate/acquire.go"),
 		frame("database/sql.(*DB).retry", "/go/src/database/sql/sql.go"),
 		frame("main.run.Raw.func1", sourceRoot+"sqlgate/sqlgate.go"),
+		frame("database/sql.(*Conn).Raw", "/go/src/database/sql/sql.go"),
 		frame("gorm.io/gorm.(*DB).Find", "/mod/gorm.io/gorm@v1.31.2/finisher_api.go"),
 		frame("main.run.Transaction.func2", "/mod/gorm.io/gorm@v1.31.2/finisher_api.go"),
 		frame(module+"/retry.Do[...]", "/src/poolgate/retry/retry.go"),
@@ -72,6 +73,22 @@ func TestTheSiteIsTheUsersOwnCode(t *testing.T) {
 	} {
 		if got := describe(append(below[:len(below):len(below)], top)).Short; got != want {
 			t.Errorf("got %q; want %q", got, want)
+		}
+	}
+}
+
+func TestOurOwnProgramsAreUsersOfTheLibrary(t *testing.T) {
+	defer func(was string) { mainModule = was }(mainModule)
+	own := func(pkg, function string) runtime.Frame {
+		return runtime.Frame{Function: module + "/" + pkg + "." + function, File: sourceRoot + pkg + "/f.go"}
+	}
+	frames := []runtime.Frame{
+		own("internal/new", "Get"), {Function: "database/sql.(*DB).Exec"}, own("outbox", "Add"), own("tool/internal/work", "Do"), {Function: "runtime.goexit"},
+	}
+	for program, want := range map[string]string{module + "/tool": "work.Do", module + "/to": "outbox.Add", module: "outbox.Add"} {
+		mainModule = program
+		if got := describe(frames); !strings.HasPrefix(got.Short, want) || got.Entry != Call {
+			t.Errorf("in %s: got %q, entry %d; want %s", program, got.Short, got.Entry, want)
 		}
 	}
 }

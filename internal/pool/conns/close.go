@@ -5,7 +5,7 @@ import (
 	"log/slog"
 	"time"
 
-	"github.com/poolgate/poolgate/internal/hook"
+	"github.com/poolgate/poolgate/internal/gate"
 	"github.com/poolgate/poolgate/internal/pool/dialect"
 )
 
@@ -102,7 +102,7 @@ func (c *Conn) beginClose(f fate) bool {
 	lease := c.lease
 	p.mu.Unlock()
 	if lease != nil {
-		lease.SetState(hook.Stopping)
+		lease.SetState(gate.Stopping)
 	}
 	go c.follow(c.endTap(), f == broken && (lease != nil || c.abandoned.Load()))
 	return true

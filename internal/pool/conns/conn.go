@@ -9,8 +9,8 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/poolgate/poolgate/internal/gate"
 	"github.com/poolgate/poolgate/internal/gate/stack"
-	"github.com/poolgate/poolgate/internal/hook"
 	"github.com/poolgate/poolgate/internal/pool/dialect"
 )
 
@@ -91,15 +91,15 @@ type Conn struct {
 	link    Link
 	traits  Traits
 	raw     syscall.RawConn // nil unless the socket has a file descriptor
-	backend hook.Backend
+	backend gate.Backend
 	jitter  float64
 	closer  sync.Once
 	closed  chan struct{} // closed with the driver's side
 
-	// Guarded by budget.mu.
+	// Guarded by shared.mu.
 	phase       phase
 	attempt     *attempt // while it is dialing
-	lease       hook.Lease
+	lease       *gate.Lease
 	born, since time.Duration
 	used        bool
 	doubt       doubt
@@ -182,12 +182,13 @@ func (c *Conn) Lend(t *Ticket) {
 	}
 	t.Lease.SetBackend(&c.backend)
 	if t.Lease.Entry() == stack.Pin {
-		t.Lease.SetState(hook.Held)
+		t.Lease.SetState(gate.Held)
 	} else {
-		t.Lease.SetState(hook.InSQL)
+		t.Lease.SetState(gate.InSQL)
 	}
 	if c.pool.policy.Load().holdLimited {
-		t.Lease.OnHoldLimit(reclaimer{c, t.Lease})
+		lease := t.Lease
+		lease.OnHoldLimit(func() { c.seize(lease, ErrHoldLimit) })
 	}
 }
 
@@ -271,7 +272,7 @@ func (c *Conn) fateLocked(now time.Duration) fate {
 
 // Disown moves a connection that its holder took for good outside the cap, if
 // that holder is still lease.
-func (c *Conn) Disown(lease hook.Lease) {
+func (c *Conn) Disown(lease *gate.Lease) {
 	p := c.pool
 	p.mu.Lock()
 	held := c.lease == lease && c.phase == busy
@@ -292,15 +293,8 @@ func (c *Conn) Forget() {
 	c.shift(hijacked, gone)
 }
 
-type reclaimer struct {
-	conn  *Conn
-	lease hook.Lease
-}
-
-func (r reclaimer) Reclaim() { r.conn.seize(r.lease, ErrHoldLimit) }
-
 // seize takes the connection from its holder, if that is still lease.
-func (c *Conn) seize(lease hook.Lease, cause error) {
+func (c *Conn) seize(lease *gate.Lease, cause error) {
 	p := c.pool
 	p.mu.Lock()
 	held := c.lease == lease && c.phase == busy && c.cause.CompareAndSwap(nil, &cause)
@@ -324,7 +318,7 @@ func (c *Conn) seize(lease hook.Lease, cause error) {
 
 // SeizeAt takes the connection from its holder at the given time, unless stop
 // is called first. It is for a call that takes no context. A zero time is never.
-func (c *Conn) SeizeAt(lease hook.Lease, by time.Time) (stop func() bool) {
+func (c *Conn) SeizeAt(lease *gate.Lease, by time.Time) (stop func() bool) {
 	if by.IsZero() || !c.Cuttable() {
 		return func() bool { return false }
 	}

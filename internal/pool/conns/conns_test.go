@@ -11,7 +11,7 @@ import (
 	"time"
 
 	"github.com/poolgate/poolgate"
-	"github.com/poolgate/poolgate/internal/hook"
+	"github.com/poolgate/poolgate/internal/gate"
 	"github.com/poolgate/poolgate/internal/pool/conns"
 	"github.com/poolgate/poolgate/internal/pool/dialect"
 )
@@ -98,7 +98,7 @@ func (f *fake) get(ctx context.Context) (*conns.Conn, error) {
 	return f.take(ctx, lease)
 }
 
-func (f *fake) take(ctx context.Context, lease hook.Lease) (*conns.Conn, error) {
+func (f *fake) take(ctx context.Context, lease *gate.Lease) (*conns.Conn, error) {
 	ticket := &conns.Ticket{Lease: lease}
 	for {
 		c, err := f.Obtain(ctx, ticket, nil)
@@ -311,7 +311,7 @@ func TestAWaiterGetsTheConnectionWhoseReleaseLetItIn(t *testing.T) {
 		f := newFake(t, dialect.Pgx, poolgate.Config{MaxConns: 2})
 		first, _ := f.get(t.Context())
 		second, _ := f.get(t.Context())
-		admitted := make(chan hook.Lease)
+		admitted := make(chan *gate.Lease)
 		go func() {
 			lease, _ := f.Group().Acquire(t.Context())
 			admitted <- lease

@@ -104,19 +104,12 @@ func (c *control) close() {
 // hooks. Kills share it, so statements on it must be short and have a
 // deadline. It closes with its pool: ask for it at each use, and do not close it.
 func Control(g *poolgate.Gate) (*sql.DB, error) {
-	budgets.mu.Lock()
-	b := budgets.of[g]
-	budgets.mu.Unlock()
 	var oldest *Pool
-	if b != nil {
-		b.mu.Lock()
-		for _, p := range b.pools {
-			if !p.closed && (oldest == nil || p.started < oldest.started) {
-				oldest = p
-			}
+	stateOf(g).eachPool(func(p *Pool) {
+		if !p.closed && (oldest == nil || p.started < oldest.started) {
+			oldest = p
 		}
-		b.mu.Unlock()
-	}
+	})
 	if oldest == nil {
 		return nil, errors.New("poolgate: the gate has no open pool")
 	}

@@ -28,7 +28,7 @@ const (
 	refillDelay = 500 * time.Millisecond
 )
 
-// attempt is a dial that holds a slot. Its fields are guarded by budget.mu.
+// attempt is a dial that holds a slot. Its fields are guarded by shared.mu.
 type attempt struct {
 	conn   *Conn
 	ctx    context.Context

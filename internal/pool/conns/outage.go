@@ -9,7 +9,6 @@ import (
 
 	"github.com/poolgate/poolgate/internal/gate/breaker"
 	"github.com/poolgate/poolgate/internal/gate/tags"
-	"github.com/poolgate/poolgate/internal/hook"
 )
 
 // This file decides what failed dials mean for the callers that come next.
@@ -40,7 +39,7 @@ const (
 
 // downLocked reports whether the breaker is open.
 func (p *Pool) downLocked() bool {
-	return p.fault >= unreachable && p.breaker.State(time.Now()) == hook.BreakerOpen
+	return p.fault >= unreachable && p.breaker.State(time.Now()) == breaker.Open
 }
 
 // dialRoomLocked returns how many more dials may start. The breaker's pauses

@@ -18,8 +18,8 @@ import (
 	"time"
 
 	"github.com/poolgate/poolgate"
+	"github.com/poolgate/poolgate/internal/gate"
 	"github.com/poolgate/poolgate/internal/gate/breaker"
-	"github.com/poolgate/poolgate/internal/hook"
 )
 
 // Source opens connections.
@@ -90,9 +90,9 @@ type policy struct {
 
 // Pool is one set of real connections behind a gate.
 type Pool struct {
-	*budget
+	*shared
 	source     Source
-	group      hook.Group
+	group      *gate.Group
 	policy     atomic.Pointer[policy]
 	control    control
 	warned     warnings
@@ -104,7 +104,7 @@ type Pool struct {
 	endDials, endStops context.CancelFunc
 
 	// How many callers wait, and how many idle connections the source has.
-	// They are written under budget.mu.
+	// They are written under shared.mu.
 	queued, shelved atomic.Int32
 
 	suspicious   atomic.Bool // upkeep is to verify the doubted connections
@@ -117,7 +117,7 @@ type Pool struct {
 	configMu     sync.Mutex
 	base, handle Limits
 
-	// Guarded by budget.mu.
+	// Guarded by shared.mu.
 	conns          map[*Conn]struct{}
 	count          [phases]int
 	idle           []*Conn // those that the pool keeps itself, oldest first
@@ -132,7 +132,7 @@ type Pool struct {
 	warmAfter      time.Duration
 	lastCheck      time.Duration
 	breaker        *breaker.Breaker
-	totals         hook.PoolStatus
+	totals         gate.PoolStatus
 	started        time.Duration
 	lastAsked      time.Duration // when a caller last needed a dial
 	lastTried      time.Duration // when a dial last ended
@@ -148,7 +148,7 @@ type Pool struct {
 func New(o Options) *Pool {
 	p := &Pool{
 		source:  o.Source,
-		group:   hook.Of(o.Gate).NewGroup(nil),
+		group:   (*gate.Gate)(o.Gate).NewGroup(nil),
 		base:    o.Limits,
 		conns:   map[*Conn]struct{}{},
 		emptied: make(chan struct{}),
@@ -161,7 +161,7 @@ func New(o Options) *Pool {
 	p.control.connector = &succession{Connector: &paced{Connector: o.Control, breaker: newBreaker()}, pool: p}
 	p.poller = time.AfterFunc(math.MaxInt64, p.poll)
 	p.poller.Stop()
-	p.budget = joinBudget(o.Gate, o.OwnGate)
+	p.shared = join(o.Gate, o.OwnGate)
 	p.configure()
 	return p
 }
@@ -172,7 +172,7 @@ func newBreaker() *breaker.Breaker {
 
 // Start begins upkeep. The source must be ready for calls.
 func (p *Pool) Start() {
-	p.detach = p.hooks.Attach(p)
+	p.detach = p.engine.Attach(p)
 	p.mu.Lock()
 	p.started = p.now()
 	p.lastCheck = p.started
@@ -185,7 +185,7 @@ func (p *Pool) Start() {
 func (p *Pool) Gate() *poolgate.Gate { return p.gate }
 
 // Group admits the pool's callers.
-func (p *Pool) Group() hook.Group { return p.group }
+func (p *Pool) Group() *gate.Group { return p.group }
 
 // Enforcing is false in the modes that never refuse, shrink or kill.
 func (p *Pool) Enforcing() bool { return p.policy.Load().enforce }
@@ -204,7 +204,7 @@ func (p *Pool) SetLimits(set Limits) {
 	}
 }
 
-// Changed implements hook.Pool.
+// Changed implements gate.Pool.
 func (p *Pool) Changed() {
 	p.configure()
 	if p.policy.Load().CheckEvery == 0 { // Config.Conns.Min may be new
@@ -255,8 +255,8 @@ func (p *Pool) configure() {
 	p.refreshCap()
 }
 
-// Status implements hook.Pool.
-func (p *Pool) Status() hook.PoolStatus {
+// Status implements gate.Pool.
+func (p *Pool) Status() gate.PoolStatus {
 	control, replaced := p.control.open(), p.control.connector.writtenOff()
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -266,8 +266,8 @@ func (p *Pool) Status() hook.PoolStatus {
 	s.Connecting, s.Stopping = p.count[dialing], p.count[closing]
 	s.Control, s.Hijacked, s.WrittenOff = control, p.count[hijacked], p.count[writtenOff]+replaced
 	s.Breaker = p.breaker.State(time.Now())
-	if !p.policy.Load().breaks || s.Breaker == hook.BreakerOpen && (!p.downLocked() || p.servingLocked(p.now())) {
-		s.Breaker = hook.BreakerClosed // it refuses nobody
+	if !p.policy.Load().breaks || s.Breaker == breaker.Open && (!p.downLocked() || p.servingLocked(p.now())) {
+		s.Breaker = breaker.Closed // it refuses nobody
 	}
 	return s
 }

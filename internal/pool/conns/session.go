@@ -7,7 +7,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/poolgate/poolgate/internal/hook"
+	"github.com/poolgate/poolgate/internal/gate"
 	"github.com/poolgate/poolgate/internal/pool/dialect"
 )
 
@@ -123,13 +123,13 @@ func (c *Conn) LeftOpen() bool {
 
 // Tidy undoes what the holder of a sound connection has left in its session.
 // If it cannot, it discards the connection. lease may be nil.
-func (c *Conn) Tidy(lease hook.Lease) {
+func (c *Conn) Tidy(lease *gate.Lease) {
 	if open := c.LeftOpen(); (open || c.session.touched) && !c.Spent() && !c.undo(lease, open) {
 		c.Discard()
 	}
 }
 
-func (c *Conn) undo(lease hook.Lease, open bool) bool {
+func (c *Conn) undo(lease *gate.Lease, open bool) bool {
 	s := &c.session
 	left, saved, sound := s.left, s.saved, !s.spoiled
 	*s = session{plain: s.plain, known: s.known, manual: s.manual}

@@ -5,22 +5,24 @@ import (
 	"math"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/poolgate/poolgate"
-	"github.com/poolgate/poolgate/internal/hook"
+	"github.com/poolgate/poolgate/internal/gate"
 )
 
-// budget is what the pools on one gate share: the cap, the lock that guards
-// their counts, and the goroutine that does their upkeep.
-type budget struct {
-	gate  *poolgate.Gate
-	hooks hook.Gate
-	epoch time.Time
-	kicks chan struct{}
-	done  chan struct{}
+// shared is what the pools on one gate have in common: the cap, the lock that
+// guards their counts, and the goroutine that does their upkeep.
+type shared struct {
+	gate   *poolgate.Gate
+	engine *gate.Gate
+	state  *gateState
+	epoch  time.Time
+	kicks  chan struct{}
+	done   chan struct{}
 
-	// Guarded by budgets.mu.
+	// Guarded by state.mu.
 	members int
 	ownGate bool
 
@@ -35,91 +37,112 @@ type budget struct {
 	alarmAt time.Duration
 }
 
-var budgets = struct {
-	mu sync.Mutex
-	of map[*poolgate.Gate]*budget
-}{of: map[*poolgate.Gate]*budget{}}
+// gateState is what this package keeps in each gate.
+type gateState struct {
+	label atomic.Pointer[Labeler]
 
-func joinBudget(g *poolgate.Gate, ownGate bool) *budget {
-	budgets.mu.Lock()
-	defer budgets.mu.Unlock()
-	b := budgets.of[g]
-	if b == nil {
-		b = &budget{
-			gate: g, hooks: hook.Of(g), epoch: time.Now(),
+	mu     sync.Mutex
+	shared *shared // nil while the gate has no pool
+}
+
+func stateOf(g *poolgate.Gate) *gateState { return gate.Local[gateState]((*gate.Gate)(g)) }
+
+// eachPool calls visit for every pool on the gate, under the pools' lock.
+func (state *gateState) eachPool(visit func(*Pool)) {
+	state.mu.Lock()
+	s := state.shared
+	state.mu.Unlock()
+	if s == nil {
+		return
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for _, p := range s.pools {
+		visit(p)
+	}
+}
+
+func join(g *poolgate.Gate, ownGate bool) *shared {
+	state := stateOf(g)
+	state.mu.Lock()
+	defer state.mu.Unlock()
+	s := state.shared
+	if s == nil {
+		s = &shared{
+			gate: g, engine: (*gate.Gate)(g), state: state, epoch: time.Now(),
 			kicks: make(chan struct{}, 1), done: make(chan struct{}),
 		}
-		b.alarm = time.AfterFunc(math.MaxInt64, b.kick)
-		budgets.of[g] = b
-		go b.run()
+		s.alarm = time.AfterFunc(math.MaxInt64, s.kick)
+		state.shared = s
+		go s.run()
 	}
-	b.members++
-	b.ownGate = b.ownGate || ownGate
-	return b
+	s.members++
+	s.ownGate = s.ownGate || ownGate
+	return s
 }
 
 // leave reports whether the gate is now the caller's to close.
-func (b *budget) leave() bool {
-	budgets.mu.Lock()
-	defer budgets.mu.Unlock()
-	if b.members--; b.members > 0 {
+func (s *shared) leave() bool {
+	s.state.mu.Lock()
+	defer s.state.mu.Unlock()
+	if s.members--; s.members > 0 {
 		return false
 	}
-	delete(budgets.of, b.gate)
-	close(b.done)
-	return b.ownGate
+	s.state.shared = nil
+	close(s.done)
+	return s.ownGate
 }
 
 // alone reports whether the gate exists for one pool only.
-func (b *budget) alone() bool {
-	budgets.mu.Lock()
-	defer budgets.mu.Unlock()
-	return b.ownGate && b.members == 1
+func (s *shared) alone() bool {
+	s.state.mu.Lock()
+	defer s.state.mu.Unlock()
+	return s.ownGate && s.members == 1
 }
 
 // now reads the monotonic clock alone, at half the cost of time.Now.
-func (b *budget) now() time.Duration { return time.Since(b.epoch) }
+func (s *shared) now() time.Duration { return time.Since(s.epoch) }
 
-func (b *budget) refreshCap() {
-	b.capMu.Lock()
-	defer b.capMu.Unlock()
-	limit := b.hooks.Cap()
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	b.cap = limit
+func (s *shared) refreshCap() {
+	s.capMu.Lock()
+	defer s.capMu.Unlock()
+	limit := s.engine.Cap()
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.cap = limit
 }
 
 // kick asks for a round of upkeep now.
-func (b *budget) kick() {
+func (s *shared) kick() {
 	select {
-	case b.kicks <- struct{}{}:
+	case s.kicks <- struct{}{}:
 	default:
 	}
 }
 
-func (b *budget) kickAtLocked(now, at time.Duration) {
-	if b.alarmAt <= now || at < b.alarmAt {
-		b.alarmAt = at
-		b.alarm.Reset(at - now)
+func (s *shared) kickAtLocked(now, at time.Duration) {
+	if s.alarmAt <= now || at < s.alarmAt {
+		s.alarmAt = at
+		s.alarm.Reset(at - now)
 	}
 }
 
 // settleLocked serves the waiters, those of the longest waiter's pool first,
 // and starts the spare dials that are due.
-func (b *budget) settleLocked(now time.Duration) {
-	slices.SortStableFunc(b.pools, func(p, q *Pool) int {
+func (s *shared) settleLocked(now time.Duration) {
+	slices.SortStableFunc(s.pools, func(p, q *Pool) int {
 		return cmp.Compare(p.waitingSinceLocked(), q.waitingSinceLocked())
 	})
 	unused := false
-	for _, p := range b.pools {
+	for _, p := range s.pools {
 		p.serveLocked(now)
 		unused = unused || p.count[idle] > 0
 	}
-	for _, p := range b.pools {
+	for _, p := range s.pools {
 		p.spareLocked(now)
 	}
-	if len(b.pools) > 1 && b.open >= b.cap && b.excessLocked(now) > 0 && unused {
-		b.kickAtLocked(now, now+time.Millisecond)
+	if len(s.pools) > 1 && s.open >= s.cap && s.excessLocked(now) > 0 && unused {
+		s.kickAtLocked(now, now+time.Millisecond)
 	}
 }
 
@@ -130,15 +153,15 @@ const giveWayAfter = 20 * time.Millisecond
 
 // excessLocked returns how many idle connections must close, to get under the
 // cap or to make room for the waiters of other pools.
-func (b *budget) excessLocked(now time.Duration) int {
-	excess := b.open - b.cap
-	for _, p := range b.pools {
+func (s *shared) excessLocked(now time.Duration) int {
+	excess := s.open - s.cap
+	for _, p := range s.pools {
 		excess += p.adopting - p.count[closing]
 		if p.short == 0 {
 			continue
 		}
 		if due := p.waitingSinceLocked() + giveWayAfter; now < due && p.liveLocked() > 0 {
-			b.kickAtLocked(now, due)
+			s.kickAtLocked(now, due)
 			continue
 		}
 		excess += min(p.short, p.dialRoomLocked(true, now))

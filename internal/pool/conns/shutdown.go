@@ -7,7 +7,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/poolgate/poolgate/internal/hook"
+	"github.com/poolgate/poolgate/internal/gate"
 )
 
 const (
@@ -56,10 +56,10 @@ func (p *Pool) drain(ctx context.Context) error {
 	return nil
 }
 
-func (p *Pool) held() map[*Conn]hook.Lease {
+func (p *Pool) held() map[*Conn]*gate.Lease {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	held := map[*Conn]hook.Lease{}
+	held := map[*Conn]*gate.Lease{}
 	for _, c := range p.inPhaseLocked(busy) {
 		if c.lease != nil {
 			held[c] = c.lease

@@ -8,13 +8,13 @@ import (
 	"slices"
 	"time"
 
+	"github.com/poolgate/poolgate/internal/gate"
 	"github.com/poolgate/poolgate/internal/gate/tags"
-	"github.com/poolgate/poolgate/internal/hook"
 )
 
 // Ticket follows one admitted caller until it has a connection.
 type Ticket struct {
-	Lease hook.Lease
+	Lease *gate.Lease
 	// WantsNew asks for a dial although connections are idle.
 	WantsNew bool
 
@@ -36,7 +36,7 @@ type waiter struct {
 	by     time.Time
 	news   chan struct{}
 
-	// Guarded by budget.mu.
+	// Guarded by shared.mu.
 	conn    *Conn
 	attempt *attempt // its dial, while that is under way
 	failed  *attempt // the same once it has failed
@@ -296,8 +296,8 @@ func (p *Pool) failureLocked(w *waiter) func() error {
 			return err
 		}
 	}
-	refuse := func(o hook.Obstacle) func() error { return func() error { return lease.Refuse(o) } }
-	unavailable := hook.Obstacle{Cause: p.totals.LastDialError, RetryAfter: p.retryAfterLocked()}
+	refuse := func(o gate.Obstacle) func() error { return func() error { return lease.Refuse(o) } }
+	unavailable := gate.Obstacle{Cause: p.totals.LastDialError, RetryAfter: p.retryAfterLocked()}
 	cause := w.ctx.Err()
 	if deadline := tags.From(w.ctx).Deadline(w.ctx); cause == nil && !deadline.IsZero() && !time.Now().Before(deadline) {
 		cause = context.DeadlineExceeded // a budget does not end its context
@@ -310,7 +310,7 @@ func (p *Pool) failureLocked(w *waiter) func() error {
 	case p.closed:
 		return bare(ErrClosed)
 	case p.draining:
-		return refuse(hook.Obstacle{Cause: ErrClosed})
+		return refuse(gate.Obstacle{Cause: ErrClosed})
 	case w.failed != nil && w.failed.refuse:
 		return refuse(unavailable)
 	case w.failed != nil:
@@ -318,7 +318,7 @@ func (p *Pool) failureLocked(w *waiter) func() error {
 	case !policy.enforce && cause != nil, ownDial && w.ctx.Err() != nil && p.cutShort <= cutShortLimit:
 		return bare(cause)
 	case p.fault < unreachable:
-		return refuse(hook.Obstacle{Connecting: true, Cause: cause})
+		return refuse(gate.Obstacle{Connecting: true, Cause: cause})
 	case cause != nil:
 		unavailable.Cause = fmt.Errorf("%w; the latest dial failed: %w", cause, unavailable.Cause)
 	}

@@ -5,31 +5,31 @@ import (
 	"slices"
 	"time"
 
-	"github.com/poolgate/poolgate/internal/hook"
+	"github.com/poolgate/poolgate/internal/gate"
 )
 
 const tick = 100 * time.Millisecond
 
-func (b *budget) run() {
+func (s *shared) run() {
 	ticker := time.NewTicker(tick)
 	defer ticker.Stop()
-	defer b.alarm.Stop()
+	defer s.alarm.Stop()
 	for {
 		select {
-		case <-b.done:
+		case <-s.done:
 			return
-		case <-b.kicks:
+		case <-s.kicks:
 		case <-ticker.C:
-			b.tend()
+			s.tend()
 		}
-		b.sweep()
+		s.sweep()
 	}
 }
 
-func (b *budget) tend() {
-	var leases []hook.Lease
-	b.mu.Lock()
-	pools := slices.Clone(b.pools)
+func (s *shared) tend() {
+	var leases []*gate.Lease
+	s.mu.Lock()
+	pools := slices.Clone(s.pools)
 	for _, p := range pools {
 		for _, c := range p.inPhaseLocked(busy) {
 			if c.lease != nil {
@@ -37,7 +37,7 @@ func (b *budget) tend() {
 			}
 		}
 	}
-	b.mu.Unlock()
+	s.mu.Unlock()
 	for _, lease := range leases {
 		lease.Sample()
 	}
@@ -110,12 +110,12 @@ func (p *Pool) Trim(most int) {
 
 // sweep closes the idle connections that are due, and verifies the doubted
 // ones if that has been asked for.
-func (b *budget) sweep() {
-	now := b.now()
-	b.mu.Lock()
-	b.settleLocked(now)
-	plans := b.planLocked(now)
-	b.mu.Unlock()
+func (s *shared) sweep() {
+	now := s.now()
+	s.mu.Lock()
+	s.settleLocked(now)
+	plans := s.planLocked(now)
+	s.mu.Unlock()
 
 	for p, plan := range plans {
 		doubts := map[*Conn]doubt{}
@@ -142,14 +142,14 @@ func (b *budget) sweep() {
 
 // planLocked returns the idle connections to withdraw from each pool. Those
 // that are kept are to be verified.
-func (b *budget) planLocked(now time.Duration) map[*Pool]map[*Conn]fate {
+func (s *shared) planLocked(now time.Duration) map[*Pool]map[*Conn]fate {
 	type standing struct {
 		live, idle           int
 		checking, suspicious bool
 	}
 	var stored []*Conn
 	pools := map[*Pool]*standing{}
-	for _, p := range b.pools {
+	for _, p := range s.pools {
 		stored = append(stored, p.inPhaseLocked(idle)...)
 		s := &standing{p.liveLocked(), p.count[idle], now >= p.lastCheck+p.policy.Load().CheckEvery, p.suspicious.Swap(false)}
 		if pools[p] = s; s.checking {
@@ -157,7 +157,7 @@ func (b *budget) planLocked(now time.Duration) map[*Pool]map[*Conn]fate {
 		}
 	}
 	slices.SortFunc(stored, func(c, d *Conn) int { return cmp.Compare(c.since, d.since) })
-	excess := b.excessLocked(now)
+	excess := s.excessLocked(now)
 
 	plans := map[*Pool]map[*Conn]fate{}
 	for _, c := range stored {

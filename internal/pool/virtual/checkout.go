@@ -7,8 +7,8 @@ import (
 	"fmt"
 
 	"github.com/poolgate/poolgate"
+	"github.com/poolgate/poolgate/internal/gate"
 	"github.com/poolgate/poolgate/internal/gate/stack"
-	"github.com/poolgate/poolgate/internal/hook"
 	"github.com/poolgate/poolgate/internal/pool/dialect"
 )
 
@@ -109,7 +109,7 @@ func (v *conn) returnLocked() {
 	running := !sound && (v.rows != nil || !r.Alive())
 	v.real, v.lease, v.tx, v.rows, v.bad = nil, nil, nil, nil, false
 	if goesOn {
-		lease.SetState(hook.IdleInTx)
+		lease.SetState(gate.IdleInTx)
 		if v.db.script.Store(&script{r, lease, stack.Goroutine()}); v.db.closed.Load() {
 			v.db.endScript()
 		}
@@ -125,7 +125,7 @@ func (v *conn) returnLocked() {
 // keeps its lease between statements, so that no other goroutine's lands in it.
 type script struct {
 	real      *Real
-	lease     hook.Lease
+	lease     *gate.Lease
 	goroutine uint64
 }
 

@@ -11,7 +11,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/poolgate/poolgate/internal/hook"
+	"github.com/poolgate/poolgate/internal/gate"
 	"github.com/poolgate/poolgate/internal/pool/conns"
 	"github.com/poolgate/poolgate/internal/pool/dialect"
 	"github.com/poolgate/poolgate/internal/pool/sqlcall"
@@ -30,7 +30,7 @@ type conn struct {
 	// database/sql makes one call at a time. The lock is against Sever.
 	mu       sync.Mutex
 	real     *Real
-	lease    hook.Lease
+	lease    *gate.Lease
 	lone     bool // it goes back after one statement
 	scripted bool
 	// lost is the error of all calls while there is no real connection. Another
@@ -93,7 +93,7 @@ func (v *conn) beginLocked(ctx context.Context) (call, error) {
 }
 
 func (v *conn) watchLocked(ctx context.Context, by time.Time) call {
-	v.lease.SetState(hook.InSQL)
+	v.lease.SetState(gate.InSQL)
 	watched, w := v.real.Watch(ctx, by)
 	return call{watched, ctx, by, w}
 }
@@ -133,11 +133,11 @@ func (v *conn) endLocked(c call, err error) error {
 	switch {
 	case v.real == nil, v.lone && v.rows == nil: // it is about to be returned
 	case v.rows != nil:
-		v.lease.SetState(hook.RowsUnread)
+		v.lease.SetState(gate.RowsUnread)
 	case v.tx != nil:
-		v.lease.SetState(hook.IdleInTx)
+		v.lease.SetState(gate.IdleInTx)
 	default:
-		v.lease.SetState(hook.Held)
+		v.lease.SetState(gate.Held)
 	}
 	return err
 }

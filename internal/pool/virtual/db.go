@@ -15,8 +15,8 @@ import (
 	"sync/atomic"
 
 	"github.com/poolgate/poolgate"
+	"github.com/poolgate/poolgate/internal/gate"
 	"github.com/poolgate/poolgate/internal/gate/stack"
-	"github.com/poolgate/poolgate/internal/hook"
 	"github.com/poolgate/poolgate/internal/pool/conns"
 	"github.com/poolgate/poolgate/internal/pool/peek"
 )
@@ -25,9 +25,9 @@ import (
 type Source interface {
 	// Get has the caller admitted by a group, and lends it a connection. After
 	// an error or a panic, no lease is left.
-	Get(context.Context, hook.Group) (*Real, hook.Lease, error)
+	Get(context.Context, *gate.Group) (*Real, *gate.Lease, error)
 	// Put takes one back. bad means that database/sql would close it.
-	Put(r *Real, lease hook.Lease, bad bool)
+	Put(r *Real, lease *gate.Lease, bad bool)
 }
 
 // Real is a driver's connection.
@@ -70,7 +70,7 @@ const (
 type DB struct {
 	SQL     *sql.DB
 	opts    Options
-	group   hook.Group
+	group   *gate.Group
 	setters func() peek.Setters
 	texts   texts
 	script  atomic.Pointer[script]
@@ -82,23 +82,25 @@ type DB struct {
 	maxOpen int
 }
 
-var gates sync.Map // *sql.DB to *poolgate.Gate
-
 // Open returns a handle on a pool.
 func Open(o Options) *DB {
-	db := &DB{opts: o, group: hook.Of(o.Pool.Gate()).NewGroup(o.Pool.Group())}
+	db := &DB{opts: o, group: (*gate.Gate)(o.Pool.Gate()).NewGroup(o.Pool.Group())}
 	db.SQL = sql.OpenDB(db)
 	db.SQL.SetMaxIdleConns(keepIdle)
 	db.setters = peek.SettersOf(db.SQL)
-	gates.Store(db.SQL, o.Pool.Gate())
 	return db
 }
 
 // GateOf returns the gate of an open handle, or nil.
 func GateOf(db *sql.DB) *poolgate.Gate {
-	found, _ := gates.Load(db)
-	g, _ := found.(*poolgate.Gate)
-	return g
+	connector, ok := peek.Field[driver.Connector](db, "connector")
+	if !ok {
+		return nil
+	}
+	if gated, ok := (*connector).(*DB); ok && !gated.closed.Load() {
+		return gated.opts.Pool.Gate()
+	}
+	return nil
 }
 
 // Connect implements driver.Connector.
@@ -128,7 +130,6 @@ func (db *DB) Driver() driver.Driver { return db.opts.Driver }
 // Close is called by the Close of SQL.
 func (db *DB) Close() error {
 	db.closed.Store(true)
-	gates.Delete(db.SQL)
 	db.endScript()
 	return db.opts.OnClose()
 }

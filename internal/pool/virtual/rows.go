@@ -6,7 +6,7 @@ import (
 	"io"
 	"reflect"
 
-	"github.com/poolgate/poolgate/internal/hook"
+	"github.com/poolgate/poolgate/internal/gate"
 )
 
 // rows is an open result. Its call lasts until it is closed. Each optional
@@ -33,7 +33,7 @@ func (v *conn) openLocked(rs *rows, err error) (driver.Rows, error) {
 		return nil, err
 	}
 	rs.severable = !v.real.Cuttable()
-	v.lease.SetState(hook.RowsUnread)
+	v.lease.SetState(gate.RowsUnread)
 	return withScanner(rs), nil
 }
 

@@ -7,7 +7,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/poolgate/poolgate/internal/hook"
+	"github.com/poolgate/poolgate/internal/gate"
 	"github.com/poolgate/poolgate/internal/pool/conns"
 	"github.com/poolgate/poolgate/internal/pool/dialect"
 	"github.com/poolgate/poolgate/internal/pool/sqlcall"
@@ -80,7 +80,7 @@ func (v *conn) BeginTx(ctx context.Context, opts driver.TxOptions) (driver.Tx, e
 func (t *tx) runLocked(by time.Time, step func() error) error {
 	v := t.conn
 	v.tx = nil
-	v.lease.SetState(hook.InSQL)
+	v.lease.SetState(gate.InSQL)
 	stop := v.real.SeizeAt(v.lease, by)
 	defer func() {
 		if stop(); v.tx == nil {
