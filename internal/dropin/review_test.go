@@ -1,0 +1,318 @@
+package dropin
+
+import (
+	"context"
+	"database/sql"
+	"database/sql/driver"
+	"errors"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgxpool"
+	"github.com/jackc/pgx/v5/stdlib"
+
+	"github.com/poolgate/poolgate"
+	. "github.com/poolgate/poolgate/internal/handletest"
+	"github.com/poolgate/poolgate/internal/testdb"
+	"github.com/poolgate/poolgate/pgxgate"
+)
+
+var (
+	byDefault        = []poolgate.Mode{poolgate.Enforce}
+	bareAndByDefault = []poolgate.Mode{bare, poolgate.Enforce}
+)
+
+// database/sql locks the connection that made a Result or prepared a Stmt, whoever has it by then.
+func TestHolderNeverWaitsForACallerThatWaitsForIt(t *testing.T) {
+	each(t, []Kind{PgxDB, MySQL, SQLite}, bareAndByDefault, func(t *testing.T, s subject) {
+		const insert = "insert into t values (1)"
+		for name, before := range map[string]func(*sql.DB) (inTx func() error, err error){
+			"RowsAffected": func(db *sql.DB) (func() error, error) {
+				result, err := db.Exec(insert)
+				return func() error { _, err := result.RowsAffected(); return err }, err
+			},
+			"Stmt.Close": func(db *sql.DB) (func() error, error) {
+				stmt, err := db.Prepare(insert)
+				return func() error { return stmt.Close() }, err
+			},
+		} {
+			dsn, _ := s.withTable(t)
+			db := s.open(t, dsn, 1).DB
+			ctx := within(t, soon)
+			var wg sync.WaitGroup
+			for range 4 {
+				wg.Go(func() {
+					for range 100 {
+						inTx, err := before(db)
+						time.Sleep(time.Millisecond) // other work
+						var tx *sql.Tx
+						if err == nil {
+							tx, err = db.BeginTx(ctx, nil)
+						}
+						if err == nil {
+							err = errors.Join(inTx(), tx.Commit())
+						}
+						if err != nil {
+							t.Errorf("%s: %v", name, err)
+							return
+						}
+					}
+				})
+			}
+			wg.Wait()
+		}
+	})
+}
+
+func TestCancelBetweenRowsStopsTheQuery(t *testing.T) {
+	each(t, sqlServers, bareAndByDefault, func(t *testing.T, s subject) {
+		_, dsn := s.newDB(t)
+		query := "select repeat('x', 40000), pg_sleep(0.05) from generate_series(1, 400)"
+		if s.Kind == MySQL {
+			query = `with recursive s (n) as (select 1 union all select n + 1 from s where n < 400)
+				select repeat('x', 40000), sleep(0.05) from s`
+		}
+		ctx, cancel := context.WithCancel(t.Context())
+		defer cancel()
+		h := s.open(t, dsn, 1)
+		rows, err := h.Query(ctx, query)
+		must(t, err)
+		equal(t, "a first row", rows.Next(), true)
+		cancel()
+		must(t, start(t, func() error { return h.Exec(t.Context(), "select 1") })())
+	})
+}
+
+func TestQueryThatHoldsAWholeTransactionReportsWhatItDid(t *testing.T) {
+	each(t, []Kind{Pq, MySQL, SQLite}, bareAndByDefault, func(t *testing.T, s subject) {
+		dsn, committed := s.withTable(t)
+		queries := []string{"begin; insert into t values (1); select 1; commit"}
+		switch s.Kind {
+		case MySQL:
+			dsn += "&multiStatements=true"
+			must(t, s.Plain(t, dsn, 1).Exec(t.Context(),
+				"create procedure pay() begin start transaction; insert into t values (1); select 1; commit; end"))
+			queries = append(queries, "call pay()")
+		case SQLite:
+			queries = []string{"begin; commit; insert into t values (1) returning n"}
+		}
+		h := s.open(t, dsn, 2)
+		for _, query := range queries {
+			_, err := h.Int(t.Context(), query)
+			if rows := committed(); err != nil || rows != 1 {
+				t.Errorf("%s: %d rows committed, and the error is %v", query, rows, err)
+			}
+		}
+	})
+}
+
+func TestScriptThatAQueryBeginsWorksOrFailsLoudly(t *testing.T) {
+	each(t, []Kind{Pq, MySQL, SQLite}, bareAndByDefault, func(t *testing.T, s subject) {
+		dsn, committed := s.withTable(t)
+		query := "begin; insert into t values (1) returning n"
+		if s.Kind == MySQL {
+			dsn, query = dsn+"&multiStatements=true", "select 1; begin; insert into t values (1)"
+		}
+		h := s.open(t, dsn, 2)
+		_, err := h.Int(t.Context(), query)
+		if err = errors.Join(err, h.Exec(t.Context(), "commit")); err == nil && committed() != 1 {
+			t.Error("every call returned nil, and the row is lost")
+		}
+	})
+}
+
+func TestScriptOutlastsRowsThatTheirContextCloses(t *testing.T) {
+	each(t, []Kind{MySQL, SQLite}, byDefault, func(t *testing.T, s subject) {
+		dsn, _ := s.withTable(t)
+		h := s.open(t, dsn, 1)
+		must(t, h.Exec(t.Context(), "begin"))
+		ctx, cancel := context.WithCancel(t.Context())
+		rows, err := h.Query(ctx, "select 1 union all select 2")
+		must(t, err)
+		cancel()
+		testdb.Eventually(t, "the rows to close", func() bool { return h.DB.Stats().InUse == 0 })
+		rows.Close()
+		must(t, h.Exec(within(t, soon), "rollback"))
+	})
+}
+
+func TestRawThatReturnsErrBadConnEndsTheSession(t *testing.T) {
+	each(t, sqlServers, bareAndByDefault, func(t *testing.T, s subject) {
+		_, dsn := s.newDB(t)
+		h := s.open(t, dsn, 1)
+		before := ask(t, h, s.Backend())
+		conn, err := h.DB.Conn(t.Context())
+		must(t, err)
+		matches(t, "Raw", conn.Raw(func(any) error { return driver.ErrBadConn }), driver.ErrBadConn)
+		if ask(t, h, s.Backend()) == before {
+			t.Error("the next caller got the session that was thrown away")
+		}
+	})
+}
+
+func TestTransactionsContextLeavesPgxStatementsToTheirOwn(t *testing.T) {
+	each(t, []Kind{PgxDB, Stdlib}, bareAndByDefault, func(t *testing.T, s subject) {
+		db, dsn := s.newDB(t)
+		ctx, cancel := context.WithCancel(t.Context())
+		defer cancel()
+		tx, err := s.open(t, dsn, 1).DB.BeginTx(ctx, nil)
+		must(t, err)
+		result := start(t, func() error { _, err := tx.Exec(s.Sleep(2 * time.Second)); return err })
+		awaitSleeper(t, db)
+		cancel()
+		must(t, result())
+	})
+}
+
+func TestSettingsStayInAPoolThatSetMaxOpenConnsMakesOne(t *testing.T) {
+	each(t, sqlServers, bareAndByDefault, func(t *testing.T, s subject) {
+		_, dsn := s.newDB(t)
+		set, dsn := s.settings(dsn)
+		h := s.open(t, dsn, 4)
+		h.DB.SetMaxOpenConns(1)
+		on, release := holders["a transaction"](t, h)
+		must(t, on.Exec(t.Context(), set.changes[0]))
+		changed := set.of(t, on)
+		release()
+		equal(t, "the settings", set.of(t, h.Session), changed)
+	})
+}
+
+func TestSettingsAreUndoneHoweverPgxIsGivenThem(t *testing.T) {
+	each(t, []Kind{Pgx}, byDefault, func(t *testing.T, s subject) {
+		ctx := t.Context()
+		inTx := func(query string) func(*pgxpool.Pool) error {
+			return func(pool *pgxpool.Pool) error {
+				return pgx.BeginFunc(ctx, pool, func(tx pgx.Tx) error { _, err := tx.Exec(ctx, query); return err })
+			}
+		}
+		for name, change := range map[string]func(*pgxpool.Pool) error{
+			"a statement that AfterConnect prepared": inTx("tenant"),
+			"a value with brackets":                  inTx("select set_config('app.tenant', array[7, 8]::text, false)"),
+			"a transaction that a batch began": func(pool *pgxpool.Pool) error {
+				var batch pgx.Batch
+				batch.BeginTx(pgx.TxOptions{})
+				results := pool.SendBatch(ctx, &batch)
+				tx := results.Tx()
+				must(t, results.Close())
+				_, err := tx.Exec(ctx, "set app.tenant = '7'")
+				return errors.Join(err, tx.Commit(ctx))
+			},
+		} {
+			_, dsn := s.newDB(t)
+			config := pgxConfig(t, dsn, 2)
+			config.AfterConnect = func(ctx context.Context, conn *pgx.Conn) error {
+				_, err := conn.Prepare(ctx, "tenant", "select set_config('app.tenant', '7', false)")
+				return err
+			}
+			h := s.onConfig(ctx, t, config)
+			h.Hold(t, 1)
+			must(t, change(h.Pgx))
+			var tenant string
+			must(t, h.QueryRow(ctx, "select coalesce(current_setting('app.tenant', true), '')").Scan(&tenant))
+			equal(t, "the next holder's tenant after "+name, tenant, "")
+		}
+	})
+}
+
+// MySQL ties a statement to the database that is in use when it is prepared.
+func TestStatementKeepsNoHoldersDatabase(t *testing.T) {
+	each(t, []Kind{MySQL}, byDefault, func(t *testing.T, s subject) {
+		dsn, _ := s.withTable(t)
+		tenant, _ := s.newDB(t)
+		tenant.Exec(t, "create table t as select 7 as n")
+		var name string
+		must(t, tenant.Observer.QueryRow("select database()").Scan(&name))
+		h := s.open(t, dsn, 2)
+		stmt, err := h.DB.Prepare("select count(*) from t")
+		must(t, err)
+		defer stmt.Close()
+		h.Hold(t, 1) // the connection that has it prepared
+		tx, err := h.DB.Begin()
+		must(t, err)
+		_, err = tx.Exec("use `" + name + "`")
+		var rows int
+		must(t, errors.Join(err, tx.Stmt(stmt).QueryRow().Scan(&rows), tx.Commit()))
+		equal(t, "rows in the pool's own database", ask(t, h, "select count(*) from t"), 0)
+		must(t, stmt.QueryRow().Scan(&rows))
+		equal(t, "the same by the statement", rows, 0)
+	})
+}
+
+// openDBs returns a function that opens another handle on one pool of one connection.
+func (s subject) openDBs(t *testing.T, dsn string) func() *sql.DB {
+	if s.mode == bare {
+		pool := s.Plain(t, dsn, 1).Pgx
+		return func() *sql.DB { return stdlib.OpenDBFromPool(pool) }
+	}
+	pool, err := pgxgate.Open(t.Context(), dsn, s.config(1))
+	s.OfPgx(t, pool, err)
+	return pool.OpenDB
+}
+
+func TestStatementOfOpenDBLeavesNothingToAnotherHandle(t *testing.T) {
+	each(t, []Kind{Pgx}, bareAndByDefault, func(t *testing.T, s subject) {
+		db, dsn := s.newDB(t)
+		db.Exec(t, "create table t (price float4)")
+		open := s.openDBs(t, dsn)
+		insert := func() {
+			handle := open()
+			stmt, err := handle.Prepare("insert into t values ($1)")
+			must(t, err)
+			_, err = stmt.Exec("1234567.89")
+			must(t, errors.Join(err, stmt.Close(), handle.Close()))
+		}
+		insert()
+		db.Exec(t, "truncate t; alter table t alter price type numeric(12, 2)")
+		insert()
+		equal(t, "exact prices", db.Int(t, "select count(*) from t where price = 1234567.89"), 1)
+	})
+}
+
+// stdlib.OpenDBFromPool keeps no connection, so it prepares a statement for each use.
+func TestStatementOfOpenDBFollowsAMigration(t *testing.T) {
+	each(t, []Kind{Pgx}, bareAndByDefault, func(t *testing.T, s subject) {
+		db, dsn := s.newDB(t)
+		db.Exec(t, "create table t as select 1 as n")
+		handle := s.openDBs(t, dsn)()
+		defer handle.Close()
+		stmt, err := handle.Prepare("select n from t")
+		must(t, err)
+		defer stmt.Close()
+		db.Exec(t, "alter table t alter n type bigint")
+		for range 3 {
+			matches(t, "the query", stmt.QueryRow().Scan(new(int)), nil)
+		}
+	})
+}
+
+func TestHijackedConnectionOutlivesItsPool(t *testing.T) {
+	each(t, []Kind{Pgx}, bareAndByDefault, func(t *testing.T, s subject) {
+		_, dsn := s.newDB(t)
+		h := s.open(t, dsn, 2)
+		held, err := h.Pgx.Acquire(t.Context())
+		must(t, err)
+		conn := held.Hijack()
+		defer conn.Close(context.Background())
+		h.Close()
+		must(t, conn.Ping(t.Context()))
+	})
+}
+
+// MySQL's error packet does not say whether a transaction is open.
+func TestNoCallerLandsInAFailedProceduresTransaction(t *testing.T) {
+	each(t, []Kind{MySQL}, byDefault, func(t *testing.T, s subject) {
+		dsn, committed := s.withTable(t)
+		h := s.open(t, dsn, 2)
+		must(t, h.Exec(t.Context(), "create procedure pay() begin start transaction; insert into t values (1); insert into nowhere values (1); commit; end"))
+		if h.Exec(t.Context(), "call pay()") == nil {
+			t.Fatal("the procedure did not fail")
+		}
+		tx, err := h.Begin(t.Context())
+		must(t, err)
+		must(t, tx.Rollback())
+		equal(t, "rows of the failed procedure", committed(), 0)
+	})
+}
