@@ -141,7 +141,7 @@ func (l *link) attach() {
 	l.Forgets = l.conn.Config().DefaultQueryExecMode != pgx.QueryExecModeCacheStatement
 	pg.CustomData()[customDataKey] = l
 	traits := conns.Traits{
-		Dialect: dialect.Pgx, Socket: pg.Conn(), ID: uint64(pg.PID()), Hooked: l.engine.user.AfterConnect != nil,
+		Dialect: dialect.Pgx, Socket: pg.Conn(), ID: uint64(pg.PID()), Hooked: l.engine.hasConnectHook(),
 		Cancel:      func(ctx context.Context) { _ = pg.CancelRequest(ctx) }, // the pool watches for its effect
 		Uncommitted: func() bool { return pg.TxStatus() != 'I' },
 	}
@@ -152,6 +152,11 @@ func (l *link) attach() {
 	}
 	l.Attach(l, traits)
 	l.attached.Store(l.conn)
+}
+
+func (e *engine) hasConnectHook() bool {
+	return e.user.AfterConnect != nil || e.user.ConnConfig.AfterConnect != nil ||
+		e.user.New2Options != nil && e.user.New2Options.Connection.AfterConnect != nil
 }
 
 func ownHandler(handler ctxwatch.Handler) (own, cancels bool) {

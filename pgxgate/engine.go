@@ -71,7 +71,8 @@ func newEngine(ctx context.Context, r recipe, gate *poolgate.Gate, ownGate bool,
 // openDB returns a new database/sql handle. The setters of the owner reach real connections.
 func (e *engine) openDB(owner bool, closed func()) *sql.DB {
 	var db *virtual.DB
-	db = virtual.Open(virtual.Options{Pool: e.conns, Source: e, Driver: e.std.Driver(), Owner: owner, OnClose: func() error {
+	sole := func() bool { return !e.shared.Load() }
+	db = virtual.Open(virtual.Options{Pool: e.conns, Source: e, Driver: e.std.Driver(), Owner: owner, Sole: sole, OnClose: func() error {
 		e.handles.Delete(db)
 		closed()
 		return nil

@@ -37,6 +37,9 @@ func (l *link) released() {
 		lease = a.ticket.Lease
 	}
 	l.engine.hijacks.unpin(l)
+	if l.inTx.Load() {
+		l.inTx.Store(false)
+	}
 	switch pg := l.conn.PgConn(); {
 	case pg.IsClosed(), pg.IsBusy():
 		l.Drop() // BeforeClose is next

@@ -77,9 +77,11 @@ func (e *engine) getShelved(call *sqlCall) (*virtual.Real, error) {
 	}
 }
 
-// Put leaves it to pgxpool's own test whether a connection is bad, as stdlib does.
-func (e *engine) Put(r *virtual.Real, lease hook.Lease, _ bool) {
+func (e *engine) Put(r *virtual.Real, lease hook.Lease, bad bool) {
 	l, _ := r.Link().(*link)
+	if bad {
+		l.Discard()
+	}
 	l.endStatements()
 	pg := l.conn.PgConn()
 	reusable := !pg.IsClosed() && !pg.IsBusy() && pg.TxStatus() == 'I'

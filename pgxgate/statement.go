@@ -3,6 +3,7 @@ package pgxgate
 import (
 	"context"
 	"strconv"
+	"strings"
 	"time"
 
 	"github.com/jackc/pgx/v5"
@@ -175,7 +176,7 @@ func (l *link) endStatements() {
 }
 
 // before prepares for what a statement does to its session. l may be nil.
-func (l *link) before(ctx context.Context, sql string, args []any) {
+func (l *link) before(ctx context.Context, sql string, args []any, inBatch bool) {
 	if l == nil {
 		return
 	}
@@ -187,16 +188,16 @@ func (l *link) before(ctx context.Context, sql string, args []any) {
 		sql = text
 	}
 	if l.MayAffect(sql) && ctx.Err() == nil {
-		l.Before(ctx, sql, values(args), holder.ticket.Lease.Entry().Lone())
+		l.Before(ctx, sql, values(args), holder.ticket.Lease.Entry().Lone() && !inBatch && !l.inTx.Load())
 	}
 }
 
 // name remembers the text of a statement that is prepared under a name, if that has effects.
 func (l *link) name(name, sql string) {
-	if l == nil || name == sql || l.holder.Load() == nil {
+	if l == nil || name == sql || strings.HasPrefix(name, "stmtcache_") { // pgx's cache runs its statements by their text
 		return
 	}
-	if delete(l.named, name); l.Dialect().MayAffect(sql) {
+	if delete(l.named, name); dialect.Pgx.MayAffect(sql) {
 		if l.named == nil {
 			l.named = map[string]string{}
 		}

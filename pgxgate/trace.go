@@ -1,6 +1,7 @@
 package pgxgate
 
 import (
+	"cmp"
 	"context"
 
 	"github.com/jackc/pgx/v5"
@@ -43,7 +44,7 @@ func (t *tracer) TraceQueryStart(ctx context.Context, conn *pgx.Conn, data pgx.T
 	ctx, outer := t.callerOf(ctx)
 	ctx = t.user().TraceQueryStart(ctx, conn, data)
 	l := t.route(conn)
-	l.before(ctx, data.SQL, data.Args)
+	l.before(ctx, data.SQL, data.Args, false)
 	return l.begin(ctx, data.SQL, kindOf(data.Args), outer)
 }
 
@@ -57,7 +58,7 @@ func (t *tracer) TraceBatchStart(ctx context.Context, conn *pgx.Conn, data pgx.T
 	ctx = t.user().TraceBatchStart(ctx, conn, data)
 	l := t.route(conn)
 	for _, q := range data.Batch.QueuedQueries {
-		l.before(ctx, q.SQL, q.Arguments)
+		l.before(ctx, q.SQL, q.Arguments, true)
 	}
 	return l.begin(ctx, "", plain, nil)
 }
@@ -86,9 +87,7 @@ func (t *tracer) TraceCopyFromEnd(ctx context.Context, conn *pgx.Conn, data pgx.
 func (t *tracer) TracePrepareStart(ctx context.Context, conn *pgx.Conn, data pgx.TracePrepareStartData) context.Context {
 	ctx, outer := t.callerOf(ctx)
 	l := t.route(conn)
-	if outer == nil {
-		l.name(data.Name, data.SQL)
-	}
+	cmp.Or(l, t.linkIn(ctx)).name(data.Name, data.SQL) // a connect hook may prepare too
 	return l.begin(t.user().TracePrepareStart(ctx, conn, data), "", plain, outer)
 }
 

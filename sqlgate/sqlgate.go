@@ -77,7 +77,7 @@ func start(gate *poolgate.Gate, ownGate bool, connector driver.Connector) (*Pool
 		}
 		return nil
 	}
-	s.db = virtual.Open(virtual.Options{Pool: s.pool, Source: s, Driver: connector.Driver(), Owner: true, Sole: true, OnClose: closePool})
+	s.db = virtual.Open(virtual.Options{Pool: s.pool, Source: s, Driver: connector.Driver(), Owner: true, Sole: func() bool { return true }, OnClose: closePool})
 	s.pool.Start()
 	return &Pool{conns: s.pool, db: s.db}, nil
 }

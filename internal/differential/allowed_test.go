@@ -2,7 +2,9 @@ package differential
 
 import (
 	"context"
+	"database/sql/driver"
 	"errors"
+	"strings"
 	"time"
 
 	"github.com/poolgate/poolgate"
@@ -117,4 +119,12 @@ func (s *side) allowSetterDelay(needed bool) {
 func (c *call) allowShrinking() {
 	c.releaseAll()
 	c.shrinking()
+}
+
+// allowDiscard is for a connection that was called bad on pgxgate's DB. That
+// closes it, as sql.Open's handle does, where OpenDBFromPool's would keep it.
+func (c *call) allowDiscard() {
+	if c.onlyDB() && strings.Contains(strings.Join(c.results, ""), driver.ErrBadConn.Error()) {
+		c.unpredictable()
+	}
 }

@@ -110,6 +110,7 @@ func (c *call) meetFate(method func(*call)) {
 	}
 	before, holder := len(c.handles), c.h.holder()
 	method(c)
+	c.allowDiscard()
 	if len(c.handles) == before {
 		defer c.cancel() // a context that ends after its call must have no effect
 	}

@@ -8,6 +8,7 @@ import (
 	"net"
 	"net/url"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -83,13 +84,22 @@ func (r *rig) openWithVault(t *testing.T, user server.Endpoint, cfg poolgate.Con
 func TestCredentialsRotateWithNoFailedCall(t *testing.T) {
 	each(t, handletest.Servers, func(t *testing.T, r *rig) {
 		const size = 3
+		var rotating sync.RWMutex
 		user := r.asUser(t)
 		h, v := r.openWithVault(t, user, poolgate.Config{MaxConns: size, Conns: poolgate.ConnConfig{MaxLifetime: time.Second}})
-		callers := startCrowd(t, 2*size, func() error { return h.Exec(context.Background(), r.Sleep(30*time.Millisecond)) })
+		callers := startCrowd(t, 2*size, func() error {
+			// As on a bare pool, a dial that has read the old password fails.
+			rotating.RLock()
+			defer rotating.RUnlock()
+			return h.Exec(context.Background(), r.Sleep(30*time.Millisecond))
+		})
 		for range 2 {
 			callers.awaitServed(t, size)
+			rotating.Lock()
+			testdb.Eventually(t, "the dials to end", func() bool { return h.Gate.Stats().Conns.Connecting == 0 })
 			user = r.db.RotatePassword(t, user)
 			v.set(user)
+			rotating.Unlock()
 			retired := h.Gate.Stats().Conns.ClosedLifetime
 			testdb.Eventually(t, "a new generation", func() bool { return h.Gate.Stats().Conns.ClosedLifetime >= retired+size })
 		}

@@ -55,9 +55,7 @@ func (c *Conn) Observe(err error) {
 	case dialect.ReadOnly:
 		// Only the server can say whether it or the transaction is read-only.
 		if c.Dialect().ReadOnlyQuery != "" {
-			c.pool.mu.Lock()
-			c.doubt = maybeDemoted
-			c.pool.mu.Unlock()
+			c.suspect(maybeDemoted)
 		}
 	case dialect.PreparedMixup:
 		c.pool.Warn("prepared", "poolgate: prepared statements are mixed up between sessions, as behind PgBouncer in transaction mode; "+

@@ -24,8 +24,8 @@ type session struct {
 	left    []string // changed for good
 	spoiled bool     // only closing the connection undoes what was done
 
-	// For SQLite.
-	unsure, inTx bool
+	unsure bool // whether a transaction is open
+	inTx   bool // for SQLite
 }
 
 // tidyTimeout limits the statements that follow a holder's last.
@@ -104,6 +104,15 @@ func (c *Conn) Changed(name string) {
 	c.session.touched, c.session.left = true, append(c.session.left, name)
 }
 
+// Failed notes that a statement outside a transaction has failed. MySQL's error
+// does not say whether a part of it has begun one.
+func (c *Conn) Failed(query string) {
+	c.session.unsure = c.session.unsure || c.Dialect().Database == dialect.MySQL && c.Dialect().IsCompound(query)
+}
+
+// WillUndo reports whether the holder has changed a setting that Tidy will put back.
+func (c *Conn) WillUndo() bool { return len(c.session.saved) > 0 }
+
 // DiscardsChanged reports whether Config.Conns.DiscardChanged is in force.
 func (p *Pool) DiscardsChanged() bool { return p.policy.Load().discardChanged }
 
@@ -114,9 +123,14 @@ func (p *Pool) Single() bool { return p.policy.Load().single }
 // autocommit turned off. pgx deals with that itself, by closing the connection.
 func (c *Conn) LeftOpen() bool {
 	s := &c.session
-	if s.unsure { // SQLite refuses a second BEGIN
-		ctx := context.Background()
-		s.unsure, s.inTx = false, c.link.Exec(ctx, "begin") != nil || c.link.Exec(ctx, "rollback") != nil
+	if s.unsure {
+		ctx, w := c.Watch(context.Background(), time.Now().Add(tidyTimeout))
+		if s.unsure = false; c.Dialect().Database == dialect.SQLite { // which refuses a second BEGIN
+			s.inTx = c.link.Exec(ctx, "begin") != nil || c.link.Exec(ctx, "rollback") != nil
+		} else if c.link.Exec(ctx, "DO 0") != nil {
+			c.Discard()
+		}
+		w.End()
 	}
 	return s.inTx || c.traits.Uncommitted != nil && !s.manual && c.Dialect() != dialect.Pgx && c.traits.Uncommitted()
 }
@@ -124,6 +138,9 @@ func (c *Conn) LeftOpen() bool {
 // Tidy undoes what the holder of a sound connection has left in its session.
 // If it cannot, it discards the connection. lease may be nil.
 func (c *Conn) Tidy(lease hook.Lease) {
+	if c.session.unsure && c.Spent() { // it may be in the middle of something
+		return
+	}
 	if open := c.LeftOpen(); (open || c.session.touched) && !c.Spent() && !c.undo(lease, open) {
 		c.Discard()
 	}

@@ -94,6 +94,7 @@ func (p *Pool) Release(keepGate bool) {
 }
 
 func (p *Pool) sever(patience time.Duration) {
+	p.source.Tend() // a connection that has just been hijacked is not ours to take
 	for c, lease := range p.held() {
 		go c.seize(lease, ErrClosed)
 	}
@@ -136,6 +137,7 @@ func (p *Pool) Stop(keepGate bool) {
 	p.mu.Unlock()
 
 	p.endDials()
+	p.source.Tend()
 	for _, c := range p.WithdrawKept(func(*Conn) bool { return true }) {
 		c.Dismiss()
 	}

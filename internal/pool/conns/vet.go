@@ -26,8 +26,18 @@ func (c *Conn) Vet(ctx context.Context, t *Ticket) bool {
 	case t.New, t.Rested < peekAfter && !c.Dialect().Resends, !readable(c.raw):
 		return true
 	}
+	if ctx.Err() != nil { // the check would fail, and so will the caller's statement
+		c.suspect(max(t.doubt, maybeDead))
+		return true
+	}
 	t.Waited = true
 	return c.verify(ctx, t.doubt)
+}
+
+func (c *Conn) suspect(d doubt) {
+	c.pool.mu.Lock()
+	defer c.pool.mu.Unlock()
+	c.doubt = max(c.doubt, d)
 }
 
 // Reject closes a connection from Obtain or Take that a hook has turned down.

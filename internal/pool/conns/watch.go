@@ -29,8 +29,9 @@ const cancelAnswerTimeout = 500 * time.Millisecond
 // caller's context. The pool polls its open watches instead, which costs less.
 type Watch struct {
 	context.Context
-	conn   *Conn
-	cancel context.CancelFunc // set, in place of conn, if there is no grace
+	conn    *Conn
+	lasting bool
+	cancel  context.CancelFunc // set, in place of conn, if there is no grace
 
 	fired atomic.Pointer[error]
 	after atomic.Pointer[func()]
@@ -147,6 +148,24 @@ func (w *Watch) fireLocked(cause error) {
 	}
 }
 
+// Lasting marks the watch of a whole transaction, whose end must not touch the
+// socket under another statement. It returns w, which may be nil.
+func (w *Watch) Lasting() *Watch {
+	if w != nil {
+		w.lasting = true
+	}
+	return w
+}
+
+// CutAfterGrace closes the socket when the grace is over, unless stop is called first.
+func (c *Conn) CutAfterGrace() (stop func() bool) {
+	return time.AfterFunc(c.pool.policy.Load().grace, func() {
+		if c.Cuttable() {
+			_ = innermost(c.traits.Socket).Close() // an error means that it is closed
+		}
+	}).Stop
+}
+
 // Outlast makes the watch ignore its context's end from now on, so that a
 // rollback can be sent. It reports whether it could. It accepts nil.
 func (w *Watch) Outlast() bool {
@@ -220,7 +239,7 @@ type Quiet Watch
 // Quietly returns the Quiet of a context that is a Watch, and any other as it is.
 func Quietly(ctx context.Context) context.Context {
 	w, ok := ctx.(*Watch)
-	if !ok {
+	if !ok || w.lasting {
 		return ctx
 	}
 	w.quiet.Store(true)

@@ -53,6 +53,13 @@ func (d *Dialect) MayAffect(query string) bool {
 	return false
 }
 
+// IsCompound reports whether a text may run more than one statement.
+func (d *Dialect) IsCompound(query string) bool {
+	start := d.skipBlank(query)
+	plain := []string{"", "select", "insert", "update", "delete", "replace", "with"}
+	return strings.Contains(strings.TrimRight(query, "; \t\r\n"), ";") || !slices.Contains(plain, strings.ToLower(start[:wordLength(start)]))
+}
+
 // hasVariable looks for an @ that is no part of a mail address.
 func hasVariable(query string) bool {
 	for {

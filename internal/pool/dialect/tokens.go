@@ -113,7 +113,7 @@ func unquote(kind tokenKind, s string, backslashes bool) (_ token, rest string) 
 	return token{kind, s[1:]}, ""
 }
 
-// split cuts tokens at each separator that is outside parentheses. It stops at
+// split cuts tokens at each separator that is outside parentheses and brackets. It stops at
 // a closing parenthesis that it did not see opened.
 func split(tokens []token, separator string) [][]token {
 	var parts [][]token
@@ -121,11 +121,11 @@ func split(tokens []token, separator string) [][]token {
 	for i, t := range tokens {
 		switch {
 		case t.kind != symbol:
-		case t.text == "(":
+		case t.text == "(", t.text == "[":
 			depth++
 		case t.text == ")" && depth == 0:
 			return append(parts, tokens[start:i])
-		case t.text == ")":
+		case t.text == ")", t.text == "]" && depth > 0:
 			depth--
 		case t.text == separator && depth == 0:
 			parts, start = append(parts, tokens[start:i]), i+1

@@ -207,3 +207,35 @@ func SettersOf(db *sql.DB) func() Setters {
 		return Setters{*open, *idle, *lifetime, *idleTime}
 	}
 }
+
+// LockOf returns the lock that database/sql holds while it calls ResetSession on
+// c, or nil. It must be called from there: c has just been cut off the end of
+// the list of idle connections, and is still in that list's array unless another
+// has taken its place.
+func LockOf(db *sql.DB, c driver.Conn) *sync.Mutex {
+	mu, ok := Field[sync.Mutex](db, "mu")
+	idle := path(reflect.ValueOf(db), "freeConn")
+	if !ok || idle.Kind() != reflect.Slice {
+		return nil
+	}
+	mu.Lock()
+	defer mu.Unlock()
+	past := idle.Slice(idle.Len(), min(idle.Cap(), idle.Len()+takenAtOnce))
+	for i := range past.Len() {
+		// One that is not in use may be closing, which writes the field that is read next.
+		if inUse, ok := field[bool](path(past.Index(i), "inUse")); !ok || !*inUse {
+			continue
+		}
+		if closed, ok := field[bool](path(past.Index(i), "dbmuClosed")); !ok || *closed {
+			continue
+		}
+		if inner, ok := field[driver.Conn](path(past.Index(i), "ci")); ok && *inner == c {
+			lock, _ := field[sync.Mutex](path(past.Index(i), "Mutex"))
+			return lock
+		}
+	}
+	return nil
+}
+
+// takenAtOnce is how many callers may have taken a connection since, at most.
+const takenAtOnce = 16

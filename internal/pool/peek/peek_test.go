@@ -114,3 +114,29 @@ func TestPgxpoolsListAndConfigAreRead(t *testing.T) {
 		t.Error("the pool's config was not found")
 	}
 }
+
+// resetting is a connection, and its own connector, that looks for its lock.
+type resetting struct {
+	instrumented
+	db   *sql.DB
+	held bool
+}
+
+func (c *resetting) Connect(context.Context) (driver.Conn, error) { return c, nil }
+func (*resetting) Driver() driver.Driver                          { return nil }
+func (*resetting) Close() error                                   { return nil }
+
+func (c *resetting) ResetSession(context.Context) error {
+	lock := peek.LockOf(c.db, c)
+	c.held = lock != nil && !lock.TryLock()
+	return nil
+}
+
+func TestLockOfAConnectionIsFound(t *testing.T) {
+	c := new(resetting)
+	c.db = sql.OpenDB(c)
+	defer c.db.Close()
+	if c.db.Ping() != nil || c.db.Ping() != nil || !c.held {
+		t.Error("the lock that database/sql holds was not found")
+	}
+}

@@ -10,6 +10,7 @@ import (
 	"github.com/poolgate/poolgate/internal/gate/stack"
 	"github.com/poolgate/poolgate/internal/hook"
 	"github.com/poolgate/poolgate/internal/pool/dialect"
+	"github.com/poolgate/poolgate/internal/pool/peek"
 )
 
 // This file leases a real connection when database/sql takes a virtual one from
@@ -23,18 +24,29 @@ func (v *conn) acquire(ctx context.Context) error {
 			_ = resetter.ResetSession(ctx) // no other connection has the transaction
 		}
 	} else {
-		real, lease, err := db.opts.Source.Get(ctx, db.group)
+		real, lease, err := v.get(ctx)
 		if err != nil {
 			return db.bare(err)
 		}
 		v.real, v.lease, v.lone, v.scripted = real, lease, lease.Entry().Lone(), false
 	}
-	v.used = true
+	v.used, v.goroutine = true, stack.Goroutine()
 	v.unbind(false)
 	if !v.real.Cuttable() {
 		v.real.holder.Store(v)
 	}
 	return nil
+}
+
+// get waits for a lease without database/sql's lock on v. A Result or a Stmt
+// that came from v takes that lock too, and its caller may hold the very
+// connection that this one is waiting for.
+func (v *conn) get(ctx context.Context) (*Real, hook.Lease, error) {
+	if v.outer != nil {
+		v.outer.Unlock()
+		defer v.outer.Lock()
+	}
+	return v.db.opts.Source.Get(ctx, v.db.group)
 }
 
 // ResetSession implements driver.SessionResetter. database/sql ignores its
@@ -44,7 +56,10 @@ func (v *conn) ResetSession(ctx context.Context) error {
 	if ctx == waking {
 		return nil
 	}
-	if v.db.failed.has(ctx) {
+	if v.outer == nil {
+		v.outer = peek.LockOf(v.db.SQL, v)
+	}
+	if v.outer == nil || v.db.failed.has(ctx) {
 		return driver.ErrBadConn
 	}
 	if v.lost = v.acquire(ctx); v.lost == nil {
@@ -80,7 +95,11 @@ func (v *conn) Close() error {
 	v.mu.Unlock()
 	// database/sql may be closing it for a setter's sake. One that was never
 	// used may be closed under the handle's lock.
-	if v.used && !v.db.closed.Load() {
+	switch {
+	case !v.used, v.db.closed.Load():
+	case v.prepared: // a Stmt that closes takes the handle's lock, and then ours
+		go v.db.Tend()
+	default:
 		v.db.tend(1)
 	}
 	return nil
@@ -100,17 +119,17 @@ func (v *conn) returnLocked() {
 		sound = validator.IsValid() && sound
 	}
 	if sound {
-		v.unbind(r.Forgets && len(r.bound) > 0)
+		v.unbind((r.Forgets || v.forgets || !v.db.opts.Owner) && len(r.bound) > 0)
 	}
 	if !r.Cuttable() {
 		r.holder.Store(nil)
 	}
-	goesOn := sound && (v.lone || v.scripted) && r.Cause() == nil && r.LeftOpen() && r.Pool().Single()
+	goesOn := sound && v.scripted && r.Cause() == nil && r.LeftOpen()
 	running := !sound && (v.rows != nil || !r.Alive())
-	v.real, v.lease, v.tx, v.rows, v.bad = nil, nil, nil, nil, false
+	v.real, v.lease, v.tx, v.rows, v.bad, v.forgets = nil, nil, nil, nil, false, false
 	if goesOn {
 		lease.SetState(hook.IdleInTx)
-		if v.db.script.Store(&script{r, lease, stack.Goroutine()}); v.db.closed.Load() {
+		if v.db.script.Store(&script{r, lease, v.goroutine}); v.db.closed.Load() {
 			v.db.endScript()
 		}
 		return
@@ -118,7 +137,7 @@ func (v *conn) returnLocked() {
 	if v.spent = !sound; running {
 		r.Drop()
 	}
-	v.db.opts.Source.Put(r, lease, !sound)
+	v.db.opts.Source.Put(r, lease, !sound && v.db.opts.Owner)
 }
 
 // script is a transaction that was begun by a statement on a pool of one. It
@@ -144,6 +163,7 @@ func (v *conn) checkLoneLocked() error {
 		return nil
 	}
 	if v.db.Tend(); v.real.Pool().Single() {
+		v.scripted = true
 		return nil
 	}
 	return errLoneBegin

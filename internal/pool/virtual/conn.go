@@ -23,16 +23,20 @@ var errMaybeSent = errors.New("poolgate: the connection was lost, and the statem
 // conn is a virtual connection. It passes each call on to the real one, and
 // returns the driver's own results and errors.
 type conn struct {
-	db    *DB
-	used  bool
-	spent bool // its real connection has closed, or never opened
+	db       *DB
+	outer    *sync.Mutex // database/sql's lock on it, once that is known
+	used     bool
+	prepared bool // a Stmt may refer to it
+	spent    bool // its real connection has closed, or never opened
 
 	// database/sql makes one call at a time. The lock is against Sever.
-	mu       sync.Mutex
-	real     *Real
-	lease    hook.Lease
-	lone     bool // it goes back after one statement
-	scripted bool
+	mu        sync.Mutex
+	real      *Real
+	lease     hook.Lease
+	lone      bool // it goes back after one statement
+	scripted  bool
+	forgets   bool // its statements were prepared under settings that will be undone
+	goroutine uint64
 	// lost is the error of all calls while there is no real connection. Another
 	// would not have this one's locks, settings or transaction.
 	lost error
@@ -47,6 +51,7 @@ type call struct {
 	caller context.Context
 	by     time.Time
 	watch  *conns.Watch
+	query  string
 }
 
 // usableLocked returns the error of a conn whose real one is gone or was seized.
@@ -95,12 +100,12 @@ func (v *conn) beginLocked(ctx context.Context) (call, error) {
 func (v *conn) watchLocked(ctx context.Context, by time.Time) call {
 	v.lease.SetState(hook.InSQL)
 	watched, w := v.real.Watch(ctx, by)
-	return call{watched, ctx, by, w}
+	return call{ctx: watched, caller: ctx, by: by, watch: w}
 }
 
 // beforeLocked prepares for what a statement does to its session.
 func (v *conn) beforeLocked(c *call, query string, args []driver.NamedValue) {
-	if !v.real.MayAffect(query) {
+	if c.query = query; !v.real.MayAffect(query) {
 		return
 	}
 	v.db.Tend() // the pool may just have become one of one
@@ -164,6 +169,8 @@ func (v *conn) judgeLocked(c call, err error) error {
 	r.Observe(err)
 	if v.tx != nil {
 		v.tx.note(err)
+	} else {
+		r.Failed(c.query)
 	}
 	ended := c.ctx.Err()
 	if ended == nil && v.tx != nil && r.Dialect().AwaitsCancel {

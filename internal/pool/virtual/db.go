@@ -51,8 +51,9 @@ type Options struct {
 	Source Source
 	Driver driver.Driver
 	// Owner applies the handle's setters to the pool's connections, and Sole
-	// says that no other handle uses those.
-	Owner, Sole bool
+	// reports whether no other handle uses those.
+	Owner bool
+	Sole  func() bool
 	// OnClose is called by the handle's Close.
 	OnClose func() error
 }
@@ -103,7 +104,7 @@ func GateOf(db *sql.DB) *poolgate.Gate {
 
 // Connect implements driver.Connector.
 func (db *DB) Connect(ctx context.Context) (driver.Conn, error) {
-	db.Tend()
+	db.tend(1) // this one has no real connection yet
 	v := &conn{db: db}
 	switch {
 	case ctx == waking:
@@ -136,8 +137,8 @@ func (db *DB) Close() error {
 // Tend carries the values of the handle's setters over to the gate and the pool.
 func (db *DB) Tend() { db.tend(0) }
 
-// tend is Tend for a caller that is closing that many virtual connections.
-func (db *DB) tend(closing int) {
+// tend is Tend for a caller that has that many virtual connections with no use for a real one.
+func (db *DB) tend(empty int) {
 	pool := db.opts.Pool
 	db.mu.Lock()
 	set := db.setters()
@@ -155,14 +156,14 @@ func (db *DB) tend(closing int) {
 	}
 	most := db.maxOpen
 	if db.opts.Owner {
-		pool.SetLimits(conns.Limits{Lifetime: set.Lifetime, IdleTime: set.IdleTime, Single: db.opts.Sole && most == 1})
+		pool.SetLimits(conns.Limits{Lifetime: set.Lifetime, IdleTime: set.IdleTime, Single: most == 1 && db.opts.Sole()})
 	}
 	db.mu.Unlock()
 	if !db.opts.Owner || most == 0 && (set.MaxIdle == keepIdle || set.MaxIdle == 0) {
 		return
 	}
 	// A caller that waits has a virtual connection in use, so a real one is kept for it.
-	if allowed := db.SQL.Stats().InUse - closing + max(0, set.MaxIdle); most == 0 || allowed < most {
+	if allowed := db.SQL.Stats().InUse - empty + max(0, set.MaxIdle); most == 0 || allowed < most {
 		most = allowed
 	}
 	pool.Trim(most)

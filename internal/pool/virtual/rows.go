@@ -7,6 +7,7 @@ import (
 	"reflect"
 
 	"github.com/poolgate/poolgate/internal/hook"
+	"github.com/poolgate/poolgate/internal/pool/dialect"
 )
 
 // rows is an open result. Its call lasts until it is closed. Each optional
@@ -19,7 +20,8 @@ type rows struct {
 	binding   *binding
 	next      *rows
 	err       error // why it was closed under its reader
-	severable bool  // only Sever makes the lock worth taking for each row
+	failed    bool
+	severable bool // only Sever makes the lock worth taking for each row
 }
 
 // openLocked returns the result of a query, given the driver's error.
@@ -28,10 +30,6 @@ func (v *conn) openLocked(rs *rows, err error) (driver.Rows, error) {
 		return nil, v.endWriteLocked(rs.call, err)
 	}
 	rs.conn, rs.next, v.rows = v, v.rows, rs
-	if err := v.checkLoneLocked(); err != nil {
-		_ = v.endLocked(rs.call, rs.closeLocked())
-		return nil, err
-	}
 	rs.severable = !v.real.Cuttable()
 	v.lease.SetState(hook.RowsUnread)
 	return withScanner(rs), nil
@@ -62,9 +60,16 @@ func (rs *rows) Close() error {
 		return nil
 	}
 	v.lease.SetReading(true)
+	// The MySQL driver stops watching its context, and then reads all the rest.
+	if v.real.Dialect().Database == dialect.MySQL && rs.call.caller.Err() != nil {
+		defer v.real.CutAfterGrace()()
+	}
 	err := rs.closeLocked()
 	v.lease.SetReading(false)
-	return v.endLocked(rs.call, err)
+	if err = v.endLocked(rs.call, err); err != nil || rs.failed {
+		return err
+	}
+	return v.checkLoneLocked()
 }
 
 // read runs one step of the driver's rows.
@@ -87,6 +92,7 @@ func (rs *rows) read(step func() error) error {
 	if err == nil || errors.Is(err, io.EOF) && v.real.Cause() == nil {
 		return err
 	}
+	rs.failed = true
 	return v.judgeLocked(rs.call, err)
 }
 

@@ -31,8 +31,11 @@ type text struct {
 type texts struct {
 	mu     sync.Mutex
 	latest map[string]*text
-	closed atomic.Uint64 // how many were closed while some connection had them
 }
+
+// closedTexts counts those that were closed while some connection had them. A
+// connection can serve several handles.
+var closedTexts atomic.Uint64
 
 func (ts *texts) open(query string, entry stack.Entry) *text {
 	ts.mu.Lock()
@@ -89,7 +92,9 @@ func (v *conn) PrepareContext(ctx context.Context, query string) (driver.Stmt, e
 		return nil, err
 	}
 	defer c.watch.End() // in case of a panic
-	s := &stmt{conn: v, text: v.db.texts.open(query, stack.Entered())}
+	entry := stack.Entered()
+	v.prepared = v.prepared || entry != stack.Call
+	s := &stmt{conn: v, text: v.db.texts.open(query, entry)}
 	_, err = s.bindLocked(c.ctx)
 	if err = v.endLocked(c, err); err != nil {
 		v.db.texts.close(s.text)
@@ -110,6 +115,8 @@ func (s *stmt) bindLocked(ctx context.Context) (*binding, error) {
 	if r.bound == nil {
 		r.bound = map[*text]*binding{}
 	}
+	// MySQL runs a statement in the database, and under the modes, that it was prepared in.
+	s.conn.forgets = s.conn.forgets || r.Dialect().Database == dialect.MySQL && r.WillUndo()
 	s.text.bound.Add(1)
 	r.bound[s.text] = &binding{real: real}
 	return r.bound[s.text], nil
@@ -117,7 +124,7 @@ func (s *stmt) bindLocked(ctx context.Context) (*binding, error) {
 
 // unbind closes what the real connection has prepared for closed statements, or for all.
 func (v *conn) unbind(all bool) {
-	r, closed := v.real, v.db.texts.closed.Load()
+	r, closed := v.real, closedTexts.Load()
 	if r.swept == closed && !all {
 		return
 	}
@@ -159,7 +166,7 @@ func (s *stmt) Close() (err error) {
 		err = v.endLocked(v.watchLocked(context.Background(), time.Time{}), real.Close())
 	}
 	if t.bound.Load() > 0 {
-		v.db.texts.closed.Add(1)
+		closedTexts.Add(1)
 	}
 	return err
 }

@@ -63,7 +63,7 @@ func (v *conn) BeginTx(ctx context.Context, opts driver.TxOptions) (driver.Tx, e
 	}
 	t := &tx{conn: v, ctx: ctx}
 	watched, watch := v.real.Watch(ctx, time.Time{})
-	t.watch = watch
+	t.watch = watch.Lasting()
 	if err := t.runLocked(by, func() (err error) {
 		if t.real, err = sqlcall.Begin(watched, v.real.Driver, opts); err == nil {
 			v.tx = t
