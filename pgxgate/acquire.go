@@ -115,7 +115,7 @@ func (e *engine) hasIdle() bool { return e.idle() > 0 }
 
 // bare turns the error of a closed pool into that of a closed pgxpool.
 func (e *engine) bare(err error) error {
-	if (errors.Is(err, poolgate.ErrOverloaded) || errors.Is(err, conns.ErrClosed)) && e.conns.Closed() {
+	if (errors.Is(err, poolgate.ErrOverloaded) || errors.Is(err, poolgate.ErrClosed)) && e.conns.Closed() {
 		return puddle.ErrClosedPool
 	}
 	return err

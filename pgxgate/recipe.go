@@ -13,6 +13,7 @@ import (
 	"github.com/jackc/pgx/v5/pgxpool"
 	"github.com/jackc/pgx/v5/stdlib"
 
+	"github.com/poolgate/poolgate"
 	"github.com/poolgate/poolgate/internal/pool/conns"
 	"github.com/poolgate/poolgate/internal/pool/dsn"
 	"github.com/poolgate/poolgate/internal/pool/peek"
@@ -218,7 +219,7 @@ func controlFromOptions(text string, opts pgxpool.Options) driver.Connector {
 type noConnect struct{ pgx.QueryTracer }
 
 func (noConnect) TraceConnectStart(ctx context.Context, _ pgx.TraceConnectStartData) context.Context {
-	return &failed{ctx, conns.ErrClosed}
+	return &failed{ctx, poolgate.ErrClosed}
 }
 
 func (noConnect) TraceConnectEnd(context.Context, pgx.TraceConnectEndData) {}

@@ -156,7 +156,7 @@ func TestHoldLimitFreesTheLocksOfAnAbandonedTransaction(t *testing.T) {
 		if n := mustInt(t, h.Session, "select n from account"); n != 1 {
 			t.Errorf("n = %d; want only the other client's update", n)
 		}
-		if err := tx.Commit(); err == nil || !strings.Contains(err.Error(), "MaxHold") {
+		if err := tx.Commit(); !errors.Is(err, poolgate.ErrHoldLimit) {
 			t.Errorf("late commit: %v; want an error that names the limit", err)
 		}
 		r.log.await(t, "held past its limit", "holders_test.go")

@@ -2,13 +2,13 @@ package conns
 
 import (
 	"context"
-	"errors"
 	"net"
 	"sync"
 	"sync/atomic"
 	"syscall"
 	"time"
 
+	"github.com/poolgate/poolgate"
 	"github.com/poolgate/poolgate/internal/gate"
 	"github.com/poolgate/poolgate/internal/gate/stack"
 	"github.com/poolgate/poolgate/internal/pool/dialect"
@@ -43,12 +43,6 @@ type Traits struct {
 	// NoGrace leaves the end of a context to a handler that the user gave the driver.
 	NoGrace bool
 }
-
-// The errors of a connection that was taken from its holder.
-var (
-	ErrHoldLimit = errors.New("poolgate: connection taken back: it was held past its class's MaxHold")
-	ErrClosed    = errors.New("poolgate: pool is closed")
-)
 
 type phase uint8
 
@@ -188,7 +182,7 @@ func (c *Conn) Lend(t *Ticket) {
 	}
 	if c.pool.policy.Load().holdLimited {
 		lease := t.Lease
-		lease.OnHoldLimit(func() { c.seize(lease, ErrHoldLimit) })
+		lease.OnHoldLimit(func() { c.seize(lease, poolgate.ErrHoldLimit) })
 	}
 }
 
@@ -322,7 +316,7 @@ func (c *Conn) SeizeAt(lease *gate.Lease, by time.Time) (stop func() bool) {
 	if by.IsZero() || !c.Cuttable() {
 		return func() bool { return false }
 	}
-	return time.AfterFunc(time.Until(by), func() { c.seize(lease, ErrStatementLimit) }).Stop
+	return time.AfterFunc(time.Until(by), func() { c.seize(lease, poolgate.ErrStatementLimit) }).Stop
 }
 
 // Cause returns why the connection was taken from its holder, or nil.

@@ -69,7 +69,7 @@ func (c *control) get() (*sql.DB, error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.closed {
-		return nil, ErrClosed
+		return nil, poolgate.ErrClosed
 	}
 	if c.db == nil {
 		c.db = sql.OpenDB(c.connector)

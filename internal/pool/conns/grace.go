@@ -2,16 +2,11 @@ package conns
 
 import (
 	"context"
-	"fmt"
 	"maps"
 	"slices"
 	"sync/atomic"
 	"time"
 )
-
-// ErrStatementLimit ends a statement that ran past its class's MaxStatement,
-// into its Margin, or past its budget.
-var ErrStatementLimit = fmt.Errorf("poolgate: statement ran out of time: %w", context.DeadlineExceeded)
 
 // RollbackTimeout limits a rollback whose own context has ended.
 const RollbackTimeout = 250 * time.Millisecond

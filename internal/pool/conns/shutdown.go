@@ -7,6 +7,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/poolgate/poolgate"
 	"github.com/poolgate/poolgate/internal/gate"
 )
 
@@ -96,7 +97,7 @@ func (p *Pool) Release(keepGate bool) {
 func (p *Pool) sever(patience time.Duration) {
 	p.source.Tend() // a connection that has just been hijacked is not ours to take
 	for c, lease := range p.held() {
-		go c.seize(lease, ErrClosed)
+		go c.seize(lease, poolgate.ErrClosed)
 	}
 	p.await(patience)
 	// Abandoned statements still get a moment in which to be stopped.

@@ -8,6 +8,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/poolgate/poolgate"
 	"github.com/poolgate/poolgate/internal/gate"
 	"github.com/poolgate/poolgate/internal/gate/tags"
 )
@@ -308,9 +309,9 @@ func (p *Pool) failureLocked(w *waiter) func() error {
 	}
 	switch {
 	case p.closed:
-		return bare(ErrClosed)
+		return bare(poolgate.ErrClosed)
 	case p.draining:
-		return refuse(gate.Obstacle{Cause: ErrClosed})
+		return refuse(gate.Obstacle{Cause: poolgate.ErrClosed})
 	case w.failed != nil && w.failed.refuse:
 		return refuse(unavailable)
 	case w.failed != nil:

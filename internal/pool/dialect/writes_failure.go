@@ -7,6 +7,8 @@ import (
 	"errors"
 	"io"
 	"net"
+
+	"github.com/poolgate/poolgate"
 )
 
 // Failure is what an error means to a caller that could try again.
@@ -26,9 +28,6 @@ const (
 	// FailureTimeout means that a statement or a lock wait ran out of time.
 	FailureTimeout
 )
-
-// gateMaybeSent is what a gated handle makes of lib/pq's driver.ErrBadConn.
-const gateMaybeSent = "poolgate: the connection was lost, and the statement may have taken effect"
 
 // FailureOf classes an error of any supported driver.
 func FailureOf(err error) Failure {
@@ -58,7 +57,7 @@ func FailureOf(err error) Failure {
 		return FailureTimeout
 	case errors.Is(err, driver.ErrBadConn), errors.Is(err, sql.ErrConnDone),
 		errors.Is(err, io.EOF), errors.Is(err, io.ErrUnexpectedEOF), errors.Is(err, net.ErrClosed),
-		hasSentinel(err, mysqlInvalidConn), hasSentinel(err, pgxConnClosed), hasSentinel(err, gateMaybeSent):
+		hasSentinel(err, mysqlInvalidConn), hasSentinel(err, pgxConnClosed), errors.Is(err, poolgate.ErrMaybeSent):
 		return FailureLost
 	}
 	return FailurePermanent

@@ -154,9 +154,6 @@ func (db *DB) endScript() {
 	}
 }
 
-var errLoneBegin = errors.New("poolgate: a statement on the pool left a transaction open or autocommit off, " +
-	"which would capture other callers' statements, so it was rolled back; use BeginTx or Conn")
-
 // checkLoneLocked fails a statement that would begin a script in a larger pool.
 func (v *conn) checkLoneLocked() error {
 	if !v.lone || v.scripted || v.real == nil || !v.real.LeftOpen() {
@@ -166,7 +163,7 @@ func (v *conn) checkLoneLocked() error {
 		v.scripted = true
 		return nil
 	}
-	return errLoneBegin
+	return poolgate.ErrLoneBegin
 }
 
 // abortLocked ends the driver's open results and transaction, for its own

@@ -11,14 +11,12 @@ import (
 	"sync"
 	"time"
 
+	"github.com/poolgate/poolgate"
 	"github.com/poolgate/poolgate/internal/gate"
 	"github.com/poolgate/poolgate/internal/pool/conns"
 	"github.com/poolgate/poolgate/internal/pool/dialect"
 	"github.com/poolgate/poolgate/internal/pool/sqlcall"
 )
-
-// errMaybeSent replaces a driver.ErrBadConn that database/sql must not retry.
-var errMaybeSent = errors.New("poolgate: the connection was lost, and the statement may have taken effect")
 
 // conn is a virtual connection. It passes each call on to the real one, and
 // returns the driver's own results and errors.
@@ -75,7 +73,7 @@ func (v *conn) checkLocked(ctx context.Context) (by time.Time, err error) {
 		return by, nil
 	}
 	if by = v.lease.StatementBy(ctx, false); err == nil && passed(by) {
-		err = conns.ErrStatementLimit
+		err = poolgate.ErrStatementLimit
 	}
 	if err != nil {
 		v.lease.Abandon()
@@ -151,7 +149,7 @@ func (v *conn) endLocked(c call, err error) error {
 func (v *conn) endWriteLocked(c call, err error) error {
 	resent := v.lone && v.real.Dialect().Resends
 	if err = v.endLocked(c, err); resent && errors.Is(err, driver.ErrBadConn) {
-		return cmp.Or(c.caller.Err(), errMaybeSent)
+		return cmp.Or(c.caller.Err(), poolgate.ErrMaybeSent)
 	}
 	return err
 }
@@ -189,7 +187,7 @@ func (v *conn) judgeLocked(c call, err error) error {
 	switch {
 	case ended == nil:
 	case c.caller.Err() == nil && passed(c.by):
-		return blame(conns.ErrStatementLimit, err)
+		return blame(poolgate.ErrStatementLimit, err)
 	case r.Dialect().AwaitsCancel && errors.Is(err, os.ErrDeadlineExceeded): // the server never answered
 		return ended
 	}

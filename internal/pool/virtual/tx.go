@@ -7,6 +7,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/poolgate/poolgate"
 	"github.com/poolgate/poolgate/internal/gate"
 	"github.com/poolgate/poolgate/internal/pool/conns"
 	"github.com/poolgate/poolgate/internal/pool/dialect"
@@ -100,7 +101,7 @@ func (t *tx) Commit() error {
 	lease := v.lease
 	by := lease.StatementBy(t.ctx, true)
 	if t.ended == nil && passed(by) {
-		t.ended = conns.ErrStatementLimit
+		t.ended = poolgate.ErrStatementLimit
 	}
 	if t.ended == nil && t.doubt != nil {
 		if t.ended = t.settleLocked(t.ctx, by); v.real == nil {
