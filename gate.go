@@ -51,7 +51,7 @@ func (l *Lease) Release() { (*gate.Lease)(l).Release() }
 
 // Config returns a copy of the policy in force. MaxConns, MaxQueue, Mode and
 // LeakAfter have their defaults filled in.
-func (g *Gate) Config() Config { return g.layers().InForce() }
+func (g *Gate) Config() Config { return g.layers().InForce().filled() }
 
 // Update changes the policy in one step. It hands change a copy of the present
 // one; if the result is not valid, nothing changes. Leases already held keep

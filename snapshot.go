@@ -40,13 +40,8 @@ func (g *Gate) Stats() Stats {
 		return cmp.Or(cmp.Compare(b.Times.Hold.Sum, a.Times.Hold.Sum), cmp.Compare(a.Name, b.Name), cmp.Compare(a.Class, b.Class))
 	})
 	stats := Stats{
-		Mode: Off, MaxConns: s.MaxConns, Limit: s.Limit, Demand: s.Demand, RecommendedConns: s.RecommendedConns, Draining: s.Draining,
+		Mode: g.layers().InForce().Mode, MaxConns: s.MaxConns, Limit: s.Limit, Demand: s.Demand, RecommendedConns: s.RecommendedConns, Draining: s.Draining,
 		Classes: map[Class]ClassStats{}, Operations: make([]OperationStats, len(s.Operations)), Conns: connStatsOf(s.Conns),
-	}
-	if s.Enforce {
-		stats.Mode = Enforce
-	} else if s.Observe {
-		stats.Mode = Observe
 	}
 	all, classes := gate.Totals{Times: new(gate.Times)}, map[string]*gate.Totals{}
 	for class := range s.Classes {

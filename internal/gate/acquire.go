@@ -47,7 +47,7 @@ func (gr *Group) Acquire(ctx context.Context) (*Lease, error) {
 	}
 	l := gr.arrive(ctx)
 	t, now := &l.ticket, l.ticket.Arrived
-	if code := g.objectionLocked(l); code != sched.None {
+	if code := g.ruleAgainstLocked(l); code != sched.None {
 		t.State, t.Reason = sched.Refused, code
 		l.Decided(t)
 	} else if !l.policy.breaks || !g.breakLocked(now, l) {
@@ -67,37 +67,30 @@ func (gr *Group) Acquire(ctx context.Context) (*Lease, error) {
 	if l.ready != nil {
 		g.wait(ctx, l)
 	}
-	if l.refusal != nil {
+	if l.ready != nil || l.refusal != nil {
 		err := l.refused(ctx)
-		l.reportWait(ctx, err)
-		return nil, err
-	}
-	if l.ready != nil {
-		l.reportWait(ctx, nil)
+		if onWait := l.policy.OnWait; onWait != nil {
+			onWait(ctx, l.class.Name, l.name(), g.now()-t.Arrived, err)
+		}
+		if err != nil {
+			return nil, err
+		}
 	}
 	if request := l.tags.Request; request != nil {
 		request.CountLease()
 	}
 	if gr == &g.direct {
-		l.used.Store(true)
+		l.mark.Store(int64(Held))
 	}
 	return l, nil
-}
-
-func (l *Lease) reportWait(ctx context.Context, refusal error) {
-	if onWait := l.policy.OnWait; onWait != nil {
-		onWait(ctx, l.class.Name, l.name(), l.gate.now()-l.ticket.Arrived, refusal)
-	}
 }
 
 // arrive describes a call by its context, its stack and the policy, and counts
 // it as waiting. It returns with mu held.
 func (gr *Group) arrive(ctx context.Context) *Lease {
 	g := gr.gate
-	l := &Lease{gate: g, tags: tags.From(ctx), done: ctx.Done(), goroutine: stack.Goroutine(), deadline: sched.Never}
-	if deadline := l.tags.Deadline(ctx); !deadline.IsZero() {
-		l.deadline = min(deadline.Sub(g.epoch), sched.Never)
-	}
+	l := &Lease{gate: g, tags: tags.From(ctx), done: ctx.Done(), goroutine: stack.Goroutine()}
+	l.deadline = g.timeOf(l.tags.Deadline(ctx))
 	t := &l.ticket
 	t.Owner, t.Group, t.Tenant, t.Cancellable = l, &gr.sched, l.tags.Tenant, l.done != nil
 	t.Keys[1] = sched.Key{Name: l.tags.Key, Limit: l.tags.KeyLimit}
@@ -146,11 +139,13 @@ func (l *Lease) started() bool {
 	return t.Started || t.Nested || t.Unsheddable && l.tags.Request != nil
 }
 
-// objectionLocked returns a reason to refuse l that does not depend on load.
-func (g *Gate) objectionLocked(l *Lease) sched.Reason {
+// ruleAgainstLocked returns a reason to refuse l that does not depend on load.
+func (g *Gate) ruleAgainstLocked(l *Lease) sched.Reason {
 	p, t := l.policy, &l.ticket
 	started := l.started()
 	switch {
+	case g.life == open && p.Enforce && !p.restricts:
+		return sched.None
 	case g.life == closed:
 		return CodeClosed
 	case g.life == shuttingDown && !started:

@@ -19,8 +19,8 @@ type BreakerConfig struct {
 }
 
 const (
-	defaultBreakerFor = 30 * time.Second
-	breakerSettles    = 10 * time.Second
+	defaultBreakerFor  = 30 * time.Second
+	breakerHalfOpenFor = 10 * time.Second
 	// Inspections stop only while the gate is idle, which ends any run of waits.
 	breakerIdle = 10 * inspectEvery
 )
@@ -54,7 +54,7 @@ func (g *Gate) breakerLocked() *waitBreaker {
 	if b.machine == nil || b.cfg != cfg {
 		pause := 2 * min(cfg.Wait, time.Hour)
 		*b = waitBreaker{cfg: cfg, machine: breaker.New(breaker.Config{
-			Trip: 1, Base: pause, Max: max(pause, defaultBreakerFor), Settle: breakerSettles,
+			Trip: 1, Base: pause, Max: max(pause, defaultBreakerFor), Settle: breakerHalfOpenFor,
 			// A pause near zero would give the queue no time to clear.
 			Rand: func() float64 { return (1 + rand.Float64()) / 2 },
 		})}
@@ -80,7 +80,7 @@ func (b *waitBreaker) stops(l *Lease) bool {
 	return b.cfg.ForcedOpen || l.class.Priority <= l.policy.class(defaultClass).Priority
 }
 
-// waitCounts reports whether the wait of l says anything about the pool.
+// waitCounts is false for classes that are meant to wait: low and paused ones.
 func (l *Lease) waitCounts() bool {
 	p := l.gate.policy.Load()
 	return l.class.Priority >= p.class(defaultClass).Priority && !p.class(l.class.Name).Paused
@@ -124,8 +124,8 @@ func (b *waitBreaker) lets(epoch time.Time, now sched.Time, l *Lease) bool {
 	return true
 }
 
-// judgeTrials ends the trials that have shown something. One keeps its place
-// while it runs, so that load returns only as fast as work gets done.
+// judgeTrials tells the breaker of each trial that has waited too long or has
+// succeeded. A running one stays a trial, so that load returns only as fast as work gets done.
 func (b *waitBreaker) judgeTrials(epoch time.Time, now sched.Time) {
 	b.trials = slices.DeleteFunc(b.trials, func(tr trial) bool {
 		t, waitEnded := tr.ticket, tr.ticket.Granted

@@ -25,8 +25,7 @@ type Gate struct {
 	policy   atomic.Pointer[policy]
 	// A channel must stay in the synctest bubble that made it, so this is not global.
 	readyChannels sync.Pool
-	// troubled is false while no new request can expect a refusal, so that
-	// asking costs nothing when all is well.
+	// troubled is false while no new request can expect a refusal. Shedding then takes no lock.
 	troubled atomic.Bool
 
 	// updating orders changes of policy, which call user code before they take mu.
@@ -74,6 +73,14 @@ func Local[T any](g *Gate) *T {
 }
 
 func (g *Gate) now() sched.Time { return time.Since(g.epoch) }
+
+// timeOf converts a deadline, which is zero for none.
+func (g *Gate) timeOf(deadline time.Time) sched.Time {
+	if deadline.IsZero() {
+		return sched.Never
+	}
+	return min(deadline.Sub(g.epoch), sched.Never)
+}
 
 // applyLocked puts cfg in force, under the fleet's share. It needs updating, not mu.
 func (g *Gate) applyLocked(cfg Config) {

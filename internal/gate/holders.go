@@ -10,7 +10,7 @@ import (
 const (
 	// HoldersNamed is the most holders that an error lists.
 	HoldersNamed = 5
-	// Refusals come in thousands a second, and share one list for this long.
+	// Refusals come in thousands a second, so they reuse one list of holders for this long.
 	holdersFresh = 10 * time.Millisecond
 )
 

@@ -10,8 +10,8 @@ import (
 
 const (
 	inspectEvery = 100 * time.Millisecond
-	// A lease unused for this long, and for four of its usual holds, no longer
-	// says anything about its operation's speed.
+	// A lease is dormant once it has been unused for this long, and for four of
+	// its usual holds. The scheduler then leaves it out of its operation's speed.
 	dormantAfter = 2 * time.Second
 	// A pinned connection is often kept on purpose.
 	pinnedLeakFactor = 6
@@ -31,7 +31,7 @@ type inspector struct {
 	inspected  sched.Time
 	nested     int // waiters that hold a lease
 	deadlocked sched.Time
-	reportDebt sched.Time // when the reports made so far are paid for
+	reportDebt sched.Time // each report moves it reportEvery further ahead of now
 	breaker    waitBreaker
 }
 
@@ -89,18 +89,18 @@ func (g *Gate) tick() {
 	}
 }
 
-// unusedFor returns how long the holder of l has left the server waiting.
+// unusedFor returns how long the holder of l has run no statement.
 func (l *Lease) unusedFor(now sched.Time) time.Duration {
 	state, since := l.state()
-	if state == InSQL || state == Stopping || !l.used.Load() {
+	if state == InSQL || state == Stopping || !l.used() {
 		return 0
 	}
 	return now - since
 }
 
-// bare reports whether l came from Gate.Acquire, whose caller does not say
+// direct reports whether l came from Gate.Acquire, whose caller does not say
 // when it is in use.
-func (l *Lease) bare() bool { return l.ticket.Group == &l.gate.direct.sched }
+func (l *Lease) direct() bool { return l.ticket.Group == &l.gate.direct.sched }
 
 // inspectLocked looks for unused leases, and returns the leaks to report.
 func (g *Gate) inspectLocked(now sched.Time) []Holder {
@@ -115,9 +115,9 @@ func (g *Gate) inspectLocked(now sched.Time) []Holder {
 			unused /= pinnedLeakFactor
 		}
 		l.leaked = unused >= leakAfter
-		bare := l.bare()
-		g.sched.SetDormant(&l.ticket, !bare && l.unusedFor(now) > max(dormantAfter, 4*l.ticket.UsualHold()) ||
-			bare && l.leaked && unused > 4*l.ticket.UsualHold())
+		direct := l.direct()
+		g.sched.SetDormant(&l.ticket, !direct && l.unusedFor(now) > max(dormantAfter, 4*l.ticket.UsualHold()) ||
+			direct && l.leaked && unused > 4*l.ticket.UsualHold())
 		if l.leaked && !l.reported && !p.off() && g.inspector.mayReport(now) {
 			l.reported = true
 			leaks = append(leaks, l.holder(now))
@@ -134,15 +134,15 @@ type origin struct {
 
 func (l *Lease) origin() origin { return origin{l.goroutine, l.site} }
 
-// breakDeadlockLocked refuses the newest of the waiters that hold what they
-// all wait for. One is enough to let the others finish.
+// breakDeadlockLocked looks for waiters that each hold a connection and wait
+// for one of the others'. It refuses the newest, which lets the rest finish.
 func (g *Gate) breakDeadlockLocked(now sched.Time) {
-	patience := deadlockAfter
+	minAge := deadlockAfter
 	if g.inspector.deadlocked > 0 && now-g.inspector.deadlocked < deadlockRecurs {
-		patience = inspectEvery / 2
+		minAge = inspectEvery / 2
 	}
 	waiting, taken := map[uint64]*sched.Ticket{}, map[origin]int{}
-	for w := g.waiters.head; w != nil && now-w.ticket.Arrived >= patience; w = w.next {
+	for w := g.waiters.head; w != nil && now-w.ticket.Arrived >= minAge; w = w.next {
 		if w.ticket.Nested {
 			waiting[w.goroutine] = &w.ticket
 			taken[w.origin()]++
@@ -155,8 +155,8 @@ func (g *Gate) breakDeadlockLocked(now sched.Time) {
 	var lost []*sched.Ticket
 	for l := g.holders.head; l != nil; l = l.next {
 		// A loop that takes one lease after another is likely handing them to workers.
-		handedOn := l.bare() || taken[l.origin()] > 1
-		if w := waiting[l.goroutine]; w != nil && l.unusedFor(now) >= patience && (l.leaked || !handedOn) {
+		handedOn := l.direct() || taken[l.origin()] > 1
+		if w := waiting[l.goroutine]; w != nil && l.unusedFor(now) >= minAge && (l.leaked || !handedOn) {
 			holding[w] = append(holding[w], &l.ticket)
 		} else if l.leaked {
 			lost = append(lost, &l.ticket)

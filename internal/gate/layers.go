@@ -22,8 +22,8 @@ func (l *Layers[C]) Init(g *Gate, base C, clone func(C) C, compile func(C) Confi
 	l.applyLocked()
 }
 
-// InForce returns a copy of the base with the overlay applied.
-func (l *Layers[C]) InForce() C { return l.clone(*l.inForce.Load()) }
+// InForce returns the base with the overlay applied. The caller must not change it.
+func (l *Layers[C]) InForce() *C { return l.inForce.Load() }
 
 // Update hands change a copy of the base, which replaces it unless change fails.
 func (l *Layers[C]) Update(change func(*C) error) error {

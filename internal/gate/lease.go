@@ -1,6 +1,7 @@
 package gate
 
 import (
+	"cmp"
 	"context"
 	"sync/atomic"
 	"time"
@@ -29,12 +30,11 @@ type Lease struct {
 	inherited *Backend
 
 	// The holder writes these without the gate's lock.
-	mark       atomic.Int64 // the state, and above it the time since which it has held
+	mark       atomic.Int64 // see unmark; zero until the lease is used
 	inSQL      atomic.Int64
 	row        atomic.Int32 // noRow, inRow or afterRow
 	sampled    atomic.Int64 // the mark, if Sample took the holder to be in SQL
 	backend    atomic.Pointer[Backend]
-	used       atomic.Bool
 	abandoned  atomic.Bool
 	rolledBack atomic.Bool
 	bound      atomic.Bool // a statement ran under the deadline of the wait
@@ -103,34 +103,30 @@ var unlimited Class
 func (l *Lease) StatementBy(ctx context.Context, commit bool) time.Time {
 	c, g := l.class, l.gate
 	// A statement's context need not be the one that took the lease.
-	budget := tags.From(ctx)
-	deadline := budget.Deadline(ctx)
-	if l.deadline != sched.Never {
-		if deadline.IsZero() || deadline.Sub(g.epoch) > l.deadline {
-			l.unbound.Store(true)
-		} else {
-			l.bound.Store(true)
-		}
+	t := tags.From(ctx)
+	by := g.timeOf(t.Deadline(ctx))
+	if by > l.deadline {
+		l.unbound.Store(true)
+	} else if l.deadline != sched.Never {
+		l.bound.Store(true)
 	}
 	if !l.policy.Enforce {
 		c = &unlimited // a budget is the caller's own limit, and still holds
 	}
-	if c.MaxStatement == 0 && c.MaxHold == 0 && c.Margin == 0 && budget.Budget.IsZero() {
+	if c.MaxStatement == 0 && c.MaxHold == 0 && c.Margin == 0 && t.Budget.IsZero() {
 		return time.Time{}
 	}
-	by := sched.Never
-	if !deadline.IsZero() {
-		if by = deadline.Sub(g.epoch); !commit {
-			by -= c.Margin
-		}
+	if by != sched.Never && !commit {
+		by -= c.Margin
 	}
-	if now := g.now(); c.MaxStatement > 0 && c.MaxStatement < by-now {
-		by = now + c.MaxStatement
+	if c.MaxStatement > 0 {
+		now := g.now()
+		by = now + min(c.MaxStatement, by-now)
 	}
 	if c.MaxHold > 0 && c.MaxHold < by-l.ticket.Granted {
 		by = l.ticket.Granted + c.MaxHold
 	}
-	if own, ok := ctx.Deadline(); by >= sched.Never || ok && own.Sub(g.epoch) <= by {
+	if own, ok := ctx.Deadline(); by == sched.Never || ok && g.timeOf(own) <= by {
 		return time.Time{}
 	}
 	return g.epoch.Add(by)
@@ -169,16 +165,6 @@ func (l *Lease) OnHoldLimit(reclaim func()) {
 // or its backend has stopped or been written off.
 func (l *Lease) Release() {
 	g := l.gate
-	outcome := sched.Finished
-	switch {
-	case l.abandoned.Load():
-		outcome = sched.Cut
-	case l.outlived():
-		outcome = sched.Outlived
-	case l.bare() && l.deadline != sched.Never && g.now() >= l.deadline:
-		// All that a bare gate can see of work that was cut short.
-		outcome = sched.Cut
-	}
 	g.mu.Lock()
 	defer g.unlock()
 	t := &l.ticket
@@ -197,6 +183,7 @@ func (l *Lease) Release() {
 	if t.Repeat {
 		op.Repeats++
 	}
+	outcome := l.outcome(now)
 	if outcome == sched.Cut {
 		op.Abandoned++
 	} else {
@@ -205,10 +192,14 @@ func (l *Lease) Release() {
 	l.endLocked(now, outcome)
 }
 
-// outlived reports whether the caller's deadline covered only the wait: its
-// statements ran under later ones, all of them or past the first.
-func (l *Lease) outlived() bool {
-	return l.unbound.Load() && !l.rolledBack.Load() && (!l.bound.Load() || l.gate.now() > l.deadline)
+func (l *Lease) outcome(now sched.Time) sched.Outcome {
+	switch {
+	case l.abandoned.Load(), now >= l.deadline && l.direct(): // a direct caller does not say that it gave up
+		return sched.Cut
+	case l.unbound.Load() && !l.rolledBack.Load() && (!l.bound.Load() || now > l.deadline):
+		return sched.Outlived // the deadline covered the wait, and the statements ran under later ones
+	}
+	return sched.Finished
 }
 
 func (l *Lease) endLocked(now sched.Time, outcome sched.Outcome) {
@@ -223,48 +214,32 @@ func (l *Lease) endLocked(now sched.Time, outcome sched.Outcome) {
 	}
 }
 
-// takeBack turns a grant on which nothing was sent into a refusal.
+// takeBack ends a lease on which nothing was sent, as a refusal unless code is None.
 func (l *Lease) takeBack(code sched.Reason) {
 	g := l.gate
 	g.mu.Lock()
 	defer g.unlock()
-	g.refuseLocked(l, code)
+	if code != sched.None {
+		g.refuseLocked(l, code)
+	}
 	if l.ticket.State == sched.Running {
 		l.endLocked(g.now(), sched.Unused)
 	}
-}
-
-// Refuse releases a lease that got no connection, and returns the refusal.
-func (l *Lease) Refuse(o Obstacle) error {
-	l.takeBack(obstacleCode(o))
-	if request := l.tags.Request; request != nil {
-		request.UncountLease()
-	}
-	return l.refusedFor(o)
 }
 
 // Discard releases a lease that got no connection for a reason that is no refusal.
-func (l *Lease) Discard() {
-	g := l.gate
-	g.mu.Lock()
-	defer g.unlock()
-	if l.ticket.State == sched.Running {
-		l.endLocked(g.now(), sched.Unused)
-	}
-}
+func (l *Lease) Discard() { l.takeBack(sched.None) }
 
-func obstacleCode(o Obstacle) sched.Reason {
-	if o.Connecting {
-		return CodeConnecting
+// Refuse releases a lease that got no connection, and returns the refusal. The
+// code is CodeConnecting or CodeUnavailable. The refusal matches cause and prints
+// it, so that must hold no password. A zero retryAfter leaves the gate's estimate.
+func (l *Lease) Refuse(code sched.Reason, cause error, retryAfter time.Duration) error {
+	l.takeBack(code)
+	if request := l.tags.Request; request != nil {
+		request.UncountLease()
 	}
-	return CodeUnavailable
-}
-
-func (l *Lease) refusedFor(o Obstacle) error {
-	l.refusal.Cause, l.refusal.Holders = o.Cause, nil
-	if o.RetryAfter > 0 {
-		l.refusal.RetryAfter = o.RetryAfter
-	}
+	r := l.refusal
+	r.Cause, r.Holders, r.RetryAfter = cause, nil, cmp.Or(retryAfter, r.RetryAfter)
 	return l.refused(context.Background())
 }
 

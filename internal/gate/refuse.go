@@ -31,20 +31,9 @@ type Refusal struct {
 	Cause                   error
 }
 
-// Obstacle is why a pool has no connection to give.
-type Obstacle struct {
-	// Connecting means that a dial was still under way when the caller's time
-	// ran out. Otherwise the database is unavailable.
-	Connecting bool
-	// Cause is the dial's error or the context's. The refusal matches it with
-	// errors.Is and errors.As, and prints it, so it must hold no password.
-	Cause      error
-	RetryAfter time.Duration
-}
-
 const (
 	shortestRetryAfter, longestRetryAfter = 10 * time.Millisecond, sched.StallLimit
-	// What an operator did or a fault caused does not clear with the queue.
+	// The least after a refusal that an operator or a fault caused, which a shorter queue does not cure.
 	lastingRetryAfter = time.Second
 )
 
@@ -106,7 +95,7 @@ func (g *Gate) Shedding(ctx context.Context) error {
 	}
 	l := g.direct.arrive(ctx)
 	l.op.Waiting--
-	code := g.objectionLocked(l)
+	code := g.ruleAgainstLocked(l)
 	if code == sched.None && g.sched.Sheds(g.now(), &l.ticket) {
 		code = sched.Shed
 	}

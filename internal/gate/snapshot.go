@@ -16,9 +16,9 @@ type Load struct {
 // Snapshot holds what becomes a poolgate.Stats.
 type Snapshot struct {
 	Load
-	Enforce, Observe, Draining bool
-	Classes                    map[string]ClassStatus
-	Operations                 []OperationTotals
+	Draining   bool
+	Classes    map[string]ClassStatus
+	Operations []OperationTotals
 }
 
 // ClassStatus is what a class is doing now.
@@ -59,7 +59,7 @@ func (g *Gate) Snapshot() Snapshot {
 	p, pools := g.policy.Load(), slices.Clone(g.pools)
 	s := Snapshot{
 		Load: g.loadLocked(), Operations: g.totalsLocked(), Classes: map[string]ClassStatus{},
-		Enforce: p.Enforce, Observe: p.Observe, Draining: p.Draining || g.life != open,
+		Draining: p.Draining || g.life != open,
 	}
 	s.Conns.Breaker = g.breakerStateLocked()
 	for name, c := range p.classes {
@@ -84,7 +84,7 @@ func (g *Gate) totalsLocked() []OperationTotals {
 	// A lease counts as admitted once it is used, when it can no longer be refused.
 	inUse := map[*operation]uint64{}
 	for l := g.holders.head; l != nil; l = l.next {
-		if l.used.Load() {
+		if l.used() {
 			inUse[l.op]++
 		}
 	}

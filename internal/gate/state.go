@@ -11,20 +11,22 @@ type State int32
 
 // The states of a lease. It starts as Held.
 const (
-	Held       State = iota // between statements, outside a transaction
-	InSQL                   // waiting for the server
-	RowsUnread              // a result is open
-	IdleInTx                // between the statements of a transaction
-	Pinned                  // kept on purpose, as a sql.Conn or pgxpool.Conn is
-	Stopping                // its caller left, and the backend has yet to stop
+	Held       State = iota + 1 // between statements, outside a transaction
+	InSQL                       // waiting for the server
+	RowsUnread                  // a result is open
+	IdleInTx                    // between the statements of a transaction
+	Pinned                      // kept on purpose, as a sql.Conn or pgxpool.Conn is
+	Stopping                    // its caller left, and the backend has yet to stop
 )
 
-// A lease's mark holds what its holder is doing, and above that since when.
+// A lease's mark packs its State into the low bits, and the time at which that began into the rest.
 const stateBits = 3
 
 func unmark(mark int64) (State, sched.Time) {
-	return State(mark & (1<<stateBits - 1)), sched.Time(mark >> stateBits)
+	return max(State(mark&(1<<stateBits-1)), Held), sched.Time(mark >> stateBits)
 }
+
+func (l *Lease) used() bool { return l.mark.Load() != 0 }
 
 // state returns what the holder is doing, and since when. It needs mu.
 func (l *Lease) state() (State, sched.Time) {
@@ -36,24 +38,21 @@ func (l *Lease) state() (State, sched.Time) {
 func (l *Lease) SetState(s State) {
 	for {
 		old := l.mark.Load()
-		if state, _ := unmark(old); state == Stopping || state == s && old != 0 || l.remark(old, s) != 0 {
+		if state, _ := unmark(old); state == Stopping || state == s && old != 0 || l.swapMark(old, s) != 0 {
 			return
 		}
 	}
 }
 
-// remark replaces the mark if it is still old, and returns the new one, or zero.
-func (l *Lease) remark(old int64, s State) int64 {
-	now := max(l.gate.now(), 1)
+// swapMark replaces the mark if it is still old, and returns the new one, or zero.
+func (l *Lease) swapMark(old int64, s State) int64 {
+	now := l.gate.now()
 	mark := int64(now)<<stateBits | int64(s)
 	if !l.mark.CompareAndSwap(old, mark) {
 		return 0
 	}
 	if state, since := unmark(old); state == InSQL {
 		l.inSQL.Add(int64(now - since))
-	}
-	if !l.used.Load() {
-		l.used.Store(true)
 	}
 	return mark
 }
@@ -87,10 +86,10 @@ func (l *Lease) Sample() {
 	hasRows := state == RowsUnread || state == InSQL && mark == l.sampled.Load()
 	switch {
 	case l.row.CompareAndSwap(afterRow, noRow) && hasRows:
-		l.remark(mark, RowsUnread)
+		l.swapMark(mark, RowsUnread)
 	case l.row.Load() == inRow && state == RowsUnread:
-		l.sampled.Store(l.remark(mark, InSQL))
+		l.sampled.Store(l.swapMark(mark, InSQL))
 	case state == Held && l.gate.now()-since >= pinnedAfter:
-		l.remark(mark, Pinned)
+		l.swapMark(mark, Pinned)
 	}
 }

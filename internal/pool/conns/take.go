@@ -10,6 +10,7 @@ import (
 
 	"github.com/poolgate/poolgate"
 	"github.com/poolgate/poolgate/internal/gate"
+	"github.com/poolgate/poolgate/internal/gate/sched"
 	"github.com/poolgate/poolgate/internal/gate/tags"
 )
 
@@ -297,8 +298,10 @@ func (p *Pool) failureLocked(w *waiter) func() error {
 			return err
 		}
 	}
-	refuse := func(o gate.Obstacle) func() error { return func() error { return lease.Refuse(o) } }
-	unavailable := gate.Obstacle{Cause: p.totals.LastDialError, RetryAfter: p.retryAfterLocked()}
+	refuse := func(code sched.Reason, cause error, retryAfter time.Duration) func() error {
+		return func() error { return lease.Refuse(code, cause, retryAfter) }
+	}
+	dialErr := p.totals.LastDialError
 	cause := w.ctx.Err()
 	if deadline := tags.From(w.ctx).Deadline(w.ctx); cause == nil && !deadline.IsZero() && !time.Now().Before(deadline) {
 		cause = context.DeadlineExceeded // a budget does not end its context
@@ -311,19 +314,19 @@ func (p *Pool) failureLocked(w *waiter) func() error {
 	case p.closed:
 		return bare(poolgate.ErrClosed)
 	case p.draining:
-		return refuse(gate.Obstacle{Cause: poolgate.ErrClosed})
+		return refuse(gate.CodeUnavailable, poolgate.ErrClosed, 0)
 	case w.failed != nil && w.failed.refuse:
-		return refuse(unavailable)
+		return refuse(gate.CodeUnavailable, dialErr, p.retryAfterLocked())
 	case w.failed != nil:
 		return bare(w.failed.err)
 	case !policy.enforce && cause != nil, ownDial && w.ctx.Err() != nil && p.cutShort <= cutShortLimit:
 		return bare(cause)
 	case p.fault < unreachable:
-		return refuse(gate.Obstacle{Connecting: true, Cause: cause})
+		return refuse(gate.CodeConnecting, cause, 0)
 	case cause != nil:
-		unavailable.Cause = fmt.Errorf("%w; the latest dial failed: %w", cause, unavailable.Cause)
+		dialErr = fmt.Errorf("%w; the latest dial failed: %w", cause, dialErr)
 	}
-	return refuse(unavailable)
+	return refuse(gate.CodeUnavailable, dialErr, p.retryAfterLocked())
 }
 
 func (p *Pool) waitingSinceLocked() time.Duration {
