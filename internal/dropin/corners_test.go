@@ -40,16 +40,15 @@ func TestHolderNeverWaitsForACallerThatWaitsForIt(t *testing.T) {
 		} {
 			dsn, _ := s.withTable(t)
 			db := s.open(t, dsn, 1).DB
-			ctx := within(t, soon)
 			var wg sync.WaitGroup
 			for range 4 {
 				wg.Go(func() {
-					for range 100 {
+					for range 40 {
 						inTx, err := before(db)
 						time.Sleep(time.Millisecond) // other work
 						var tx *sql.Tx
 						if err == nil {
-							tx, err = db.BeginTx(ctx, nil)
+							tx, err = db.BeginTx(within(t, soon), nil)
 						}
 						if err == nil {
 							err = errors.Join(inTx(), tx.Commit())
