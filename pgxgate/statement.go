@@ -139,9 +139,8 @@ func (s *statement) end(tag pgconn.CommandTag, err error) {
 		if ended {
 			s.lease.Abandon()
 		}
-		if ended && pg.IsClosed() {
-			l.Abandon()
-			l.Drop()
+		if pg.IsClosed() {
+			l.DropAfter(ended)
 		}
 	}
 	if s.sql == "rollback" || s.sql == "commit" && (err != nil || tag.String() == "ROLLBACK") {

@@ -42,13 +42,17 @@ func (c *Conn) Discard() {
 	c.fate = max(c.fate, surplus)
 }
 
-// Abandon says that the holder has left a statement which may still be running.
-func (c *Conn) Abandon() { c.abandoned.Store(true) }
-
 // Drop gives up a broken connection that its holder still has: the backend is
-// stopped now, and the driver's side is left for Retire.
-func (c *Conn) Drop() {
-	if c.beginClose(broken) && !c.abandoned.Load() {
+// stopped now, and the driver's side is left for Retire or Put.
+func (c *Conn) Drop() { c.beginClose(broken) }
+
+// DropAfter is Drop for a connection that has failed under a statement. If the
+// caller had left, that statement may still be running. If not, the others are in doubt.
+func (c *Conn) DropAfter(callerLeft bool) {
+	if callerLeft {
+		c.abandoned.Store(true)
+	}
+	if c.beginClose(broken) && !callerLeft {
 		c.pool.doubtAll(maybeDead)
 	}
 }

@@ -92,6 +92,26 @@ func (p *Pool) WithdrawKept(pick func(*Conn) bool) (taken []*Conn) {
 	return taken
 }
 
+// Visit runs f on each idle connection that the pool keeps itself and that pick
+// accepts, and leaves it in its place.
+func (p *Pool) Visit(pick func(*Conn) bool, f func(*Conn)) {
+	for _, c := range p.WithdrawKept(pick) {
+		f(c)
+		p.mu.Lock()
+		closed := p.closed
+		if !closed {
+			i, _ := slices.BinarySearchFunc(p.idle, c, func(a, b *Conn) int { return cmp.Compare(a.since, b.since) })
+			p.idle = slices.Insert(p.idle, i, c)
+			p.moveLocked(c, idle)
+			p.settleLocked(p.now())
+		}
+		p.mu.Unlock()
+		if closed {
+			c.Dismiss()
+		}
+	}
+}
+
 // Trim closes the newest of the idle connections that the pool keeps itself,
 // until at most that many connections are open.
 func (p *Pool) Trim(most int) {

@@ -157,9 +157,12 @@ func (w *Watch) Lasting() *Watch {
 	return w
 }
 
-// CutAfterGrace closes the socket when the grace is over, unless stop is called first.
-func (c *Conn) CutAfterGrace() (stop func() bool) {
-	return time.AfterFunc(c.pool.policy.Load().grace, func() {
+// CutAfterGrace is CutAfter the grace.
+func (c *Conn) CutAfterGrace() (stop func() bool) { return c.CutAfter(c.pool.policy.Load().grace) }
+
+// CutAfter closes the socket after d, unless stop is called first.
+func (c *Conn) CutAfter(d time.Duration) (stop func() bool) {
+	return time.AfterFunc(d, func() {
 		if c.Cuttable() {
 			_ = innermost(c.traits.Socket).Close() // an error means that it is closed
 		}

@@ -31,7 +31,7 @@ func (v *conn) acquire(ctx context.Context) error {
 		v.real, v.lease, v.lone, v.scripted = real, lease, lease.Entry().Lone(), false
 	}
 	v.used, v.goroutine = true, stack.Goroutine()
-	v.unbind(false)
+	v.real.sweep(false)
 	if !v.real.Cuttable() {
 		v.real.holder.Store(v)
 	}
@@ -119,7 +119,7 @@ func (v *conn) returnLocked() {
 		sound = validator.IsValid() && sound
 	}
 	if sound {
-		v.unbind((r.Forgets || v.forgets || !v.db.opts.Owner) && len(r.bound) > 0)
+		r.sweep((r.Forgets || v.forgets || !v.db.opts.Owner) && len(r.bound) > 0)
 	}
 	if !r.Cuttable() {
 		r.holder.Store(nil)

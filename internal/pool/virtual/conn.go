@@ -181,10 +181,8 @@ func (v *conn) judgeLocked(c call, err error) error {
 	}
 	// A driver may also call a connection invalid that is only busy with rows.
 	if (v.rows == nil || ended != nil) && r.Cuttable() && !r.Alive() {
-		if v.bad = true; ended != nil {
-			r.Abandon()
-		}
-		r.Drop()
+		v.bad = true
+		r.DropAfter(ended != nil)
 	}
 	switch {
 	case ended == nil:

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/poolgate/poolgate/internal/gate/stack"
+	"github.com/poolgate/poolgate/internal/pool/conns"
 	"github.com/poolgate/poolgate/internal/pool/dialect"
 	"github.com/poolgate/poolgate/internal/pool/sqlcall"
 )
@@ -122,14 +123,19 @@ func (s *stmt) bindLocked(ctx context.Context) (*binding, error) {
 	return r.bound[s.text], nil
 }
 
-// unbind closes what the real connection has prepared for closed statements, or for all.
-func (v *conn) unbind(all bool) {
-	r, closed := v.real, closedTexts.Load()
+// Self lets realOf find r inside a source's link.
+func (r *Real) Self() *Real { return r }
+
+func realOf(c *conns.Conn) *Real { return c.Link().(interface{ Self() *Real }).Self() }
+
+// sweep closes what the real connection has prepared for closed statements, or for all.
+func (r *Real) sweep(all bool) {
+	closed := closedTexts.Load()
 	if r.swept == closed && !all {
 		return
 	}
 	r.swept = closed
-	defer r.SeizeAt(v.lease, time.Now().Add(unbindTimeout))()
+	defer r.CutAfter(unbindTimeout)()
 	for t, b := range r.bound {
 		if all || t.closed.Load() {
 			delete(r.bound, t)
@@ -150,8 +156,8 @@ func (r *Real) CloseDriver() {
 	_ = r.Driver.Close() // it is closed, error or not
 }
 
-// Close does no I/O without a lease: it may then run under database/sql's
-// global lock.
+// Close closes the real statement on this connection and on the idle ones, as
+// database/sql does. Those in use close it when they come back.
 func (s *stmt) Close() (err error) {
 	v, t := s.conn, s.text
 	v.mu.Lock()
@@ -167,6 +173,7 @@ func (s *stmt) Close() (err error) {
 	}
 	if t.bound.Load() > 0 {
 		closedTexts.Add(1)
+		v.db.opts.Pool.Visit(func(c *conns.Conn) bool { return realOf(c).bound[t] != nil }, func(c *conns.Conn) { realOf(c).sweep(false) })
 	}
 	return err
 }
