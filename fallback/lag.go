@@ -207,7 +207,7 @@ func (m *meter) probe(ctx context.Context, e *endpoint, read func(*dialect.Flavo
 		position, err = read(e.flavor, bounded, e.query)
 	}
 	if err != nil {
-		err = fmt.Errorf("fallback: reading the position of %s: %r", e.name, err)
+		err = fmt.Errorf("fallback: reading the position of %s: %w", e.name, err)
 		if !e.failing && ctx.Err() == nil {
 			m.logger.WarnContext(ctx, "poolgate: cannot measure replica lag", "error", err)
 		}
