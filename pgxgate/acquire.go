@@ -31,7 +31,7 @@ func (f *failed) Err() error          { return f.err }
 // acquisition is the context of a caller inside pgxpool's Acquire.
 type acquisition struct {
 	context.Context
-	engine *engine
+	bridge *bridge
 	ticket conns.Ticket
 	group  *gate.Group
 	stray  atomic.Pointer[link]
@@ -55,17 +55,17 @@ func (a *acquisition) Value(key any) any {
 // obtain returns a connection that is out of the pgxpool. If it returns none
 // and no error, it holds popMu and one is idle in there.
 func (a *acquisition) obtain() (*link, error) {
-	e := a.engine
+	b := a.bridge
 	if a.ticket.Lease == nil {
-		e.hijacks.lookIfFull(e)
+		b.hijacks.lookIfFull(b)
 		lease, err := a.group.Acquire(a.Context)
 		if a.settled = err != nil; a.settled {
 			return nil, err
 		}
 		a.ticket.Lease = lease
 	}
-	c, err := e.conns.Obtain(a.Context, &a.ticket, func() bool {
-		if a.lock(); !e.hasIdle() {
+	c, err := b.conns.Obtain(a.Context, &a.ticket, func() bool {
+		if a.lock(); !b.hasIdle() {
 			a.unlock()
 		}
 		return a.locked.Load()
@@ -82,7 +82,7 @@ func (a *acquisition) await() error {
 	for {
 		l, err := a.obtain()
 		if err != nil && !a.forSQL {
-			return a.engine.bare(err)
+			return a.bridge.plainError(err)
 		}
 		if l == nil || a.offer(l) {
 			return err
@@ -97,7 +97,7 @@ func (a *acquisition) offer(l *link) bool {
 	l.Shelve(&a.ticket)
 	l.giveBack()
 	// With an AfterRelease hook, pgxpool stores it on another goroutine.
-	for misses := 0; !a.engine.hasIdle(); misses++ {
+	for misses := 0; !a.bridge.hasIdle(); misses++ {
 		if !l.Idle() {
 			a.unlock()
 			return false
@@ -111,42 +111,42 @@ func (a *acquisition) offer(l *link) bool {
 
 const offerYields, offerNap = 100, 50 * time.Microsecond
 
-func (e *engine) hasIdle() bool { return e.idle() > 0 }
+func (b *bridge) hasIdle() bool { return b.idle() > 0 }
 
-// bare turns the error of a closed pool into that of a closed pgxpool.
-func (e *engine) bare(err error) error {
-	if (errors.Is(err, poolgate.ErrOverloaded) || errors.Is(err, poolgate.ErrClosed)) && e.conns.Closed() {
+// plainError turns the error of a closed pool into that of a closed pgxpool.
+func (b *bridge) plainError(err error) error {
+	if (errors.Is(err, poolgate.ErrOverloaded) || errors.Is(err, poolgate.ErrClosed)) && b.conns.Closed() {
 		return puddle.ErrClosedPool
 	}
 	return err
 }
 
 func (a *acquisition) lock() {
-	a.engine.popMu.Lock()
+	a.bridge.popMu.Lock()
 	a.locked.Store(true)
 }
 
 func (a *acquisition) unlock() {
 	if a.locked.Swap(false) {
-		a.engine.popMu.Unlock()
+		a.bridge.popMu.Unlock()
 	}
 }
 
 // TraceAcquireStart blocks until the caller is admitted and a connection is idle.
-func (e *engine) TraceAcquireStart(ctx context.Context, pool *pgxpool.Pool, data pgxpool.TraceAcquireStartData) context.Context {
+func (b *bridge) TraceAcquireStart(ctx context.Context, pool *pgxpool.Pool, data pgxpool.TraceAcquireStartData) context.Context {
 	var a *acquisition
 	switch ours := ctx.(type) {
-	case *errand:
+	case *ownCall:
 		return ctx
 	case *sqlCall:
 		a, ctx = &ours.acquisition, ours.Context
 	}
-	ctx = e.tracers.TraceAcquireStart(ctx, pool, data)
-	if pool != e.pool {
+	ctx = b.tracers.TraceAcquireStart(ctx, pool, data)
+	if pool != b.pool {
 		return ctx
 	}
 	if a == nil {
-		a = &acquisition{engine: e, group: e.conns.Group()}
+		a = &acquisition{bridge: b, group: b.conns.Group()}
 	}
 	if a.Context = ctx; a.locked.Load() {
 		return a
@@ -157,52 +157,52 @@ func (e *engine) TraceAcquireStart(ctx context.Context, pool *pgxpool.Pool, data
 	return a
 }
 
-func (e *engine) TraceAcquireEnd(ctx context.Context, pool *pgxpool.Pool, data pgxpool.TraceAcquireEndData) {
+func (b *bridge) TraceAcquireEnd(ctx context.Context, pool *pgxpool.Pool, data pgxpool.TraceAcquireEndData) {
 	switch ours := ctx.(type) {
-	case *errand:
+	case *ownCall:
 		return
 	case *failed:
 		ctx = ours.Context
 	case *acquisition:
 		ctx = ours.Context
 		if ours.pinging != nil {
-			e.takeBackLocked(ours.pinging)
+			b.takeBackLocked(ours.pinging)
 		}
 		ours.unlock()
 		if !ours.settled && !errors.Is(data.Err, errStray) {
 			ours.ticket.Lease.Discard()
 		}
 	}
-	e.tracers.TraceAcquireEnd(ctx, pool, data)
+	b.tracers.TraceAcquireEnd(ctx, pool, data)
 }
 
 // prepareConn is the first hook after pgxpool has picked a connection. If it
 // returns false and no error, pgxpool picks another.
-func (e *engine) prepareConn(ctx context.Context, conn *pgx.Conn) (ok bool, err error) {
-	l := e.linkOf(conn)
+func (b *bridge) prepareConn(ctx context.Context, conn *pgx.Conn) (ok bool, err error) {
+	l := b.linkOf(conn)
 	switch ours := ctx.(type) {
 	case *acquisition:
 		ok, err = ours.prepare(l)
-	case *errand:
+	case *ownCall:
 		if ok = true; ours.link != nil && ours.link != l {
 			err = errFoundIdle
 		}
 	default: // the user's own AcquireAllIdle
 		if ok = l == nil || l.Take(new(conns.Ticket)); ok {
-			ok, err = e.userPrepare(ctx, conn)
+			ok, err = b.userPrepare(ctx, conn)
 		}
 		if ok && err == nil && l != nil {
-			e.hijacks.pin(l, nil)
+			b.hijacks.pin(l, nil)
 		}
 	}
 	return ok, err
 }
 
-func (e *engine) userPrepare(ctx context.Context, conn *pgx.Conn) (bool, error) {
-	beforeAcquire := e.user.BeforeAcquire //nolint:staticcheck // deprecated, but users still set it
+func (b *bridge) userPrepare(ctx context.Context, conn *pgx.Conn) (bool, error) {
+	beforeAcquire := b.user.BeforeAcquire //nolint:staticcheck // deprecated, but users still set it
 	switch {
-	case e.user.PrepareConn != nil:
-		return e.user.PrepareConn(ctx, conn)
+	case b.user.PrepareConn != nil:
+		return b.user.PrepareConn(ctx, conn)
 	case beforeAcquire != nil:
 		return beforeAcquire(ctx, conn), nil
 	}
@@ -241,7 +241,7 @@ func (a *acquisition) check(l *link) (ok bool, err error) {
 	if !l.Vet(a.Context, &a.ticket) {
 		return false, nil
 	}
-	// Only a dial of the engine's own has a database/sql side.
+	// Only a dial of the bridge's own has a database/sql side.
 	if a.forSQL && l.Driver == nil {
 		l.Reject()
 		return false, nil
@@ -252,7 +252,7 @@ func (a *acquisition) check(l *link) (ok bool, err error) {
 		l.RejectDead()
 		return false, a.reject(fmt.Errorf("%s: ping failed: %w", tooManyAttempts, err))
 	}
-	if ok, err = a.engine.userPrepare(a.Context, l.conn); ok {
+	if ok, err = a.bridge.userPrepare(a.Context, l.conn); ok {
 		return true, err
 	}
 	if l.Reject(); err != nil {
@@ -261,14 +261,14 @@ func (a *acquisition) check(l *link) (ok bool, err error) {
 	return false, a.reject(errRejected)
 }
 
-// These are pgxpool's words, which it would say only after 2³¹ attempts.
+// pgxpool's own message. It would give it only after MaxConns attempts, which we set to 2³¹.
 const tooManyAttempts = "pgxpool: too many failed attempts acquiring connection"
 
 var errRejected = errors.New(tooManyAttempts + "; likely bug in PrepareConn, BeforeAcquire, or ShouldPing hook")
 
 // reject returns err once more connections than the pool holds have been rejected.
 func (a *acquisition) reject(err error) error {
-	if a.rejected++; a.rejected <= a.engine.conns.Gate().Config().MaxConns {
+	if a.rejected++; a.rejected <= a.bridge.conns.Gate().Config().MaxConns {
 		return nil
 	}
 	return err
@@ -280,7 +280,7 @@ func (a *acquisition) lend(l *link) {
 	if !a.forSQL {
 		l.holder.Store(a)
 		if a.ticket.Lease.Entry() == stack.Pin {
-			a.engine.hijacks.pin(l, a.ticket.Lease)
+			a.bridge.hijacks.pin(l, a.ticket.Lease)
 		}
 	}
 	l.Lend(&a.ticket)

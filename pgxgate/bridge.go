@@ -20,9 +20,9 @@ import (
 	"github.com/poolgate/poolgate/internal/pool/virtual"
 )
 
-// engine ties a pgxpool to a gate through the pool's hooks and tracers. It is
+// bridge ties a pgxpool to a gate through the pool's hooks and tracers. It is
 // the conns.Source of that pool, and the virtual.Source of its *sql.DB.
-type engine struct {
+type bridge struct {
 	user    *pgxpool.Config
 	tracers *multitracer.Tracer // the user's
 	conns   *conns.Pool
@@ -45,85 +45,85 @@ type engine struct {
 	hijacks hijacks
 }
 
-func newEngine(ctx context.Context, r recipe, gate *poolgate.Gate, ownGate bool, dbClosed func(*engine)) (*engine, error) {
+func newBridge(ctx context.Context, r recipe, gate *poolgate.Gate, ownGate bool, dbClosed func(*bridge)) (*bridge, error) {
 	control, err := r.control(gate.Config().Conns.ControlDSN)
 	if err != nil {
 		return nil, fmt.Errorf("poolgate: Config.Conns.ControlDSN: %w", err)
 	}
-	e := &engine{user: r.user, tracers: tracersOf(r.user.ConnConfig.Tracer)}
-	e.shared.Store(e.watchesPool())
-	e.conns = conns.New(conns.Options{Gate: gate, OwnGate: ownGate, Source: e, Limits: r.limits(), Values: context.WithoutCancel(ctx), Control: control})
-	if e.pool, err = r.build(ctx, e); err != nil {
-		e.conns.Abort()
+	b := &bridge{user: r.user, tracers: tracersOf(r.user.ConnConfig.Tracer)}
+	b.shared.Store(b.hasPoolHooks())
+	b.conns = conns.New(conns.Options{Gate: gate, OwnGate: ownGate, Source: b, Limits: r.limits(), Values: context.WithoutCancel(ctx), Control: control})
+	if b.pool, err = r.build(ctx, b); err != nil {
+		b.conns.Abort()
 		return nil, err
 	}
-	if e.idle = peek.IdleCounter(e.pool); e.idle == nil {
-		e.idle = func() int { return int(e.pool.Stat().IdleConns()) }
+	if b.idle = peek.IdleCounter(b.pool); b.idle == nil {
+		b.idle = func() int { return int(b.pool.Stat().IdleConns()) }
 	}
-	e.std = stdlib.GetPoolConnector(e.pool)
-	e.db = e.openDB(true, func() { dbClosed(e) })
-	e.watchClose()
-	e.conns.Start()
-	return e, nil
+	b.std = stdlib.GetPoolConnector(b.pool)
+	b.db = b.openDB(true, func() { dbClosed(b) })
+	b.followClose()
+	b.conns.Start()
+	return b, nil
 }
 
 // openDB returns a new database/sql handle. The setters of the owner reach real connections.
-func (e *engine) openDB(owner bool, closed func()) *sql.DB {
+func (b *bridge) openDB(owner bool, closed func()) *sql.DB {
 	var db *virtual.DB
-	sole := func() bool { return !e.shared.Load() }
-	db = virtual.Open(virtual.Options{Pool: e.conns, Source: e, Driver: e.std.Driver(), Owner: owner, Sole: sole, OnClose: func() error {
-		e.handles.Delete(db)
+	sole := func() bool { return !b.shared.Load() }
+	db = virtual.Open(virtual.Options{Pool: b.conns, Source: b, Driver: b.std.Driver(), Owner: owner, Sole: sole, OnClose: func() error {
+		b.handles.Delete(db)
 		closed()
 		return nil
 	}})
-	e.handles.Store(db, nil)
+	b.handles.Store(db, nil)
 	return db.SQL
 }
 
-func (e *engine) eachHandle(f func(*virtual.DB)) {
-	for db := range e.handles.Range {
+func (b *bridge) eachHandle(f func(*virtual.DB)) {
+	for db := range b.handles.Range {
 		f(db.(*virtual.DB))
 	}
 }
 
-// watchClose learns when somebody closes the pgxpool itself. No hook says so,
+// followClose learns when somebody closes the pgxpool itself. No hook says so,
 // but the context of its dials ends then. A dial that goes no further gets it.
-func (e *engine) watchClose() {
-	_, _ = e.pool.Acquire(&errand{Context: context.Background(), engine: e, poolCtx: &e.poolCtx}) //poolgate:ignore it always fails
-	context.AfterFunc(e.poolCtx, func() {
-		e.conns.Stop(false)
-		e.finish()
+func (b *bridge) followClose() {
+	_, _ = b.pool.Acquire(&ownCall{Context: context.Background(), bridge: b, poolCtx: &b.poolCtx}) //poolgate:ignore it always fails
+	context.AfterFunc(b.poolCtx, func() {
+		b.conns.Stop(false)
+		b.finish()
 	})
 }
 
-func (e *engine) finish() {
-	e.eachHandle(func(db *virtual.DB) { _ = db.SQL.Close() }) // its only error would be ours, which is nil
+func (b *bridge) finish() {
+	b.eachHandle(func(db *virtual.DB) { _ = db.SQL.Close() }) // its only error would be ours, which is nil
 }
 
-// errand is the context of a call that the engine makes on its own pgxpool. It
+// ownCall is the context of a call that the bridge makes on its own pgxpool. It
 // never ends, so that Acquire waits for the dial's own result.
-type errand struct {
+type ownCall struct {
 	context.Context
-	engine  *engine
+	bridge  *bridge
 	poolCtx *context.Context // to be filled in by a dial, which then fails
 	link    *link            // to be dialed
 	popped  chan struct{}    // closed when that dial has begun
 }
 
-type errandKey struct{}
+type ownCallKey struct{}
 
-func (er *errand) Value(key any) any {
-	if key == (errandKey{}) {
+func (er *ownCall) Value(key any) any {
+	if key == (ownCallKey{}) {
 		return er
 	}
 	return er.Context.Value(key)
 }
 
 // takeIdleLocked empties the pgxpool, newest first.
-func (e *engine) takeIdleLocked() []*link {
+func (b *bridge) takeIdleLocked() []*link {
 	var idle []*link
-	for _, held := range e.pool.AcquireAllIdle(&errand{Context: context.Background(), engine: e}) {
-		l := e.linkOf(held.Conn())
+	for _, held := range b.pool.AcquireAllIdle(&ownCall{Context: context.Background(), bridge: b}) {
+		l := b.linkOf(held.Conn())
 		l.held = held
 		idle = append(idle, l)
 	}
@@ -137,38 +137,38 @@ func putBack(idle []*link) {
 }
 
 // Withdraw implements conns.Source.
-func (e *engine) Withdraw(pick func(*conns.Conn) bool) {
-	e.popMu.Lock()
-	defer e.popMu.Unlock()
-	putBack(slices.DeleteFunc(e.takeIdleLocked(), func(l *link) bool { return pick(l.Conn) }))
+func (b *bridge) Withdraw(pick func(*conns.Conn) bool) {
+	b.popMu.Lock()
+	defer b.popMu.Unlock()
+	putBack(slices.DeleteFunc(b.takeIdleLocked(), func(l *link) bool { return pick(l.Conn) }))
 }
 
 // Dial implements conns.Source. The one way to make a pgxpool dial is to
 // acquire from it while it has nothing idle.
-func (e *engine) Dial(ctx context.Context, c *conns.Conn) error {
+func (b *bridge) Dial(ctx context.Context, c *conns.Conn) error {
 	for {
-		l := e.newLink(ctx, c)
-		er := &errand{Context: context.Background(), engine: e, link: l, popped: make(chan struct{})}
+		l := b.newLink(ctx, c)
+		er := &ownCall{Context: context.Background(), bridge: b, link: l, popped: make(chan struct{})}
 		var std driver.Conn
 		result := make(chan error, 1)
 
-		e.popMu.Lock()
-		idle := e.takeIdleLocked()
+		b.popMu.Lock()
+		idle := b.takeIdleLocked()
 		go func() {
 			// Going through stdlib gives the connection its database/sql side, for life.
 			var err error
-			std, err = e.std.Connect(er)
+			std, err = b.std.Connect(er)
 			result <- err
 		}()
 		var err error
 		select {
 		case <-er.popped:
 			putBack(idle)
-			e.popMu.Unlock()
+			b.popMu.Unlock()
 			err = <-result
 		case err = <-result:
 			putBack(idle)
-			e.popMu.Unlock()
+			b.popMu.Unlock()
 		}
 		if errors.Is(err, errFoundIdle) {
 			continue
@@ -184,17 +184,17 @@ func (e *engine) Dial(ctx context.Context, c *conns.Conn) error {
 var errFoundIdle = errors.New("poolgate: found an idle connection")
 
 // Tend implements conns.Source.
-func (e *engine) Tend() {
-	e.eachHandle((*virtual.DB).Tend)
-	if e.shared.Load() {
-		e.share() // for a connection that came back as sharing began
-		e.hijacks.look(e, 0)
+func (b *bridge) Tend() {
+	b.eachHandle((*virtual.DB).Tend)
+	if b.shared.Load() {
+		b.share() // for a connection that came back as sharing began
+		b.hijacks.look(b, 0)
 	}
 }
 
 // Close implements conns.Source. pgxpool's Close waits for every holder.
-func (e *engine) Close() {
-	if e.poolCtx.Err() == nil {
-		go e.pool.Close()
+func (b *bridge) Close() {
+	if b.poolCtx.Err() == nil {
+		go b.pool.Close()
 	}
 }

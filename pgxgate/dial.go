@@ -22,16 +22,16 @@ var (
 
 type linkKey struct{}
 
-func (e *engine) newLink(ctx context.Context, c *conns.Conn) *link {
-	l := &link{engine: e, tracers: e.tracers, buildHandler: e.user.ConnConfig.BuildContextWatcherHandler}
+func (b *bridge) newLink(ctx context.Context, c *conns.Conn) *link {
+	l := &link{bridge: b, tracers: b.tracers, buildHandler: b.user.ConnConfig.BuildContextWatcherHandler}
 	l.Conn, l.dialCtx = c, context.WithValue(ctx, linkKey{}, l)
 	return l
 }
 
 // beginDial runs first in every dial of the pgxpool. It returns no link for a
 // pool that was built from our pool's Config.
-func (e *engine) beginDial(ctx context.Context) (*link, error) {
-	if er, ok := ctx.Value(errandKey{}).(*errand); ok && er.engine == e {
+func (b *bridge) beginDial(ctx context.Context) (*link, error) {
+	if er, ok := ctx.Value(ownCallKey{}).(*ownCall); ok && er.bridge == b {
 		if er.poolCtx != nil {
 			*er.poolCtx = ctx
 			return nil, errNoDial
@@ -40,7 +40,7 @@ func (e *engine) beginDial(ctx context.Context) (*link, error) {
 		return er.link, nil
 	}
 	a, ok := ctx.Value(acquisitionKey{}).(*acquisition)
-	if !ok || a.engine != e {
+	if !ok || a.bridge != b {
 		return nil, nil
 	}
 	// A caller found nothing idle after all: Reset or pgxpool's health check
@@ -49,17 +49,17 @@ func (e *engine) beginDial(ctx context.Context) (*link, error) {
 	if a.forSQL {
 		return nil, errStray
 	}
-	dialCtx, c, end := e.conns.Adopt(a.Context)
+	dialCtx, c, end := b.conns.Adopt(a.Context)
 	if end == nil {
 		return nil, cmp.Or(a.Err(), puddle.ErrClosedPool)
 	}
-	l := e.newLink(dialCtx, c)
+	l := b.newLink(dialCtx, c)
 	l.adopted = end
 	a.stray.Store(l)
 	return l, nil
 }
 
-// endDial reports the result of a dial that the engine did not ask for.
+// endDial reports the result of a dial that the bridge did not ask for.
 func (l *link) endDial(err error) error {
 	if end := l.adopted; end != nil {
 		l.adopted = nil
@@ -69,19 +69,19 @@ func (l *link) endDial(err error) error {
 }
 
 // dialing returns the link of the dial that ctx belongs to, or nil.
-func (e *engine) dialing(ctx context.Context) *link {
-	if er, ok := ctx.Value(errandKey{}).(*errand); ok && er.engine == e {
+func (b *bridge) dialing(ctx context.Context) *link {
+	if er, ok := ctx.Value(ownCallKey{}).(*ownCall); ok && er.bridge == b {
 		return er.link
 	}
-	if a, ok := ctx.Value(acquisitionKey{}).(*acquisition); ok && a.engine == e {
+	if a, ok := ctx.Value(acquisitionKey{}).(*acquisition); ok && a.bridge == b {
 		return a.stray.Load()
 	}
 	return nil
 }
 
 // linkIn returns the link whose dial has the context ctx, or nil.
-func (e *engine) linkIn(ctx context.Context) *link {
-	if l, ok := ctx.Value(linkKey{}).(*link); ok && l.engine == e && l.attached.Load() == nil {
+func (b *bridge) linkIn(ctx context.Context) *link {
+	if l, ok := ctx.Value(linkKey{}).(*link); ok && l.bridge == b && l.attached.Load() == nil {
 		return l
 	}
 	return nil
@@ -114,8 +114,8 @@ func (t *tracer) TraceConnectEnd(ctx context.Context, data pgx.TraceConnectEndDa
 	}
 }
 
-func (e *engine) afterConnect(ctx context.Context, conn *pgx.Conn) error {
-	l, hook := e.dialing(ctx), e.user.AfterConnect
+func (b *bridge) afterConnect(ctx context.Context, conn *pgx.Conn) error {
+	l, hook := b.dialing(ctx), b.user.AfterConnect
 	if hook == nil {
 		hook = func(context.Context, *pgx.Conn) error { return nil }
 	}
@@ -141,8 +141,8 @@ func (l *link) attach() {
 	l.Forgets = l.conn.Config().DefaultQueryExecMode != pgx.QueryExecModeCacheStatement
 	pg.CustomData()[customDataKey] = l
 	traits := conns.Traits{
-		Dialect: dialect.Pgx, Socket: pg.Conn(), ID: uint64(pg.PID()), Hooked: l.engine.hasConnectHook(),
-		Cancel:      func(ctx context.Context) { _ = pg.CancelRequest(ctx) }, // the pool watches for its effect
+		Dialect: dialect.Pgx, Socket: pg.Conn(), ID: uint64(pg.PID()), Hooked: l.bridge.hasConnectHook(),
+		Cancel:      func(ctx context.Context) { _ = pg.CancelRequest(ctx) }, // the pool waits for its effect
 		Uncommitted: func() bool { return pg.TxStatus() != 'I' },
 	}
 	// The user's reaction to an ended context replaces the grace. Any but a
@@ -154,9 +154,9 @@ func (l *link) attach() {
 	l.attached.Store(l.conn)
 }
 
-func (e *engine) hasConnectHook() bool {
-	return e.user.AfterConnect != nil || e.user.ConnConfig.AfterConnect != nil ||
-		e.user.New2Options != nil && e.user.New2Options.Connection.AfterConnect != nil
+func (b *bridge) hasConnectHook() bool {
+	return b.user.AfterConnect != nil || b.user.ConnConfig.AfterConnect != nil ||
+		b.user.New2Options != nil && b.user.New2Options.Connection.AfterConnect != nil
 }
 
 func ownHandler(handler ctxwatch.Handler) (own, cancels bool) {

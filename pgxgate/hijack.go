@@ -47,20 +47,20 @@ func (h *hijacks) unpin(l *link) {
 const lookEvery = time.Millisecond
 
 // lookIfFull spares a caller the wait for upkeep to free a hijacked slot.
-func (h *hijacks) lookIfFull(e *engine) {
-	if h.count.Load() > 0 && e.conns.Full() {
-		h.look(e, lookEvery)
+func (h *hijacks) lookIfFull(b *bridge) {
+	if h.count.Load() > 0 && b.conns.Full() {
+		h.look(b, lookEvery)
 	}
 }
 
-func (h *hijacks) look(e *engine, every time.Duration) {
+func (h *hijacks) look(b *bridge, every time.Duration) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	if time.Since(h.looked) < every {
 		return
 	}
 	if h.looked = time.Now(); len(h.pinned) > 0 {
-		members, ok := peek.Members[pgx.Conn](e.pool)
+		members, ok := peek.Members[pgx.Conn](b.pool)
 		for l, lease := range h.pinned {
 			if ok && !members[l.conn] || !ok && l.socketGone.Load() {
 				delete(h.pinned, l)

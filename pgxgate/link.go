@@ -25,7 +25,7 @@ var reported = []string{
 // link is one connection of the pgxpool. It implements conns.Link.
 type link struct {
 	virtual.Real
-	engine  *engine
+	bridge  *bridge
 	tracers *multitracer.Tracer
 	conn    *pgx.Conn
 	cancels bool // the user's context handler may send a cancel request
@@ -36,9 +36,9 @@ type link struct {
 	buildHandler func(*pgconn.PgConn) ctxwatch.Handler
 
 	// Used by whoever has the connection out of the pgxpool.
-	held     *pgxpool.Conn // set while that is the engine or its *sql.DB
+	held     *pgxpool.Conn // set while that is the bridge or its *sql.DB
 	fresh    bool          // still held by the stdlib connection that dialed it
-	storing  bool          // the engine is putting it back, which is no release
+	storing  bool          // the bridge is putting it back, which is no release
 	skipHook bool
 	pinned   bool // it is among hijacks.pinned
 	forSQL   bool
@@ -56,8 +56,8 @@ type link struct {
 const customDataKey = "poolgate"
 
 // linkOf returns nil for a connection that is not, or not yet, in this pool.
-func (e *engine) linkOf(conn *pgx.Conn) *link {
-	if l, ok := conn.PgConn().CustomData()[customDataKey].(*link); ok && l.engine == e {
+func (b *bridge) linkOf(conn *pgx.Conn) *link {
+	if l, ok := conn.PgConn().CustomData()[customDataKey].(*link); ok && l.bridge == b {
 		return l
 	}
 	return nil
@@ -82,7 +82,7 @@ func (l *link) Ask(ctx context.Context, query string) (row []string, err error) 
 // Store keeps the connection out of the pgxpool for as long as only the *sql.DB
 // can want it and no hook would notice.
 func (l *link) Store() {
-	if l.engine.shared.Load() || l.held == nil && !l.fresh {
+	if l.bridge.shared.Load() || l.held == nil && !l.fresh {
 		l.Put(l.giveBack)
 	} else {
 		l.Put(nil)
@@ -110,7 +110,7 @@ func (l *link) release() {
 
 func (l *link) Close() {
 	l.stopPing()
-	if hook := l.engine.user.BeforeClose; hook != nil {
+	if hook := l.bridge.user.BeforeClose; hook != nil {
 		hook(l.conn)
 	}
 	l.closeConn()

@@ -20,15 +20,15 @@ import (
 // Pool is a gated pool. It is safe for concurrent use.
 type Pool struct {
 	gate    *poolgate.Gate
-	build   func(context.Context) (*engine, error)
+	build   func(context.Context) (*bridge, error)
 	db      *sql.DB
-	sharing atomic.Pointer[engine] // engine, once it has a handle other than db
+	sharing atomic.Pointer[bridge] // bridge, once it has a handle other than db
 
 	mu      sync.Mutex
-	engine  *engine
+	bridge  *bridge
 	pgxUsed bool
-	// dormant means that the closing of db has closed engine, which nobody else had.
-	dormant bool
+	// suspended means that db was closed before any other handle was asked for. That closed bridge; Pgx builds a new one.
+	suspended bool
 }
 
 // Open is [pgxpool.New] behind a gate of its own. It does not wait for a
@@ -101,12 +101,12 @@ func startOwn(ctx context.Context, r recipe, cfg poolgate.Config) (*Pool, error)
 
 func start(ctx context.Context, r recipe, gate *poolgate.Gate, ownGate bool) (*Pool, error) {
 	p := &Pool{gate: gate}
-	p.build = func(ctx context.Context) (*engine, error) { return newEngine(ctx, r, gate, ownGate, p.dbClosed) }
+	p.build = func(ctx context.Context) (*bridge, error) { return newBridge(ctx, r, gate, ownGate, p.dbClosed) }
 	var err error
-	if p.engine, err = p.build(ctx); err != nil {
+	if p.bridge, err = p.build(ctx); err != nil {
 		return nil, err
 	}
-	p.db = p.engine.db
+	p.db = p.bridge.db
 	return p, nil
 }
 
@@ -114,23 +114,23 @@ func start(ctx context.Context, r recipe, gate *poolgate.Gate, ownGate bool) (*P
 // [pgxpool.Pool.Close] waits for every holder.
 func (p *Pool) Pgx() *pgxpool.Pool { return p.shared().pool }
 
-func (p *Pool) shared() *engine {
-	if e := p.sharing.Load(); e != nil {
-		return e
+func (p *Pool) shared() *bridge {
+	if b := p.sharing.Load(); b != nil {
+		return b
 	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.pgxUsed = true
-	if p.dormant {
-		p.dormant = false
+	if p.suspended {
+		p.suspended = false
 		// It cannot fail where it once worked. If it does, the closed handle says so.
-		if e, err := p.build(context.Background()); err == nil {
-			p.engine = e
+		if b, err := p.build(context.Background()); err == nil {
+			p.bridge = b
 		}
 	}
-	p.engine.share()
-	p.sharing.Store(p.engine)
-	return p.engine
+	p.bridge.share()
+	p.sharing.Store(p.bridge)
+	return p.bridge
 }
 
 // DB returns the pool's database/sql handle, on the same connections. Closing
@@ -142,12 +142,12 @@ func (p *Pool) DB() *sql.DB { return p.db }
 // pool's connections. Closing it, or calling its setters, affects no other handle.
 func (p *Pool) OpenDB() *sql.DB { return p.shared().openDB(false, func() {}) }
 
-func (p *Pool) dbClosed(e *engine) {
+func (p *Pool) dbClosed(b *bridge) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if !p.pgxUsed && e == p.engine {
-		p.dormant = true
-		e.conns.Release(true)
+	if !p.pgxUsed && b == p.bridge {
+		p.suspended = true
+		b.conns.Release(true)
 	}
 }
 
@@ -158,24 +158,24 @@ func (p *Pool) Gate() *poolgate.Gate { return p.gate }
 // the pool. If ctx ends first, it takes the remaining connections from their
 // holders and returns an error that names them.
 func (p *Pool) Shutdown(ctx context.Context) error {
-	e := p.ending()
-	defer e.finish()
-	return e.conns.Shutdown(ctx)
+	b := p.ending()
+	defer b.finish()
+	return b.conns.Shutdown(ctx)
 }
 
 // Close closes the pool within about a second. Holders get half of that to
 // finish; then their connections are closed, and open transactions roll back.
 func (p *Pool) Close() {
-	e := p.ending()
-	defer e.finish()
-	e.conns.Close()
+	b := p.ending()
+	defer b.finish()
+	b.conns.Close()
 }
 
-func (p *Pool) ending() *engine {
+func (p *Pool) ending() *bridge {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.pgxUsed, p.dormant = true, false
-	return p.engine
+	p.pgxUsed, p.suspended = true, false
+	return p.bridge
 }
 
 // GateOf returns the gate behind an open handle from [Pool.Pgx], and nil for
@@ -185,8 +185,8 @@ func GateOf(pool *pgxpool.Pool) *poolgate.Gate {
 	if !ok {
 		return nil
 	}
-	if ours, ok := (*field).(*tracer); ok && !ours.engine.conns.Closed() {
-		return ours.engine.conns.Gate()
+	if ours, ok := (*field).(*tracer); ok && !ours.bridge.conns.Closed() {
+		return ours.bridge.conns.Gate()
 	}
 	return nil
 }

@@ -11,12 +11,12 @@ import (
 )
 
 // This file pings as pgxpool does. pgxpool's own ping would return or destroy a
-// connection with no word to us.
+// connection without telling us.
 
 // pgxpool's idle time before a ping, and its limit on a ping that its caller has left.
 const pingAfter, orphanPingTimeout = time.Second, time.Minute
 
-// ping is one that may outlast its caller.
+// ping is a ping under way, which may outlast its caller.
 type ping struct {
 	done   chan struct{}
 	err    error
@@ -24,13 +24,13 @@ type ping struct {
 }
 
 // shouldPing turns pgxpool's pings off, except in a pool built from our config.
-func (e *engine) shouldPing(ctx context.Context, params pgxpool.ShouldPingParams) bool {
-	return e.linkOf(params.Conn) == nil && e.userShouldPing(ctx, params)
+func (b *bridge) shouldPing(ctx context.Context, params pgxpool.ShouldPingParams) bool {
+	return b.linkOf(params.Conn) == nil && b.userShouldPing(ctx, params)
 }
 
-func (e *engine) userShouldPing(ctx context.Context, params pgxpool.ShouldPingParams) bool {
-	if e.user.ShouldPing != nil {
-		return e.user.ShouldPing(ctx, params)
+func (b *bridge) userShouldPing(ctx context.Context, params pgxpool.ShouldPingParams) bool {
+	if b.user.ShouldPing != nil {
+		return b.user.ShouldPing(ctx, params)
 	}
 	return params.IdleDuration > pingAfter
 }
@@ -38,12 +38,12 @@ func (e *engine) userShouldPing(ctx context.Context, params pgxpool.ShouldPingPa
 // ping pings l if that is due. If the caller leaves first, the ping goes on,
 // and a.pinging is set.
 func (a *acquisition) ping(l *link) error {
-	if !a.engine.userShouldPing(a.Context, pgxpool.ShouldPingParams{Conn: l.conn, IdleDuration: a.ticket.Rested}) {
+	if !a.bridge.userShouldPing(a.Context, pgxpool.ShouldPingParams{Conn: l.conn, IdleDuration: a.ticket.Rested}) {
 		return nil
 	}
 	a.ticket.Waited = true
 	deadline, limited := a.Deadline()
-	if timeout := a.engine.user.PingTimeout; timeout > 0 && (!limited || timeout < time.Until(deadline)) {
+	if timeout := a.bridge.user.PingTimeout; timeout > 0 && (!limited || timeout < time.Until(deadline)) {
 		deadline = time.Now().Add(timeout)
 	}
 	ctx, cancel := context.WithCancel(context.WithoutCancel(a.Context))
@@ -72,8 +72,8 @@ func (a *acquisition) ping(l *link) error {
 
 // takeBackLocked takes a connection whose ping goes on out of the pgxpool,
 // unless that has destroyed it meanwhile.
-func (e *engine) takeBackLocked(l *link) {
-	idle := e.takeIdleLocked()
+func (b *bridge) takeBackLocked(l *link) {
+	idle := b.takeIdleLocked()
 	if i := slices.Index(idle, l); i >= 0 {
 		idle = slices.Delete(idle, i, i+1)
 		go l.finishPing()

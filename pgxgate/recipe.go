@@ -27,7 +27,7 @@ import (
 type recipe struct {
 	user           *pgxpool.Config
 	connectTimeout time.Duration
-	build          func(context.Context, *engine) (*pgxpool.Pool, error)
+	build          func(context.Context, *bridge) (*pgxpool.Pool, error)
 	// control connects with the user's hooks, to the DSN if there is one.
 	control func(dsn string) (driver.Connector, error)
 }
@@ -62,20 +62,20 @@ func fromConfig(config *pgxpool.Config) (recipe, error) {
 	user := config.Copy()
 	return recipe{
 		user:    user,
-		build:   func(ctx context.Context, e *engine) (*pgxpool.Pool, error) { return buildFromConfig(ctx, user, e) },
+		build:   func(ctx context.Context, b *bridge) (*pgxpool.Pool, error) { return buildFromConfig(ctx, user, b) },
 		control: func(text string) (driver.Connector, error) { return controlFromConfig(user, text) },
 	}, nil
 }
 
-func buildFromConfig(ctx context.Context, user *pgxpool.Config, e *engine) (*pgxpool.Pool, error) {
+func buildFromConfig(ctx context.Context, user *pgxpool.Config, b *bridge) (*pgxpool.Pool, error) {
 	config := user.Copy()
 	config.MaxConns, config.MinConns, config.MinIdleConns = math.MaxInt32, 0, 0
 	config.MaxConnLifetime, config.MaxConnIdleTime, config.HealthCheckPeriod = 0, never, never
-	config.ConnConfig.Tracer = &tracer{engine: e}
-	config.AfterConnect, config.PrepareConn, config.ShouldPing = e.afterConnect, e.prepareConn, e.shouldPing
-	config.AfterRelease, config.BeforeClose = e.afterReleaseHook(), e.beforeClose
+	config.ConnConfig.Tracer = &tracer{bridge: b}
+	config.AfterConnect, config.PrepareConn, config.ShouldPing = b.afterConnect, b.prepareConn, b.shouldPing
+	config.AfterRelease, config.BeforeClose = b.afterReleaseHook(), b.beforeClose
 	config.BeforeConnect = func(ctx context.Context, cc *pgx.ConnConfig) error {
-		l, err := e.beginDial(ctx)
+		l, err := b.beginDial(ctx)
 		if err != nil {
 			return err
 		}
@@ -84,7 +84,7 @@ func buildFromConfig(ctx context.Context, user *pgxpool.Config, e *engine) (*pgx
 				return l.endDial(err)
 			}
 		}
-		l.tracers, cc.Tracer = tracersOf(cc.Tracer), &tracer{e, l}
+		l.tracers, cc.Tracer = tracersOf(cc.Tracer), &tracer{b, l}
 		l.buildHandler = cc.BuildContextWatcherHandler
 		// Wrapping in AfterNetConnect would hide TLS from SCRAM, and so turn off channel binding.
 		dial := cc.DialFunc
@@ -93,21 +93,21 @@ func buildFromConfig(ctx context.Context, user *pgxpool.Config, e *engine) (*pgx
 			if err != nil {
 				return nil, err
 			}
-			return e.wrapSocket(ctx, conn), nil
+			return b.wrapSocket(ctx, conn), nil
 		}
 		return nil
 	}
 	pool, err := pgxpool.NewWithConfig(ctx, config)
-	e.show(config)
+	b.show(config)
 	return pool, err
 }
 
 // show fills in the config of a pool that has taken what it needs. What is left
 // is what its Config method returns, from which libraries such as River build
 // pools of their own.
-func (e *engine) show(config *pgxpool.Config) {
-	*config = *e.user.Copy()
-	if size := e.conns.Gate().Config().MaxConns; size != min(int(config.MaxConns), largestPool) {
+func (b *bridge) show(config *pgxpool.Config) {
+	*config = *b.user.Copy()
+	if size := b.conns.Gate().Config().MaxConns; size != min(int(config.MaxConns), largestPool) {
 		if config.MaxConns = int32(size); config.New2Options != nil {
 			config.New2Options.MaxConns = config.MaxConns
 		}
@@ -160,13 +160,13 @@ func fromOptions(ctx context.Context, text string, opts pgxpool.Options) (recipe
 	if opts.ConnectTimeout != nil {
 		r.connectTimeout = *opts.ConnectTimeout
 	}
-	r.build = func(ctx context.Context, e *engine) (*pgxpool.Pool, error) {
-		pool, err := pgxpool.New2(ctx, parsed.Text(), gatedOptions(opts, e))
+	r.build = func(ctx context.Context, b *bridge) (*pgxpool.Pool, error) {
+		pool, err := pgxpool.New2(ctx, parsed.Text(), gatedOptions(opts, b))
 		if err != nil {
 			return nil, err
 		}
 		if config, ok := peek.Field[*pgxpool.Config](pool, "config"); ok {
-			e.show(*config)
+			b.show(*config)
 		}
 		return pool, nil
 	}
@@ -180,13 +180,13 @@ func fromOptions(ctx context.Context, text string, opts pgxpool.Options) (recipe
 	return r, nil
 }
 
-func gatedOptions(opts pgxpool.Options, e *engine) pgxpool.Options {
+func gatedOptions(opts pgxpool.Options, b *bridge) pgxpool.Options {
 	opts.MaxConns, opts.MinConns, opts.MinIdleConns = math.MaxInt32, new(int32), new(int32)
 	opts.MaxConnLifetime, opts.MaxConnIdleTime, opts.HealthCheckPeriod = new(time.Duration), new(never), never
 	opts.ConnectTimeout = new(time.Duration)
-	opts.AfterConnect, opts.PrepareConn, opts.ShouldPing = e.afterConnect, e.prepareConn, e.shouldPing
-	opts.AfterRelease, opts.BeforeClose = e.afterReleaseHook(), e.beforeClose
-	opts.Connection.Tracer = &tracer{engine: e}
+	opts.AfterConnect, opts.PrepareConn, opts.ShouldPing = b.afterConnect, b.prepareConn, b.shouldPing
+	opts.AfterRelease, opts.BeforeClose = b.afterReleaseHook(), b.beforeClose
+	opts.Connection.Tracer = &tracer{bridge: b}
 	afterNetConnect := opts.Connection.AfterNetConnect
 	opts.Connection.AfterNetConnect = func(ctx context.Context, info pgconn.ConnectionInfo, conn net.Conn) (_ net.Conn, err error) {
 		if afterNetConnect != nil {
@@ -194,7 +194,7 @@ func gatedOptions(opts pgxpool.Options, e *engine) pgxpool.Options {
 				return conn, err
 			}
 		}
-		return e.wrapSocket(ctx, conn), nil
+		return b.wrapSocket(ctx, conn), nil
 	}
 	return opts
 }

@@ -11,10 +11,10 @@ import (
 func leave() {}
 
 // TraceRelease runs just before pgxpool stores or destroys the connection.
-func (e *engine) TraceRelease(pool *pgxpool.Pool, data pgxpool.TraceReleaseData) {
-	l := e.linkOf(data.Conn)
+func (b *bridge) TraceRelease(pool *pgxpool.Pool, data pgxpool.TraceReleaseData) {
+	l := b.linkOf(data.Conn)
 	if l == nil {
-		e.tracers.TraceRelease(pool, data)
+		b.tracers.TraceRelease(pool, data)
 		return
 	}
 	if l.skipHook = l.storing; l.storing {
@@ -27,7 +27,7 @@ func (e *engine) TraceRelease(pool *pgxpool.Pool, data pgxpool.TraceReleaseData)
 		l.closeConn()
 	}
 	defer l.released() // even if the user's tracer panics
-	e.tracers.TraceRelease(pool, data)
+	b.tracers.TraceRelease(pool, data)
 }
 
 func (l *link) released() {
@@ -36,7 +36,7 @@ func (l *link) released() {
 	if a := l.holder.Swap(nil); a != nil {
 		lease = a.ticket.Lease
 	}
-	l.engine.hijacks.unpin(l)
+	l.bridge.hijacks.unpin(l)
 	if l.inTx.Load() {
 		l.inTx.Store(false)
 	}
@@ -47,7 +47,7 @@ func (l *link) released() {
 		l.Discard()
 	default:
 		l.tidy(lease)
-		if l.engine.user.AfterRelease == nil {
+		if l.bridge.user.AfterRelease == nil {
 			l.Put(leave)
 		} else if l.Spent() {
 			l.Put(nil)
@@ -56,21 +56,21 @@ func (l *link) released() {
 }
 
 // afterReleaseHook is nil unless the user has one, since pgxpool runs it on a new goroutine.
-func (e *engine) afterReleaseHook() func(*pgx.Conn) bool {
-	if e.user.AfterRelease == nil {
+func (b *bridge) afterReleaseHook() func(*pgx.Conn) bool {
+	if b.user.AfterRelease == nil {
 		return nil
 	}
 	return func(conn *pgx.Conn) bool {
-		l := e.linkOf(conn)
-		return l != nil && l.skipHook || e.user.AfterRelease(conn) && (l == nil || l.Put(leave))
+		l := b.linkOf(conn)
+		return l != nil && l.skipHook || b.user.AfterRelease(conn) && (l == nil || l.Put(leave))
 	}
 }
 
 // beforeClose runs, on a goroutine of its own, for each connection that pgxpool destroys.
-func (e *engine) beforeClose(conn *pgx.Conn) {
-	if l := e.linkOf(conn); l != nil {
+func (b *bridge) beforeClose(conn *pgx.Conn) {
+	if l := b.linkOf(conn); l != nil {
 		l.Dismiss()
-	} else if e.user.BeforeClose != nil {
-		e.user.BeforeClose(conn)
+	} else if b.user.BeforeClose != nil {
+		b.user.BeforeClose(conn)
 	}
 }

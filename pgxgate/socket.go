@@ -18,9 +18,9 @@ type socket struct {
 
 // wrapSocket leaves alone what is not a pool's dial, such as a cancel request,
 // and TLS, which pgx must recognise for channel binding.
-func (e *engine) wrapSocket(ctx context.Context, conn net.Conn) net.Conn {
-	l := e.linkIn(ctx)
-	if _, isTLS := conn.(*tls.Conn); l == nil || isTLS && e.user.New2Options == nil {
+func (b *bridge) wrapSocket(ctx context.Context, conn net.Conn) net.Conn {
+	l := b.linkIn(ctx)
+	if _, isTLS := conn.(*tls.Conn); l == nil || isTLS && b.user.New2Options == nil {
 		return conn
 	}
 	l.socketGone.Store(false) // an earlier address may have failed

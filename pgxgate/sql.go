@@ -9,19 +9,19 @@ import (
 	"github.com/poolgate/poolgate/internal/pool/virtual"
 )
 
-// This file makes the engine the virtual.Source of its *sql.DB handles.
+// This file makes the bridge the virtual.Source of its *sql.DB handles.
 
-// watchesPool reports whether the user has a hook on acquires or releases.
-func (e *engine) watchesPool() bool {
-	beforeAcquire := e.user.BeforeAcquire //nolint:staticcheck // deprecated, but users still set it
-	return len(e.tracers.PoolAcquireTracers)+len(e.tracers.PoolReleaseTracers) > 0 ||
-		e.user.PrepareConn != nil || beforeAcquire != nil || e.user.AfterRelease != nil || e.user.ShouldPing != nil
+// hasPoolHooks reports whether the user has a hook on acquires or releases.
+func (b *bridge) hasPoolHooks() bool {
+	beforeAcquire := b.user.BeforeAcquire //nolint:staticcheck // deprecated, but users still set it
+	return len(b.tracers.PoolAcquireTracers)+len(b.tracers.PoolReleaseTracers) > 0 ||
+		b.user.PrepareConn != nil || beforeAcquire != nil || b.user.AfterRelease != nil || b.user.ShouldPing != nil
 }
 
 // share has idle connections wait in the pgxpool from now on.
-func (e *engine) share() {
-	e.shared.Store(true)
-	for _, c := range e.conns.WithdrawKept(func(*conns.Conn) bool { return true }) {
+func (b *bridge) share() {
+	b.shared.Store(true)
+	for _, c := range b.conns.WithdrawKept(func(*conns.Conn) bool { return true }) {
 		c.Link().Store()
 	}
 }
@@ -29,25 +29,25 @@ func (e *engine) share() {
 // sqlCall is the context with which a *sql.DB enters Acquire.
 type sqlCall struct{ acquisition }
 
-func (e *engine) Get(ctx context.Context, group *gate.Group) (r *virtual.Real, _ *gate.Lease, err error) {
-	call := &sqlCall{acquisition{Context: ctx, engine: e, group: group, forSQL: true}}
-	if e.shared.Load() {
-		r, err = e.getShelved(call)
+func (b *bridge) Get(ctx context.Context, group *gate.Group) (r *virtual.Real, _ *gate.Lease, err error) {
+	call := &sqlCall{acquisition{Context: ctx, bridge: b, group: group, forSQL: true}}
+	if b.shared.Load() {
+		r, err = b.getShelved(call)
 	} else {
-		r, err = e.getKept(call)
+		r, err = b.getKept(call)
 	}
 	return r, call.ticket.Lease, err
 }
 
 // getKept takes a connection that has stayed out of the pgxpool.
-func (e *engine) getKept(call *sqlCall) (*virtual.Real, error) {
+func (b *bridge) getKept(call *sqlCall) (*virtual.Real, error) {
 	for {
 		l, err := call.obtain()
 		if err != nil {
 			return nil, err
 		}
 		if l == nil {
-			return e.getShelved(call)
+			return b.getShelved(call)
 		}
 		switch ok, err := call.check(l); {
 		case call.pinging != nil:
@@ -63,11 +63,11 @@ func (e *engine) getKept(call *sqlCall) (*virtual.Real, error) {
 	}
 }
 
-func (e *engine) getShelved(call *sqlCall) (*virtual.Real, error) {
+func (b *bridge) getShelved(call *sqlCall) (*virtual.Real, error) {
 	for {
-		held, err := e.pool.Acquire(call)
+		held, err := b.pool.Acquire(call)
 		if err == nil {
-			l := e.linkOf(held.Conn())
+			l := b.linkOf(held.Conn())
 			l.held = held
 			return &l.Real, nil
 		}
@@ -77,7 +77,7 @@ func (e *engine) getShelved(call *sqlCall) (*virtual.Real, error) {
 	}
 }
 
-func (e *engine) Put(r *virtual.Real, lease *gate.Lease, bad bool) {
+func (b *bridge) Put(r *virtual.Real, lease *gate.Lease, bad bool) {
 	l, _ := r.Link().(*link)
 	if bad {
 		l.Discard()
@@ -88,7 +88,7 @@ func (e *engine) Put(r *virtual.Real, lease *gate.Lease, bad bool) {
 	if reusable {
 		l.tidy(lease)
 	}
-	if reusable && !e.shared.Load() {
+	if reusable && !b.shared.Load() {
 		l.Put(nil)
 	} else {
 		l.release()

@@ -2,7 +2,6 @@ package pgxgate
 
 import (
 	"context"
-	"strconv"
 	"strings"
 	"time"
 
@@ -22,7 +21,7 @@ type statement struct {
 	caller context.Context
 	link   *link
 	lease  *gate.Lease // nil if only the use of the user's context handler is followed
-	watch  *conns.Watch
+	grace  *conns.Grace
 	outer  *statement // the one that was open when it began
 	sql    string
 	kind   kind
@@ -37,21 +36,21 @@ const (
 	copying
 )
 
-// AfterFunc passes on the method of a watch.
+// AfterFunc passes on the method of a conns.Grace.
 func (s *statement) AfterFunc(f func()) (stop func() bool) {
-	if w, ok := s.Context.(*conns.Watch); ok {
+	if w, ok := s.Context.(*conns.Grace); ok {
 		return w.AfterFunc(f)
 	}
 	return context.AfterFunc(s.Context, f)
 }
 
 // callerOf returns the context that the user's tracer is to see.
-func (e *engine) callerOf(ctx context.Context) (context.Context, *statement) {
-	if s, ok := ctx.(*statement); ok && s.link.engine == e {
+func (b *bridge) callerOf(ctx context.Context) (context.Context, *statement) {
+	if s, ok := ctx.(*statement); ok && s.link.bridge == b {
 		return s.caller, s
 	}
 	if q, ok := ctx.(*conns.Quiet); ok {
-		return (*conns.Watch)(q), nil
+		return (*conns.Grace)(q), nil
 	}
 	return ctx, nil
 }
@@ -96,9 +95,9 @@ func (s *statement) limit() {
 	case late && l.Cause() != nil:
 		s.Context = &failed{ctx, l.Cause()} // which says more than a deadline
 	case left, late, s.kind == copying:
-		s.Context, s.watch = conns.Limit(ctx, by)
+		s.Context, s.grace = conns.Limit(ctx, by)
 	default:
-		if s.Context, s.watch = l.Watch(ctx, by); s.kind == quiet {
+		if s.Context, s.grace = l.WithGrace(ctx, by); s.kind == quiet {
 			s.Context = conns.Quietly(s.Context)
 		}
 	}
@@ -123,7 +122,7 @@ func (s *statement) end(tag pgconn.CommandTag, err error) {
 		return
 	}
 	l, ended := s.link, s.Err() != nil
-	if s.watch.End(); !l.statement.CompareAndSwap(s, s.outer) {
+	if s.grace.End(); !l.statement.CompareAndSwap(s, s.outer) {
 		return
 	}
 	// A statement that ended by itself may have left a cancel request on its way.
@@ -169,7 +168,7 @@ func (l *link) rest(lease *gate.Lease) {
 func (l *link) endStatements() {
 	if l.statement.Load() != nil {
 		for s := l.statement.Swap(nil); s != nil; s = s.outer {
-			s.watch.End()
+			s.grace.End()
 		}
 	}
 }
@@ -187,7 +186,7 @@ func (l *link) before(ctx context.Context, sql string, args []any, inBatch bool)
 		sql = text
 	}
 	if l.MayAffect(sql) && ctx.Err() == nil {
-		l.Before(ctx, sql, values(args), holder.ticket.Lease.Entry().Lone() && !inBatch && !l.inTx.Load())
+		l.Before(ctx, sql, args, holder.ticket.Lease.Entry().Lone() && !inBatch && !l.inTx.Load())
 	}
 }
 
@@ -202,19 +201,4 @@ func (l *link) name(name, sql string) {
 		}
 		l.named[name] = sql
 	}
-}
-
-// values is a statement's dialect.Args.
-type values []any
-
-func (a values) Len() int { return len(a) }
-
-func (a values) Text(i int) string {
-	switch value := a[i].(type) {
-	case string:
-		return value
-	case bool:
-		return strconv.FormatBool(value)
-	}
-	return ""
 }

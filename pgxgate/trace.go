@@ -19,7 +19,7 @@ func tracersOf(user pgx.QueryTracer) *multitracer.Tracer {
 // tracer is the tracer of the pgxpool and its connections. It calls the user's,
 // which is all that it does for a connection made from a copy of their config.
 type tracer struct {
-	*engine
+	*bridge
 	link *link // nil under New2, which has one tracer for all
 }
 

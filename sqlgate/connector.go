@@ -13,6 +13,7 @@ import (
 
 	"github.com/poolgate/poolgate/internal/pool/dialect"
 	"github.com/poolgate/poolgate/internal/pool/dsn"
+	"github.com/poolgate/poolgate/internal/pool/peek"
 )
 
 // connectorFor fails where sql.Open does. It opens a second connector only for
@@ -71,14 +72,13 @@ func registeredConnector(driverName, text string) (driver.Connector, error) {
 	if err != nil {
 		return nil, err
 	}
-	field := reflect.ValueOf(db).Elem().FieldByName("connector")
-	if !field.IsValid() || field.Type() != reflect.TypeFor[driver.Connector]() {
+	slot, ok := peek.Field[driver.Connector](db, "connector")
+	if !ok {
 		if err := db.Close(); err != nil {
 			return nil, err
 		}
 		return open(db.Driver(), text)
 	}
-	slot := (*driver.Connector)(field.Addr().UnsafePointer())
 	connector := *slot
 	*slot = nil // or closing the handle would close it
 	return connector, db.Close()

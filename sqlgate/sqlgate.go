@@ -11,7 +11,6 @@ import (
 	"database/sql"
 	"database/sql/driver"
 	"errors"
-	"io"
 
 	"github.com/poolgate/poolgate"
 	"github.com/poolgate/poolgate/internal/pool/conns"
@@ -72,10 +71,7 @@ func start(gate *poolgate.Gate, ownGate bool, connector driver.Connector) (*Pool
 	s.pool = conns.New(conns.Options{Gate: gate, OwnGate: ownGate, Source: s, BindsDials: true, Control: control})
 	closePool := func() error {
 		s.pool.Release(false)
-		if closer, ok := connector.(io.Closer); ok {
-			return closer.Close()
-		}
-		return nil
+		return closeConnector(connector)
 	}
 	s.db = virtual.Open(virtual.Options{Pool: s.pool, Source: s, Driver: connector.Driver(), Owner: true, Sole: func() bool { return true }, OnClose: closePool})
 	s.pool.Start()

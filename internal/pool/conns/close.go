@@ -11,14 +11,14 @@ import (
 
 const (
 	// How long the attempt to stop a backend goes on after its slot is written off.
-	overtime = 15 * time.Second
+	stopEffort = 15 * time.Second
 	// The same behind a pooler: PgBouncer's default query_wait_timeout.
-	poolerOvertime = 2 * time.Minute
-	// A goodbye that cannot be written in this time never will be.
+	poolerStopEffort = 2 * time.Minute
+	// The driver's last message to the server gets this long to be written.
 	goodbyeTimeout = time.Second
 	// How long the driver's own cancel request gets, before the pool sends one.
 	cancelPatience = 100 * time.Millisecond
-	// What a backend gets to exit in, if the driver closed its socket before we could watch it.
+	// What a backend gets to exit in, if the driver closed its socket before we could tap it.
 	unseenExit = 20 * time.Millisecond
 	// The same as cancelPatience behind a pooler, which also needs the driver's goodbye to drop
 	// a statement that is still in its queue.
@@ -121,7 +121,7 @@ func (c *Conn) follow(tap tap, running bool) {
 	p := c.pool
 	timeout := p.policy.Load().stopTimeout
 	writeOff := time.AfterFunc(timeout, c.writeOff)
-	ctx, cancel := context.WithTimeout(p.stopCtx, timeout+overtime)
+	ctx, cancel := context.WithTimeout(p.stopCtx, timeout+stopEffort)
 	defer cancel()
 	switch {
 	case !running:

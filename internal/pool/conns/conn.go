@@ -51,7 +51,7 @@ const (
 	dialing
 	idle
 	busy
-	checking // in the pool's own hands, and about to be idle
+	checking // the pool is checking or storing it
 	closing
 	hijacked
 	writtenOff
@@ -105,10 +105,10 @@ type Conn struct {
 	abandoned atomic.Bool           // a statement may still be running
 	tapped    atomic.Bool
 
-	mu      sync.Mutex
-	watches *Watch // the open ones, as a list
-	tap     tap
-	ending  bool // the tap is that of follow, or nothing is left to tap
+	mu     sync.Mutex
+	graces *Grace // the open ones, as a list
+	tap    tap
+	ending bool // endTap has run, so no new tap may open
 }
 
 // Attach completes a dial.
@@ -198,7 +198,7 @@ func (c *Conn) Put(shelve func()) bool {
 	p.mu.Lock()
 	if f := c.fateLocked(now); f != kept {
 		p.mu.Unlock()
-		if c.reprieved(f) {
+		if c.lifetimeLifted(f) {
 			return c.Put(shelve)
 		}
 		c.retire(f)
@@ -233,8 +233,8 @@ func (c *Conn) Put(shelve func()) bool {
 	return true
 }
 
-// reprieved reports whether a setter has just lifted the lifetime that c is past.
-func (c *Conn) reprieved(f fate) bool {
+// lifetimeLifted reports whether a setter has just lifted the lifetime that c is past.
+func (c *Conn) lifetimeLifted(f fate) bool {
 	if f != aged {
 		return false
 	}

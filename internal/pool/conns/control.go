@@ -23,7 +23,7 @@ const (
 
 // control is the one connection outside the cap.
 type control struct {
-	connector *succession
+	connector *controlConnector
 
 	mu     sync.Mutex
 	db     *sql.DB
@@ -123,7 +123,7 @@ func (p *Pool) Kill(ctx context.Context, kill dialect.Killer, insist bool) {
 	if err != nil {
 		return
 	}
-	for timeout := killTimeout; ctx.Err() == nil; timeout = min(2*timeout, overtime) {
+	for timeout := killTimeout; ctx.Err() == nil; timeout = min(2*timeout, stopEffort) {
 		try, cancel := context.WithTimeout(ctx, timeout)
 		err := kill(try, db)
 		cancel()

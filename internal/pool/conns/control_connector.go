@@ -16,11 +16,11 @@ import (
 	"github.com/poolgate/poolgate/internal/pool/sqlcall"
 )
 
-// succession has each control connection end the sessions of those before it.
+// controlConnector has each control connection end the sessions of those before it.
 // One that was given up behind a dead network would otherwise stay on the server
 // for hours. A pooler's clients cannot be ended, so it waits for those instead.
 // It connects one at a time.
-type succession struct {
+type controlConnector struct {
 	driver.Connector
 	pool *Pool
 
@@ -38,7 +38,7 @@ type predecessor struct {
 
 // replace notes that the latest connection is given up, and returns the
 // sessions that may be left.
-func (s *succession) replace() []predecessor {
+func (s *controlConnector) replace() []predecessor {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if last := len(s.sessions) - 1; last >= 0 && s.sessions[last].replaced.IsZero() {
@@ -55,9 +55,9 @@ func (s *succession) replace() []predecessor {
 	return slices.Clone(s.sessions)
 }
 
-func (s *succession) Connect(ctx context.Context) (driver.Conn, error) {
+func (s *controlConnector) Connect(ctx context.Context) (driver.Conn, error) {
 	earlier := s.replace()
-	// As in Conn.writeOff, one may be behind a dead network, and two show a queue.
+	// One such client may be behind a dead network. Two mean that the pooler has a queue: see Conn.writeOff.
 	for s.queued.Load() > 1 {
 		select {
 		case <-ctx.Done():
@@ -103,11 +103,11 @@ func (s *succession) Connect(ctx context.Context) (driver.Conn, error) {
 
 // writtenOff counts the replaced sessions that may be alive, for as long as a
 // pool counts its own.
-func (s *succession) writtenOff() (n int) {
+func (s *controlConnector) writtenOff() (n int) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for _, old := range s.sessions {
-		if !old.replaced.IsZero() && time.Since(old.replaced) < overtime {
+		if !old.replaced.IsZero() && time.Since(old.replaced) < stopEffort {
 			n++
 		}
 	}

@@ -48,8 +48,8 @@ type attempt struct {
 	refuse   bool // the breaker is open
 }
 
-// spareLocked dials with no caller waiting for it: to reach Min, or to probe.
-func (p *Pool) spareLocked(now time.Duration) {
+// dialAheadLocked dials with no caller waiting for it: to reach Min, or to probe.
+func (p *Pool) dialAheadLocked(now time.Duration) {
 	policy := p.policy.Load()
 	for now >= p.warmAfter {
 		spare := p.count[dialing] + p.count[checking] + p.count[idle]
@@ -112,7 +112,7 @@ func (p *Pool) beginLocked(ctx context.Context, bound bool, timeout time.Duratio
 	p.moveLocked(c, dialing)
 	p.totals.Dials++
 	// After a spell without probes, callers wait for this one's answer.
-	p.reprobing = p.reprobing || now-p.lastTried > verdictLife
+	p.reprobing = p.reprobing || now-p.lastTried > failureStaleAfter
 	return a
 }
 
@@ -264,18 +264,18 @@ func (c *Conn) provePooler(ctx context.Context) error {
 	if !c.pool.poolerDown.Load() {
 		return nil
 	}
-	watched, w := c.Watch(ctx, time.Time{})
-	defer w.End()
-	err := c.link.Exec(watched, "select 1")
+	driverCtx, grace := c.WithGrace(ctx, time.Time{})
+	defer grace.End()
+	err := c.link.Exec(driverCtx, "select 1")
 	if err != nil {
 		c.closeDriver()
 	}
 	return err
 }
 
-// withheld returns a dial's error as the cause of a refusal, which must pass
+// asCause returns a dial's error as the cause of a refusal, which must pass
 // neither for the caller's deadline nor for an error that database/sql retries.
-func withheld(err error) error {
+func asCause(err error) error {
 	if errors.Is(err, driver.ErrBadConn) || errors.Is(err, context.DeadlineExceeded) {
 		return fmt.Errorf("connecting: %s", err.Error())
 	}

@@ -15,14 +15,15 @@ const RollbackTimeout = 250 * time.Millisecond
 // long, after which the network is taken for silent.
 const cancelAnswerTimeout = 500 * time.Millisecond
 
-// Watch is a statement's context as the driver sees it. A driver that asks
-// after the caller's context has ended learns so at once, and sends nothing
-// more. One that is already waiting for an answer is woken only after the
-// grace. What it does then is its own affair, as on a bare pool.
+// Grace is the context that the driver gets for a statement. It gives one that
+// has been sent a little longer to finish after the caller's context has ended.
+// A driver that calls Err or Done after that end learns of it at once, and sends
+// nothing more. One that is already waiting for the server is woken only when
+// the grace period is over, and then does what it would in a plain pool.
 //
-// Since there is a grace to wait anyway, nothing is registered with the
-// caller's context. The pool polls its open watches instead, which costs less.
-type Watch struct {
+// Nothing is registered with the caller's context. The pool polls every open
+// Grace instead, which costs less.
+type Grace struct {
 	context.Context
 	conn    *Conn
 	lasting bool
@@ -30,18 +31,18 @@ type Watch struct {
 
 	fired atomic.Pointer[error]
 	after atomic.Pointer[func()]
-	heard atomic.Int32 // what it has made of the end of the caller's context
+	heard atomic.Int32 // untold, told or ignored
 	ended atomic.Bool
 	quiet atomic.Bool
 
 	// Guarded by conn.mu.
-	halt    chan struct{} // made when it is asked for, and closed when the watch fires
-	next    *Watch
+	halt    chan struct{} // made when it is asked for, and closed when the grace fires
+	next    *Grace
 	timer   *time.Timer
 	overdue int // polls that found the context ended
 }
 
-// An end that the driver has been told of cannot be taken back.
+// What the driver knows of the end of the caller's context. Once told, it cannot be ignored.
 const (
 	untold int32 = iota
 	told
@@ -54,33 +55,33 @@ const (
 	fastestPoll, slowestPoll = time.Millisecond, 10 * time.Millisecond
 )
 
-// Watch returns the context for a statement, which must also end by the given
+// WithGrace returns the context for a statement, which must also end by the given
 // time unless that is zero. The caller must call End, which accepts nil.
-func (c *Conn) Watch(ctx context.Context, by time.Time) (context.Context, *Watch) {
+func (c *Conn) WithGrace(ctx context.Context, by time.Time) (context.Context, *Grace) {
 	p, cancellable := c.pool, ctx.Done() != nil
 	if !cancellable && by.IsZero() || !c.Cuttable() || c.traits.NoGrace || p.policy.Load().grace == 0 {
 		return Limit(ctx, by)
 	}
-	w := &Watch{Context: ctx, conn: c}
+	g := &Grace{Context: ctx, conn: c}
 	c.mu.Lock()
-	w.next, c.watches = c.watches, w
+	g.next, c.graces = c.graces, g
 	if !by.IsZero() {
-		w.timer = time.AfterFunc(time.Until(by), w.expire)
+		g.timer = time.AfterFunc(time.Until(by), g.expire)
 	}
 	c.mu.Unlock()
 	if cancellable {
 		p.keepPolling()
 	}
-	return w, w
+	return g, g
 }
 
-// Limit is Watch with no grace.
-func Limit(ctx context.Context, by time.Time) (context.Context, *Watch) {
+// Limit is WithGrace with no grace.
+func Limit(ctx context.Context, by time.Time) (context.Context, *Grace) {
 	if by.IsZero() {
 		return ctx, nil
 	}
 	limited, cancel := context.WithDeadline(ctx, by)
-	return limited, &Watch{cancel: cancel}
+	return limited, &Grace{cancel: cancel}
 }
 
 func (p *Pool) keepPolling() {
@@ -90,7 +91,7 @@ func (p *Pool) keepPolling() {
 }
 
 func (p *Pool) poll() {
-	p.polling.Store(false) // first, so that a watch that we miss starts the next poll
+	p.polling.Store(false) // first, so that a grace that we miss starts the next poll
 	policy := p.policy.Load()
 	// Counting polls, not time, keeps a stall of the whole process from using up the grace.
 	patience := int(policy.grace / policy.pollEvery)
@@ -100,13 +101,13 @@ func (p *Pool) poll() {
 	open := false
 	for _, c := range all {
 		c.mu.Lock()
-		for w := c.watches; w != nil; w = w.next {
-			if err := w.Context.Err(); err != nil && w.heard.Load() != ignored {
-				if w.overdue++; w.overdue >= patience {
-					w.fireLocked(err)
+		for g := c.graces; g != nil; g = g.next {
+			if err := g.Context.Err(); err != nil && g.heard.Load() != ignored {
+				if g.overdue++; g.overdue >= patience {
+					g.fireLocked(err)
 				}
 			}
-			open = open || w.fired.Load() == nil && w.Context.Done() != nil
+			open = open || g.fired.Load() == nil && g.Context.Done() != nil
 		}
 		c.mu.Unlock()
 	}
@@ -115,15 +116,15 @@ func (p *Pool) poll() {
 	}
 }
 
-func (w *Watch) expire() {
-	w.conn.mu.Lock()
-	defer w.conn.mu.Unlock()
-	w.fireLocked(context.DeadlineExceeded)
+func (g *Grace) expire() {
+	g.conn.mu.Lock()
+	defer g.conn.mu.Unlock()
+	g.fireLocked(context.DeadlineExceeded)
 }
 
-func (w *Watch) fireLocked(cause error) {
-	c := w.conn
-	if w.ended.Load() || !w.fired.CompareAndSwap(nil, &cause) {
+func (g *Grace) fireLocked(cause error) {
+	c := g.conn
+	if g.ended.Load() || !g.fired.CompareAndSwap(nil, &cause) {
 		return
 	}
 	if c.Dialect().AwaitsCancel {
@@ -132,24 +133,24 @@ func (w *Watch) fireLocked(cause error) {
 		_ = c.traits.Socket.SetReadDeadline(time.Now().Add(cancelAnswerTimeout))
 		_ = c.traits.Socket.SetWriteDeadline(time.Now().Add(2 * cancelAnswerTimeout))
 	}
-	if w.quiet.Load() {
+	if g.quiet.Load() {
 		_ = c.traits.Socket.SetDeadline(time.Now())
 	}
-	if w.halt != nil {
-		close(w.halt)
+	if g.halt != nil {
+		close(g.halt)
 	}
-	if f := w.after.Swap(nil); f != nil {
+	if f := g.after.Swap(nil); f != nil {
 		go (*f)()
 	}
 }
 
-// Lasting marks the watch of a whole transaction, whose end must not touch the
-// socket under another statement. It returns w, which may be nil.
-func (w *Watch) Lasting() *Watch {
-	if w != nil {
-		w.lasting = true
+// Lasting marks the grace of a whole transaction, whose end must not touch the
+// socket under another statement. It returns g, which may be nil.
+func (g *Grace) Lasting() *Grace {
+	if g != nil {
+		g.lasting = true
 	}
-	return w
+	return g
 }
 
 // CutAfterGrace is CutAfter the grace.
@@ -164,62 +165,62 @@ func (c *Conn) CutAfter(d time.Duration) (stop func() bool) {
 	}).Stop
 }
 
-// Outlast makes the watch ignore its context's end from now on, so that a
+// Outlast makes the grace ignore its context's end from now on, so that a
 // rollback can be sent. It reports whether it could. It accepts nil.
-func (w *Watch) Outlast() bool {
-	if w == nil || w.conn == nil {
+func (g *Grace) Outlast() bool {
+	if g == nil || g.conn == nil {
 		return false
 	}
-	w.conn.mu.Lock()
-	defer w.conn.mu.Unlock()
-	return w.fired.Load() == nil && w.heard.CompareAndSwap(untold, ignored)
+	g.conn.mu.Lock()
+	defer g.conn.mu.Unlock()
+	return g.fired.Load() == nil && g.heard.CompareAndSwap(untold, ignored)
 }
 
-// End stops watching. It may be called again, and from any goroutine.
-func (w *Watch) End() {
-	if w == nil || w.ended.Load() {
+// End ends the grace. It may be called again, and from any goroutine.
+func (g *Grace) End() {
+	if g == nil || g.ended.Load() {
 		return
 	}
-	c := w.conn
+	c := g.conn
 	if c == nil {
-		w.cancel()
+		g.cancel()
 		return
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if w.ended.Swap(true) {
+	if g.ended.Swap(true) {
 		return
 	}
-	link := &c.watches
-	for *link != w {
+	link := &c.graces
+	for *link != g {
 		link = &(*link).next
 	}
-	*link = w.next
-	if w.timer != nil {
-		w.timer.Stop()
+	*link = g.next
+	if g.timer != nil {
+		g.timer.Stop()
 	}
-	if w.fired.Load() != nil && (c.Dialect().AwaitsCancel || w.quiet.Load()) {
+	if g.fired.Load() != nil && (c.Dialect().AwaitsCancel || g.quiet.Load()) {
 		_ = c.traits.Socket.SetDeadline(time.Time{}) // it fails only on a closed socket
 	}
 }
 
 // Done implements context.Context.
-func (w *Watch) Done() <-chan struct{} {
-	if w.Err() != nil {
+func (g *Grace) Done() <-chan struct{} {
+	if g.Err() != nil {
 		return Ended
 	}
-	if w.ended.Load() {
-		return w.Context.Done()
+	if g.ended.Load() {
+		return g.Context.Done()
 	}
-	w.conn.mu.Lock()
-	defer w.conn.mu.Unlock()
-	if w.fired.Load() != nil {
+	g.conn.mu.Lock()
+	defer g.conn.mu.Unlock()
+	if g.fired.Load() != nil {
 		return Ended
 	}
-	if w.halt == nil {
-		w.halt = make(chan struct{})
+	if g.halt == nil {
+		g.halt = make(chan struct{})
 	}
-	return w.halt
+	return g.halt
 }
 
 // Ended is the Done channel of a context that has ended.
@@ -229,19 +230,19 @@ var Ended <-chan struct{} = func() chan struct{} {
 	return c
 }()
 
-// Quiet is a Watch as only pgx itself may see it. It has nothing to wait for:
-// after the grace the socket times out, which is all that pgx would have made of
-// the context's end, at the cost of several allocations for each statement.
-type Quiet Watch
+// Quiet is a Grace with no Done channel, for pgx alone. Given a channel, pgx makes
+// several allocations for each statement, only to time out the socket when that
+// closes. Quiet times the socket out itself.
+type Quiet Grace
 
-// Quietly returns the Quiet of a context that is a Watch, and any other as it is.
+// Quietly returns the Quiet of a context that is a Grace, and any other as it is.
 func Quietly(ctx context.Context) context.Context {
-	w, ok := ctx.(*Watch)
-	if !ok || w.lasting {
+	g, ok := ctx.(*Grace)
+	if !ok || g.lasting {
 		return ctx
 	}
-	w.quiet.Store(true)
-	return (*Quiet)(w)
+	g.quiet.Store(true)
+	return (*Quiet)(g)
 }
 
 // Done implements context.Context.
@@ -253,27 +254,27 @@ func (q *Quiet) Done() <-chan struct{} {
 }
 
 // Err implements context.Context.
-func (q *Quiet) Err() error { return (*Watch)(q).Err() }
+func (q *Quiet) Err() error { return (*Grace)(q).Err() }
 
 // Err implements context.Context.
-func (w *Watch) Err() error {
-	if cause := w.fired.Load(); cause != nil {
+func (g *Grace) Err() error {
+	if cause := g.fired.Load(); cause != nil {
 		return *cause
 	}
-	err := w.Context.Err()
-	if err != nil && !w.ended.Load() && !w.heard.CompareAndSwap(untold, told) && w.heard.Load() == ignored {
+	err := g.Context.Err()
+	if err != nil && !g.ended.Load() && !g.heard.CompareAndSwap(untold, told) && g.heard.Load() == ignored {
 		return nil
 	}
 	return err
 }
 
 // AfterFunc spares context.AfterFunc, which pgx calls for each statement, a goroutine.
-func (w *Watch) AfterFunc(f func()) (stop func() bool) {
-	if w.ended.Load() || !w.after.CompareAndSwap(nil, &f) {
-		return context.AfterFunc(struct{ context.Context }{w}, f)
+func (g *Grace) AfterFunc(f func()) (stop func() bool) {
+	if g.ended.Load() || !g.after.CompareAndSwap(nil, &f) {
+		return context.AfterFunc(struct{ context.Context }{g}, f)
 	}
-	stop = func() bool { return w.after.CompareAndSwap(&f, nil) }
-	if w.fired.Load() != nil && stop() {
+	stop = func() bool { return g.after.CompareAndSwap(&f, nil) }
+	if g.fired.Load() != nil && stop() {
 		go f()
 	}
 	return stop

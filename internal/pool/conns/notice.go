@@ -46,7 +46,7 @@ func (p *Pool) Warn(topic, message string, attrs ...slog.Attr) {
 	}
 }
 
-// Observe draws what follows for the connection from a statement's error.
+// Observe acts on what a statement's error says about the connection or its server.
 func (c *Conn) Observe(err error) {
 	if dialect.PgBouncerFailure(err) == dialect.FailureConnect {
 		c.pool.poolerFailed(err)

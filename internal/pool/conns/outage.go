@@ -20,7 +20,7 @@ const (
 	// Probes of a database that is down stop this long after the last caller.
 	probeWindow = time.Minute
 	// A failure older than this says nothing of the database now.
-	verdictLife = 2 * time.Second
+	failureStaleAfter = 2 * time.Second
 	// A dial that nobody waits for is overdue after the first of these times.
 	// Each one that is ended for its slot doubles that, up to the second.
 	firstPatience, lastPatience = 10 * time.Second, 40 * time.Second
@@ -63,8 +63,8 @@ func (p *Pool) servingLocked(now time.Duration) bool {
 	return false
 }
 
-// hopelessLocked reports whether a waiter that cannot dial is to be refused at once.
-func (p *Pool) hopelessLocked(w *waiter, now time.Duration) bool {
+// refuseAtOnceLocked reports whether a waiter that cannot dial is to be refused at once.
+func (p *Pool) refuseAtOnceLocked(w *waiter, now time.Duration) bool {
 	if !p.downLocked() || !p.policy.Load().breaks || p.reprobing || p.servingLocked(now) {
 		return false
 	}
@@ -86,7 +86,7 @@ func (p *Pool) succeedLocked(now time.Duration) {
 
 func (p *Pool) failLocked(round breaker.Round, err error, timedOut bool) {
 	p.lastTried, p.reprobing = p.now(), false
-	p.fault, p.totals.LastDialError = faultOf(err), withheld(err)
+	p.fault, p.totals.LastDialError = faultOf(err), asCause(err)
 	var timeout interface{ Timeout() bool }
 	if timedOut || p.fault == unreachable && errors.As(err, &timeout) && timeout.Timeout() {
 		p.fault = unreachable
@@ -132,7 +132,7 @@ func (p *Pool) evictOverdueLocked() {
 	}
 }
 
-// poolerFailed counts a pooler's word that it has no server as a failed dial.
+// poolerFailed counts a pooler's error that it has no server as a failed dial.
 func (p *Pool) poolerFailed(err error) {
 	p.mu.Lock()
 	wasDown := p.downLocked()

@@ -1,8 +1,8 @@
 // Package conns runs the life of real connections for every kind of pool: the
 // cap, dialing, the breaker, checks, lifetimes and closing.
 //
-// A pool keeps its idle connections itself, or shelves them in a store of its
-// [Source], since a pgxpool insists on keeping its own. All counts follow from
+// A pool keeps its idle connections itself, or shelves them: it leaves them in the
+// store of its [Source], since a pgxpool must hold its own. All counts follow from
 // the phase of each [Conn], so a source that acts on its own cannot make them drift.
 package conns
 
@@ -41,7 +41,7 @@ type Limits struct {
 	// A connection retires at Lifetime plus a random part of Jitter.
 	Lifetime, Jitter time.Duration
 	IdleTime         time.Duration
-	// CheckEvery is how often the bare pool looks at its idle connections, and
+	// CheckEvery is how often the plain pool looks at its idle connections, and
 	// tries again to reach Min.
 	CheckEvery     time.Duration
 	ConnectTimeout time.Duration
@@ -136,11 +136,11 @@ type Pool struct {
 	started        time.Duration
 	lastAsked      time.Duration // when a caller last needed a dial
 	lastTried      time.Duration // when a dial last ended
-	lastDemoted    time.Duration // when all connections were last suspected of that
-	reprobing      bool          // the breaker is open on old evidence, and a dial is out for new
+	lastDemoted    time.Duration // when all were last suspected of being on a demoted server
+	reprobing      bool          // the failure that opened the breaker is stale, and a new dial is under way
 	draining       bool
 	closed         bool
-	left, finished bool          // the later steps of closing
+	left, finished bool          // it has left shared; its last cleanup has begun
 	emptied        chan struct{} // closed once the pool is closed and has no connection left
 }
 
@@ -158,7 +158,7 @@ func New(o Options) *Pool {
 	}
 	p.dialCtx, p.endDials = context.WithCancel(context.Background())
 	p.stopCtx, p.endStops = context.WithCancel(context.Background())
-	p.control.connector = &succession{Connector: &paced{Connector: o.Control, breaker: newBreaker()}, pool: p}
+	p.control.connector = &controlConnector{Connector: &paced{Connector: o.Control, breaker: newBreaker()}, pool: p}
 	p.poller = time.AfterFunc(math.MaxInt64, p.poll)
 	p.poller.Stop()
 	p.shared = join(o.Gate, o.OwnGate)

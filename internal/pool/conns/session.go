@@ -45,7 +45,7 @@ func (c *Conn) MayAffect(query string) bool {
 
 // Before saves the settings that a statement is about to change. lone says that
 // it was sent to the pool, whose user then means the change to last.
-func (c *Conn) Before(ctx context.Context, query string, args dialect.Args, lone bool) dialect.Effects {
+func (c *Conn) Before(ctx context.Context, query string, args []any, lone bool) dialect.Effects {
 	s, policy := &c.session, c.pool.policy.Load()
 	effects := c.Dialect().EffectsOf(query, args)
 	s.unsure = s.unsure || effects.Transacts
@@ -124,13 +124,13 @@ func (p *Pool) Single() bool { return p.policy.Load().single }
 func (c *Conn) LeftOpen() bool {
 	s := &c.session
 	if s.unsure {
-		ctx, w := c.Watch(context.Background(), time.Now().Add(tidyTimeout))
+		ctx, grace := c.WithGrace(context.Background(), time.Now().Add(tidyTimeout))
 		if s.unsure = false; c.Dialect().Database == dialect.SQLite { // which refuses a second BEGIN
 			s.inTx = c.link.Exec(ctx, "begin") != nil || c.link.Exec(ctx, "rollback") != nil
 		} else if c.link.Exec(ctx, "DO 0") != nil {
 			c.Discard()
 		}
-		w.End()
+		grace.End()
 	}
 	return s.inTx || c.traits.Uncommitted != nil && !s.manual && c.Dialect() != dialect.Pgx && c.traits.Uncommitted()
 }
@@ -170,8 +170,8 @@ func (c *Conn) undo(lease *gate.Lease, open bool) bool {
 	if c.Dialect() == dialect.Pgx && c.traits.Uncommitted != nil && c.traits.Uncommitted() {
 		return false // as pgx would
 	}
-	ctx, w := c.Watch(context.Background(), time.Now().Add(tidyTimeout))
-	defer w.End()
+	ctx, grace := c.WithGrace(context.Background(), time.Now().Add(tidyTimeout))
+	defer grace.End()
 	for _, statement := range undo {
 		if c.link.Exec(ctx, statement) != nil {
 			return false

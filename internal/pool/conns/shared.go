@@ -128,7 +128,7 @@ func (s *shared) kickAtLocked(now, at time.Duration) {
 }
 
 // settleLocked serves the waiters, those of the longest waiter's pool first,
-// and starts the spare dials that are due.
+// and starts the dials that no caller waits for.
 func (s *shared) settleLocked(now time.Duration) {
 	slices.SortStableFunc(s.pools, func(p, q *Pool) int {
 		return cmp.Compare(p.waitingSinceLocked(), q.waitingSinceLocked())
@@ -139,7 +139,7 @@ func (s *shared) settleLocked(now time.Duration) {
 		unused = unused || p.count[idle] > 0
 	}
 	for _, p := range s.pools {
-		p.spareLocked(now)
+		p.dialAheadLocked(now)
 	}
 	if len(s.pools) > 1 && s.open >= s.cap && s.excessLocked(now) > 0 && unused {
 		s.kickAtLocked(now, now+time.Millisecond)

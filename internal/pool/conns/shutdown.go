@@ -152,7 +152,7 @@ func (p *Pool) Stop(keepGate bool) {
 	p.mu.Unlock()
 }
 
-// finishLocked lets go of the rest once a closed pool has no connection left.
+// finishLocked closes the control connection and leaves the gate once a closed pool has no connection left.
 func (p *Pool) finishLocked() {
 	if !p.left || p.finished || p.liveLocked()+p.count[dialing]+p.count[closing] > 0 {
 		return

@@ -54,7 +54,7 @@ func (t tap) closeWrite() {
 }
 
 // ends reports whether the wait for the server's side is over within the given
-// time: it has closed, or ctx has ended, or there is nothing to watch.
+// time: it has closed, or ctx has ended, or there is no tap.
 func (t tap) ends(ctx context.Context, within time.Duration) bool {
 	if t.file == nil {
 		return true
@@ -68,14 +68,14 @@ func (t tap) ends(ctx context.Context, within time.Duration) bool {
 // awaitEnd waits until the server closes its side, or ctx ends.
 func (t tap) awaitEnd(ctx context.Context) {
 	t.closeWrite()
-	t.ends(ctx, poolerOvertime)
+	t.ends(ctx, poolerStopEffort)
 }
 
 // awaitPooler is awaitEnd for a client that a pooler may keep queued for long.
 func (t tap) awaitPooler(ctx context.Context) {
 	if t.file != nil {
 		defer t.close()
-		giveUpIfUnacknowledged(t.file, overtime)
+		giveUpIfUnacknowledged(t.file, stopEffort)
 		t.awaitEnd(ctx)
 	}
 }

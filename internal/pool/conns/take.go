@@ -110,7 +110,7 @@ func (p *Pool) Obtain(ctx context.Context, t *Ticket, try func() bool) (*Conn, e
 	return w.conn, nil
 }
 
-// popLocked takes the newest idle connection, as the bare pools do. A caller
+// popLocked takes the newest idle connection, as the plain pools do. A caller
 // that had to wait gets the one whose release let it in: it runs next on the
 // core that released it, where the socket's buffers still are.
 func (p *Pool) popLocked(t *Ticket, now time.Duration) *Conn {
@@ -223,7 +223,7 @@ func (p *Pool) serveLocked(now time.Duration) {
 		case checked > 0:
 			checked--
 		case w.attempt != nil, w.failed != nil, p.startDialLocked(w, now):
-		case p.hopelessLocked(w, now):
+		case p.refuseAtOnceLocked(w, now):
 			w.failed = &attempt{refuse: true}
 			w.wake()
 		default:
@@ -279,17 +279,17 @@ func (p *Pool) wait(w *waiter, try func() bool) bool {
 			if !bound {
 				return false
 			}
-			// The driver has the same context, and its error is the bare pool's.
+			// The driver has the same context, and its error is the plain pool's.
 			done, timeout = nil, time.After(dialLinger)
 		}
 	}
 }
 
 // failureLocked returns a function that releases the lease of w and gives its
-// error. That is the bare pool's unless the pool stood in the way.
+// error. That is the plain pool's unless the pool stood in the way.
 func (p *Pool) failureLocked(w *waiter) func() error {
 	lease, policy := w.ticket.Lease, p.policy.Load()
-	bare := func(err error) func() error {
+	plainError := func(err error) func() error {
 		return func() error {
 			lease.Discard()
 			if panicked, ok := err.(*Panic); ok { //nolint:errorlint // never wrapped
@@ -312,15 +312,15 @@ func (p *Pool) failureLocked(w *waiter) func() error {
 	}
 	switch {
 	case p.closed:
-		return bare(poolgate.ErrClosed)
+		return plainError(poolgate.ErrClosed)
 	case p.draining:
 		return refuse(gate.CodeUnavailable, poolgate.ErrClosed, 0)
 	case w.failed != nil && w.failed.refuse:
 		return refuse(gate.CodeUnavailable, dialErr, p.retryAfterLocked())
 	case w.failed != nil:
-		return bare(w.failed.err)
+		return plainError(w.failed.err)
 	case !policy.enforce && cause != nil, ownDial && w.ctx.Err() != nil && p.cutShort <= cutShortLimit:
-		return bare(cause)
+		return plainError(cause)
 	case p.fault < unreachable:
 		return refuse(gate.CodeConnecting, cause, 0)
 	case cause != nil:

@@ -4,8 +4,6 @@ import (
 	"cmp"
 	"slices"
 	"time"
-
-	"github.com/poolgate/poolgate/internal/gate"
 )
 
 const tick = 100 * time.Millisecond
@@ -27,21 +25,13 @@ func (s *shared) run() {
 }
 
 func (s *shared) tend() {
-	var leases []*gate.Lease
 	s.mu.Lock()
 	pools := slices.Clone(s.pools)
-	for _, p := range pools {
-		for _, c := range p.inPhaseLocked(busy) {
-			if c.lease != nil {
-				leases = append(leases, c.lease)
-			}
-		}
-	}
 	s.mu.Unlock()
-	for _, lease := range leases {
-		lease.Sample()
-	}
 	for _, p := range pools {
+		for _, lease := range p.held() {
+			lease.Sample()
+		}
 		p.findOverdue()
 		p.source.Tend()
 	}
@@ -163,16 +153,16 @@ func (s *shared) sweep() {
 // planLocked returns the idle connections to withdraw from each pool. Those
 // that are kept are to be verified.
 func (s *shared) planLocked(now time.Duration) map[*Pool]map[*Conn]fate {
-	type standing struct {
+	type status struct {
 		live, idle           int
 		checking, suspicious bool
 	}
 	var stored []*Conn
-	pools := map[*Pool]*standing{}
+	pools := map[*Pool]*status{}
 	for _, p := range s.pools {
 		stored = append(stored, p.inPhaseLocked(idle)...)
-		s := &standing{p.liveLocked(), p.count[idle], now >= p.lastCheck+p.policy.Load().CheckEvery, p.suspicious.Swap(false)}
-		if pools[p] = s; s.checking {
+		st := &status{p.liveLocked(), p.count[idle], now >= p.lastCheck+p.policy.Load().CheckEvery, p.suspicious.Swap(false)}
+		if pools[p] = st; st.checking {
 			p.lastCheck = now
 		}
 	}
@@ -181,23 +171,23 @@ func (s *shared) planLocked(now time.Duration) map[*Pool]map[*Conn]fate {
 
 	plans := map[*Pool]map[*Conn]fate{}
 	for _, c := range stored {
-		p, policy, s := c.pool, c.pool.policy.Load(), pools[c.pool]
+		p, policy, st := c.pool, c.pool.policy.Load(), pools[c.pool]
 		verdict := c.fate
-		if s.checking {
+		if st.checking {
 			verdict = c.fateLocked(now)
 		}
 		switch {
 		case verdict != kept:
-		case excess > 0 && len(p.waiters) == 0 && (c.Dialect().Remote || s.live > 1),
-			s.checking && s.live > policy.Min && s.idle > policy.MinIdle && policy.IdleTime > 0 && now-c.since > policy.IdleTime:
+		case excess > 0 && len(p.waiters) == 0 && (c.Dialect().Remote || st.live > 1),
+			st.checking && st.live > policy.Min && st.idle > policy.MinIdle && policy.IdleTime > 0 && now-c.since > policy.IdleTime:
 			verdict = surplus
-		case c.doubt == trusted || !s.suspicious:
+		case c.doubt == trusted || !st.suspicious:
 			continue
 		}
 		if verdict != kept {
 			excess--
-			s.live--
-			s.idle--
+			st.live--
+			st.idle--
 		}
 		if plans[p] == nil {
 			plans[p] = map[*Conn]fate{}

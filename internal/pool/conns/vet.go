@@ -18,11 +18,11 @@ const (
 // and the caller must Obtain another.
 func (c *Conn) Vet(ctx context.Context, t *Ticket) bool {
 	switch {
-	case t.fate != kept && !c.reprieved(t.fate):
+	case t.fate != kept && !c.lifetimeLifted(t.fate):
 		c.reject(t.fate)
 		return false
 	case t.doubt != trusted:
-	// The bare pool hides a dead connection by resending, which we do not.
+	// The plain pool hides a dead connection by resending, which we do not.
 	case t.New, t.Rested < peekAfter && !c.Dialect().Resends, !readable(c.raw):
 		return true
 	}
@@ -57,17 +57,17 @@ func (c *Conn) reject(f fate) {
 	c.retire(f)
 }
 
-// verify settles a doubt, and closes the connection if it was well founded.
+// verify asks the server whether the connection is dead or read-only, and closes it if so.
 func (c *Conn) verify(ctx context.Context, d doubt) bool {
-	watched, w := c.Watch(ctx, time.Now().Add(verifyTimeout))
+	driverCtx, grace := c.WithGrace(ctx, time.Now().Add(verifyTimeout))
 	var answer []string
 	var err error
 	if d == maybeDemoted {
-		answer, err = c.link.Ask(watched, c.Dialect().ReadOnlyQuery)
+		answer, err = c.link.Ask(driverCtx, c.Dialect().ReadOnlyQuery)
 	} else {
-		err = c.link.Ping(watched)
+		err = c.link.Ping(driverCtx)
 	}
-	w.End()
+	grace.End()
 	switch {
 	case err != nil:
 		d = maybeDead
@@ -82,8 +82,8 @@ func (c *Conn) verify(ctx context.Context, d doubt) bool {
 	return false
 }
 
-// doubtAll has every connection verified before its next use, since what
-// befell one has often befallen all.
+// doubtAll has every connection verified before its next use, since a
+// fault that hit one has often hit all.
 func (p *Pool) doubtAll(d doubt) {
 	now := p.now()
 	p.mu.Lock()

@@ -1,6 +1,7 @@
 package dialect
 
 import (
+	"fmt"
 	"slices"
 	"strconv"
 	"strings"
@@ -25,13 +26,6 @@ type Effects struct {
 
 // Unnamed stands in Effects for a setting whose name the text does not show.
 const Unnamed = "(unnamed)"
-
-// Args is the arguments of a statement.
-type Args interface {
-	Len() int
-	// Text returns argument i, from 0, if it is a string or a boolean.
-	Text(i int) string
-}
 
 // MayAffect is a quick test: if it is false, the statement has no Effects.
 func (d *Dialect) MayAffect(query string) bool {
@@ -99,7 +93,7 @@ func containsFold(s string, lead byte, rest string) bool {
 }
 
 // EffectsOf reads a statement, or several.
-func (d *Dialect) EffectsOf(query string, args Args) Effects {
+func (d *Dialect) EffectsOf(query string, args []any) Effects {
 	var e Effects
 	tokens := d.tokens(query)
 	for _, statement := range split(tokens, ";") {
@@ -186,7 +180,7 @@ func (e *Effects) readBlock(statement []token) {
 	}
 }
 
-func (e *Effects) readSetConfigs(tokens []token, args Args) {
+func (e *Effects) readSetConfigs(tokens []token, args []any) {
 	// pgx takes options before the arguments proper, so they are counted from the end.
 	last := 0
 	for _, t := range tokens {
@@ -201,9 +195,12 @@ func (e *Effects) readSetConfigs(tokens []token, args Args) {
 		switch t := arg[0]; {
 		case t.kind == text, t.is("true"):
 			return strings.ToLower(t.text)
-		case t.kind == param && args != nil && last <= args.Len():
+		case t.kind == param && last <= len(args):
 			if n, _ := strconv.Atoi(t.text); n > 0 {
-				return strings.ToLower(args.Text(args.Len() - last + n - 1))
+				switch arg := args[len(args)-last+n-1].(type) {
+				case string, bool:
+					return strings.ToLower(fmt.Sprint(arg))
+				}
 			}
 		}
 		return ""

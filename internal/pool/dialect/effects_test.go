@@ -5,13 +5,8 @@ import (
 	"testing"
 )
 
-type texts []string
-
-func (a texts) Len() int          { return len(a) }
-func (a texts) Text(i int) string { return a[i] }
-
 func TestEffectsNameWhatOutlastsTheStatement(t *testing.T) {
-	args := texts{"an option of pgx", "app.tenant", "7"}
+	args := []any{"an option of pgx", "app.tenant", "7"}
 	for d, cases := range map[*Dialect]map[string]string{
 		Pgx: {
 			"SET search_path TO a, b":                       "search_path",
@@ -62,7 +57,7 @@ func FuzzMayAffectMissesNoEffect(f *testing.F) {
 	}
 	f.Fuzz(func(t *testing.T, query string) {
 		for _, d := range []*Dialect{Pgx, mysql, sqlite} {
-			e := d.EffectsOf(query, texts{"a"})
+			e := d.EffectsOf(query, []any{"a"})
 			if (len(e.Sets)+len(e.SetsLocally) > 0 || e.ResetsAll || e.Streams || e.Transacts) && !d.MayAffect(query) {
 				t.Errorf("%s: %q has the effects %+v", d.Database, query, e)
 			}

@@ -162,7 +162,7 @@ func (in Inside) Uncommitted() func() bool {
 // called while the connection is in use, or closed.
 func (in Inside) Canceller() func(context.Context) {
 	if pg, ok := as[interface{ CancelRequest(context.Context) error }](in); ok {
-		return func(ctx context.Context) { _ = pg.CancelRequest(ctx) } // the caller watches for its effect
+		return func(ctx context.Context) { _ = pg.CancelRequest(ctx) } // the caller waits for its effect
 	}
 	if _, ok := as[driver.Pinger](in); !ok || in.PID() == 0 {
 		return nil

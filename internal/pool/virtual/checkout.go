@@ -26,7 +26,7 @@ func (v *conn) acquire(ctx context.Context) error {
 	} else {
 		real, lease, err := v.get(ctx)
 		if err != nil {
-			return db.bare(err)
+			return db.plainError(err)
 		}
 		v.real, v.lease, v.lone, v.scripted = real, lease, lease.Entry().Lone(), false
 	}
@@ -112,7 +112,7 @@ func (v *conn) returnLocked() {
 		v.abortLocked()
 	}
 	if v.tx != nil { // after a panic
-		v.tx.watch.End()
+		v.tx.grace.End()
 	}
 	sound := !v.bad && v.tx == nil && v.rows == nil && (r.Cause() == nil || !r.Cuttable()) && r.Alive()
 	if validator, ok := r.Driver.(driver.Validator); ok && !v.bad && r.Cause() == nil {
@@ -174,7 +174,7 @@ func (v *conn) abortLocked() {
 		rs := v.rows
 		rs.err = v.lost
 		_ = rs.closeLocked()
-		rs.call.watch.End()
+		rs.call.grace.End()
 	}
 	if t := v.tx; t != nil {
 		v.lease.RolledBack()
@@ -183,7 +183,7 @@ func (v *conn) abortLocked() {
 		if t.real.Rollback() != nil && v.real.Dialect().Database != dialect.SQLite {
 			v.bad = true
 		}
-		t.watch.End()
+		t.grace.End()
 		v.tx = nil
 	}
 }

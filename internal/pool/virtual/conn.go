@@ -7,7 +7,6 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"strconv"
 	"sync"
 	"time"
 
@@ -48,7 +47,7 @@ type call struct {
 	ctx    context.Context // for the driver
 	caller context.Context
 	by     time.Time
-	watch  *conns.Watch
+	grace  *conns.Grace
 	query  string
 }
 
@@ -92,13 +91,13 @@ func (v *conn) beginLocked(ctx context.Context) (call, error) {
 	if err != nil {
 		return call{}, err
 	}
-	return v.watchLocked(ctx, by), nil
+	return v.sendLocked(ctx, by), nil
 }
 
-func (v *conn) watchLocked(ctx context.Context, by time.Time) call {
+func (v *conn) sendLocked(ctx context.Context, by time.Time) call {
 	v.lease.SetState(gate.InSQL)
-	watched, w := v.real.Watch(ctx, by)
-	return call{ctx: watched, caller: ctx, by: by, watch: w}
+	driverCtx, grace := v.real.WithGrace(ctx, by)
+	return call{ctx: driverCtx, caller: ctx, by: by, grace: grace}
 }
 
 // beforeLocked prepares for what a statement does to its session.
@@ -107,32 +106,21 @@ func (v *conn) beforeLocked(c *call, query string, args []driver.NamedValue) {
 		return
 	}
 	v.db.Tend() // the pool may just have become one of one
-	if v.real.Before(c.ctx, query, values(args), v.lone).Streams {
+	values := make([]any, len(args))
+	for i, arg := range args {
+		values[i] = arg.Value
+	}
+	if v.real.Before(c.ctx, query, values, v.lone).Streams {
 		// The data may end early because the context has, and must not then be committed.
-		c.watch.End()
-		c.ctx, c.watch = conns.Limit(c.caller, c.by)
+		c.grace.End()
+		c.ctx, c.grace = conns.Limit(c.caller, c.by)
 	}
-}
-
-// values is a statement's dialect.Args.
-type values []driver.NamedValue
-
-func (a values) Len() int { return len(a) }
-
-func (a values) Text(i int) string {
-	switch value := a[i].Value.(type) {
-	case string:
-		return value
-	case bool:
-		return strconv.FormatBool(value)
-	}
-	return ""
 }
 
 // endLocked finishes a call, and returns the error for its caller.
 func (v *conn) endLocked(c call, err error) error {
 	err = v.judgeLocked(c, err)
-	c.watch.End()
+	c.grace.End()
 	switch {
 	case v.real == nil, v.lone && v.rows == nil: // it is about to be returned
 	case v.rows != nil:
@@ -159,7 +147,7 @@ func (v *conn) judgeLocked(c call, err error) error {
 	r := v.real
 	if cause := r.Cause(); cause != nil {
 		v.returnLocked()
-		return blame(cause, err)
+		return withCause(cause, err)
 	}
 	if err == nil || err == driver.ErrSkip { //nolint:errorlint // as database/sql compares it
 		return err
@@ -185,16 +173,16 @@ func (v *conn) judgeLocked(c call, err error) error {
 	switch {
 	case ended == nil:
 	case c.caller.Err() == nil && passed(c.by):
-		return blame(poolgate.ErrStatementLimit, err)
+		return withCause(poolgate.ErrStatementLimit, err)
 	case r.Dialect().AwaitsCancel && errors.Is(err, os.ErrDeadlineExceeded): // the server never answered
 		return ended
 	}
 	return err
 }
 
-// blame returns the error of a call that the pool ended for cause. What a driver
+// withCause returns the error of a call that the pool ended for cause. What a driver
 // makes of that would only mislead, and ErrBadConn be retried.
-func blame(cause, err error) error {
+func withCause(cause, err error) error {
 	switch {
 	case err == nil, errors.Is(err, cause):
 		return err
@@ -255,7 +243,7 @@ func (v *conn) ExecContext(ctx context.Context, query string, args []driver.Name
 	if err != nil {
 		return nil, err
 	}
-	defer func() { c.watch.End() }() // in case of a panic
+	defer func() { c.grace.End() }() // in case of a panic
 	v.beforeLocked(&c, query, args)
 	result, err := sqlcall.Exec(c.ctx, v.real.Driver, query, args)
 	if err = v.endWriteLocked(c, err); err == nil {
@@ -293,7 +281,7 @@ func Raw(driverConn driver.Conn, f func(driver.Conn) error) (bool, error) {
 	if err != nil {
 		return true, err
 	}
-	defer c.watch.End() // in case f panics
+	defer c.grace.End() // in case f panics
 	v.real.Tap()        // pgx closes the socket of a COPY that times out, and sends no cancel request
 	return true, v.endLocked(c, f(v.real.Driver))
 }

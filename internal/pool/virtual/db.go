@@ -184,8 +184,8 @@ func (db *DB) wakeWaiters() {
 	}
 }
 
-// bare turns the error of a closed pool into that of a closed *sql.DB.
-func (db *DB) bare(err error) error {
+// plainError turns the error of a closed pool into that of a closed *sql.DB.
+func (db *DB) plainError(err error) error {
 	refusal, _ := errors.AsType[*poolgate.Refusal](err)
 	if errors.Is(err, poolgate.ErrClosed) && refusal == nil || refusal != nil && db.opts.Pool.Closed() {
 		return errDBClosed()

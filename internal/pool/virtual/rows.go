@@ -60,7 +60,7 @@ func (rs *rows) Close() error {
 		return nil
 	}
 	v.lease.SetReading(true)
-	// The MySQL driver stops watching its context, and then reads all the rest.
+	// The MySQL driver stops following its context, and then reads all the rest.
 	if v.real.Dialect().Database == dialect.MySQL && rs.call.caller.Err() != nil {
 		defer v.real.CutAfterGrace()()
 	}

@@ -92,7 +92,7 @@ func (v *conn) PrepareContext(ctx context.Context, query string) (driver.Stmt, e
 	if err != nil {
 		return nil, err
 	}
-	defer c.watch.End() // in case of a panic
+	defer c.grace.End() // in case of a panic
 	entry := stack.Entered()
 	v.prepared = v.prepared || entry != stack.Call
 	s := &stmt{conn: v, text: v.db.texts.open(query, entry)}
@@ -169,7 +169,7 @@ func (s *stmt) Close() (err error) {
 		real := r.bound[t].real
 		delete(r.bound, t)
 		t.bound.Add(-1)
-		err = v.endLocked(v.watchLocked(context.Background(), time.Time{}), real.Close())
+		err = v.endLocked(v.sendLocked(context.Background(), time.Time{}), real.Close())
 	}
 	if t.bound.Load() > 0 {
 		closedTexts.Add(1)
@@ -219,7 +219,7 @@ func (s *stmt) ExecContext(ctx context.Context, args []driver.NamedValue) (drive
 	returned := false
 	defer func() {
 		// If it prepared the statement for one Exec, database/sql gets over a panic.
-		if c.watch.End(); !returned && v.lease.Entry() == stack.Stmt {
+		if c.grace.End(); !returned && v.lease.Entry() == stack.Stmt {
 			v.rescueLocked(&returned)
 		}
 	}()

@@ -18,11 +18,11 @@ type tx struct {
 	conn *conn
 	real driver.Tx
 	ctx  context.Context
-	// watch is the context that the driver got, and may keep until the end.
-	watch *conns.Watch
+	// grace is the context that the driver got, and may keep until the end.
+	grace *conns.Grace
 	// ended is the error with which the server rolled the transaction back.
 	ended error
-	// doubt is an error with which it may have. The server is asked only if the
+	// doubt is an error after which the server may have rolled back. The server is asked only if the
 	// holder goes on, as most roll back.
 	doubt error
 }
@@ -39,7 +39,7 @@ func (t *tx) note(err error) {
 // settleLocked resolves doubt. It returns nil if the transaction can go on.
 func (t *tx) settleLocked(ctx context.Context, by time.Time) error {
 	v := t.conn
-	c := v.watchLocked(ctx, by)
+	c := v.sendLocked(ctx, by)
 	ends, err := sqlcall.Session{Conn: v.real.Driver}.Ask(c.ctx, dialect.TimeoutEndsTxQuery)
 	if err = v.endLocked(c, err); err != nil || v.real == nil {
 		return cmp.Or(err, v.lost)
@@ -63,10 +63,10 @@ func (v *conn) BeginTx(ctx context.Context, opts driver.TxOptions) (driver.Tx, e
 		return nil, err
 	}
 	t := &tx{conn: v, ctx: ctx}
-	watched, watch := v.real.Watch(ctx, time.Time{})
-	t.watch = watch.Lasting()
+	driverCtx, grace := v.real.WithGrace(ctx, time.Time{})
+	t.grace = grace.Lasting()
 	if err := t.runLocked(by, func() (err error) {
-		if t.real, err = sqlcall.Begin(watched, v.real.Driver, opts); err == nil {
+		if t.real, err = sqlcall.Begin(driverCtx, v.real.Driver, opts); err == nil {
 			v.tx = t
 		}
 		return err
@@ -85,7 +85,7 @@ func (t *tx) runLocked(by time.Time, step func() error) error {
 	stop := v.real.SeizeAt(v.lease, by)
 	defer func() {
 		if stop(); v.tx == nil {
-			t.watch.End()
+			t.grace.End()
 		}
 	}()
 	return v.endLocked(call{ctx: t.ctx, caller: t.ctx}, step())
@@ -132,7 +132,7 @@ func (t *tx) Rollback() error {
 func (t *tx) rollbackLocked() error {
 	v := t.conn
 	by, left := v.lease.StatementBy(t.ctx, true), t.ctx.Err() != nil
-	outlasts := left && t.watch.Outlast()
+	outlasts := left && t.grace.Outlast()
 	if left || passed(by) {
 		v.lease.Abandon()
 	}
