@@ -85,7 +85,8 @@ func (l *link) finishPing() {
 	p := l.ping.Load()
 	defer time.AfterFunc(orphanPingTimeout, p.cancel).Stop()
 	if <-p.done; p.err != nil {
-		l.Retire()
+		l.Drop()
+		l.Dismiss()
 	} else {
 		l.Store()
 	}

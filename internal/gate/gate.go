@@ -43,7 +43,8 @@ type Gate struct {
 	pools       []Pool
 	closedPools PoolStatus // their totals, so that the gate's never fall
 	life        life
-	drained     chan struct{} // closed when nothing is left after Shutdown
+	drained     context.Context // ends when nothing is left after Shutdown
+	endDrain    context.CancelFunc
 }
 
 type life uint8
@@ -56,8 +57,9 @@ const (
 
 // New returns a gate that can be used once [Layers.Init] has given it a config.
 func New() *Gate {
-	g := &Gate{epoch: time.Now(), share: -1, drained: make(chan struct{})}
-	g.direct.gate = g
+	g := &Gate{epoch: time.Now(), share: -1}
+	g.drained, g.endDrain = context.WithCancel(context.Background())
+	g.direct.gate, g.operations.byKey = g, map[operationKey]*operation{}
 	return g
 }
 
@@ -105,8 +107,8 @@ func (g *Gate) SetShare(conns int) {
 
 // unlock releases mu and then wakes the callers that were decided under it.
 func (g *Gate) unlock() {
-	if g.life != open {
-		g.noteDrainedLocked()
+	if g.life != open && g.sched.Running()+g.sched.Waiting() == 0 {
+		g.endDrain()
 	}
 	if troubled := g.life != open || g.sched.Shedding() || g.policy.Load().restricts; troubled != g.troubled.Load() {
 		g.troubled.Store(troubled)
@@ -125,23 +127,13 @@ func (g *Gate) unlock() {
 	}
 }
 
-func (g *Gate) noteDrainedLocked() {
-	select {
-	case <-g.drained:
-	default:
-		if g.sched.Running()+g.sched.Waiting() == 0 {
-			close(g.drained)
-		}
-	}
-}
-
 // Shutdown refuses new work, and closes the gate once every lease is back or ctx ends.
 func (g *Gate) Shutdown(ctx context.Context) {
 	g.mu.Lock()
 	g.life = max(g.life, shuttingDown)
 	g.unlock()
 	select {
-	case <-g.drained:
+	case <-g.drained.Done():
 	case <-ctx.Done():
 	}
 	g.Close()
@@ -156,5 +148,7 @@ func (g *Gate) Close() {
 	for g.waiters.tail != nil {
 		g.sched.Leave(g.now(), &g.waiters.tail.ticket, CodeClosed)
 	}
-	g.inspector.stop()
+	if timer := g.inspector.timer; timer != nil {
+		timer.Stop()
+	}
 }

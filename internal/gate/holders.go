@@ -66,16 +66,6 @@ func (h *holders) heldBy(goroutine uint64) bool {
 	return false
 }
 
-func (h *holders) of(goroutine uint64) []*Lease {
-	var held []*Lease
-	for l := h.head; l != nil; l = l.next {
-		if l.goroutine == goroutine {
-			held = append(held, l)
-		}
-	}
-	return held
-}
-
 func (h *holders) oldest(now sched.Time) []Holder {
 	if now-h.namedAt > holdersFresh || len(h.named) != min(h.count, HoldersNamed) {
 		h.named, h.namedAt = h.list(now, HoldersNamed), now

@@ -35,12 +35,6 @@ type inspector struct {
 	breaker    waitBreaker
 }
 
-func (in *inspector) stop() {
-	if in.timer != nil {
-		in.timer.Stop()
-	}
-}
-
 func (in *inspector) mayReport(now sched.Time) bool {
 	if in.reportDebt-now > (reportBurst-1)*reportEvery {
 		return false

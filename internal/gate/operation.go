@@ -39,10 +39,7 @@ type site struct {
 	overflow sched.Op
 }
 
-type operationKey struct {
-	name  string
-	class string
-}
+type operationKey struct{ name, class string }
 
 // operation holds the totals of one operation in one class.
 type operation struct {
@@ -146,9 +143,6 @@ func (o *operations) find(now sched.Time, s *site, key operationKey) (*operation
 
 func (o *operations) get(key operationKey, site string) *operation {
 	if o.byKey[key] == nil {
-		if o.byKey == nil {
-			o.byKey = map[operationKey]*operation{}
-		}
 		key.name = strings.Clone(key.name) // it may be a piece of something large
 		o.byKey[key] = &operation{operationKey: key, site: site, Totals: Totals{Times: new(Times)}}
 	}

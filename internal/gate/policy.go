@@ -81,22 +81,18 @@ func newPolicy(cfg Config, share int, previous *policy) *policy {
 	for name, op := range p.Operations {
 		p.sched.FirstKeys[name] = op.MaxConns
 	}
-	for name := range p.Classes {
-		p.addClass(name, previous)
+	for name, config := range p.Classes {
+		c := &Class{ClassConfig: config, Name: name, state: &sched.Class{Name: name}}
+		if previous != nil && previous.classes[name] != nil {
+			c.state = previous.classes[name].state
+		}
+		if name == monitorClass && c.MaxConns == 0 {
+			c.MaxConns = max(1, p.maxConns/10, c.Reserve)
+		}
+		p.classes[name] = c
+		p.sched.Classes[c.state] = sched.ClassPolicy{Priority: c.Priority, Reserve: c.Reserve, Cap: c.MaxConns, Paused: c.Paused, MaxWait: c.MaxWait}
 	}
 	return p
-}
-
-func (p *policy) addClass(name string, previous *policy) {
-	c := &Class{ClassConfig: p.Classes[name], Name: name, state: &sched.Class{Name: name}}
-	if previous != nil && previous.classes[name] != nil {
-		c.state = previous.classes[name].state
-	}
-	if name == monitorClass && c.MaxConns == 0 {
-		c.MaxConns = max(1, p.maxConns/10, c.Reserve)
-	}
-	p.classes[name] = c
-	p.sched.Classes[c.state] = sched.ClassPolicy{Priority: c.Priority, Reserve: c.Reserve, Cap: c.MaxConns, Paused: c.Paused, MaxWait: c.MaxWait}
 }
 
 func (p *policy) off() bool { return !p.Enforce && !p.Observe }

@@ -54,13 +54,15 @@ func (g *Gate) refuseLocked(l *Lease, code sched.Reason) {
 	if code >= sched.Other || code == sched.Paused || code == sched.Stalled {
 		l.refusal.RetryAfter = max(l.refusal.RetryAfter, lastingRetryAfter)
 	}
-	if code == CodeDeadlock {
-		for _, held := range g.holders.of(l.goroutine) {
-			l.refusal.Holders = append(l.refusal.Holders, held.holder(now))
-		}
+	if code != CodeDeadlock {
+		l.refusal.Holders = g.holders.oldest(now)
 		return
 	}
-	l.refusal.Holders = g.holders.oldest(now)
+	for held := g.holders.head; held != nil; held = held.next {
+		if held.goroutine == l.goroutine {
+			l.refusal.Holders = append(l.refusal.Holders, held.holder(now))
+		}
+	}
 }
 
 // refused returns the error for the refusal of l, if it has one. It runs on the caller's goroutine.

@@ -33,6 +33,10 @@ func From(ctx context.Context) *Tags {
 	return &none
 }
 
+// Wanted reports whether a call of Context.Value is that of [From]. A context
+// that holds its Tags within itself answers it, and saves the allocations of [With].
+func Wanted(valueKey any) bool { return valueKey == key{} }
+
 // With returns a context whose tags are those of ctx after change.
 func With(ctx context.Context, change func(*Tags)) context.Context {
 	t := *From(ctx)

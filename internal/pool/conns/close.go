@@ -29,12 +29,6 @@ const (
 // are freed when its backend has stopped or StopTimeout has passed.
 func (c *Conn) Dismiss() { c.retire(surplus) }
 
-// Retire is Dismiss for a connection that is broken.
-func (c *Conn) Retire() {
-	c.Drop()
-	c.closeDriver()
-}
-
 // Discard has the connection closed, and not kept, when it is next put back.
 func (c *Conn) Discard() {
 	c.pool.mu.Lock()
@@ -43,7 +37,7 @@ func (c *Conn) Discard() {
 }
 
 // Drop gives up a broken connection that its holder still has: the backend is
-// stopped now, and the driver's side is left for Retire or Put.
+// stopped now, and the driver's side is left for Dismiss or Put.
 func (c *Conn) Drop() { c.beginClose(broken) }
 
 // DropAfter is Drop for a connection that has failed under a statement. If the

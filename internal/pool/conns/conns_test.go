@@ -81,7 +81,7 @@ func (*fake) Close()                          {}
 func (link) Ping(context.Context) error                    { return nil }
 func (link) Exec(context.Context, string) error            { return nil }
 func (link) Ask(context.Context, string) ([]string, error) { return nil, nil }
-func (l link) Sever()                                      { l.conn.Retire() }
+func (l link) Sever()                                      { l.conn.Drop(); l.conn.Dismiss() }
 func (l link) Store()                                      { l.conn.Put(nil) }
 
 func (l link) Close() {
@@ -297,7 +297,7 @@ func TestSlotCountsUntilTheBackendStopsOrIsWrittenOff(t *testing.T) {
 				t.Fatal(err)
 			}
 			start := time.Now()
-			go c.Retire()
+			go c.Link().Sever()
 			f.use(t, 1, 0)
 			if waited, off := time.Since(start), f.Status().WrittenOff; waited != want || (off == 1) != (exit > want) {
 				t.Errorf("backend gone in %v: waited %v with %d written off; want %v", exit, waited, off, want)

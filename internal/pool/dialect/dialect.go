@@ -70,6 +70,9 @@ type Execer interface {
 	ExecContext(context.Context, string, ...any) (sql.Result, error)
 }
 
+// An in-memory database lives and dies with its connection, so SQLite is not Remote.
+var sqlite = &Dialect{Database: SQLite}
+
 var byPackage = []struct {
 	part    string
 	dialect *Dialect

@@ -8,8 +8,8 @@ import (
 	"strings"
 )
 
-// ErrNoUndo is the error of Save for a setting that cannot be put back.
-var ErrNoUndo = errors.New("the setting cannot be read")
+// errNoUndo is the error of Save for a setting that cannot be put back.
+var errNoUndo = errors.New("the setting cannot be read")
 
 // Saved is what a setting was before a holder changed it.
 type Saved struct {
@@ -25,7 +25,7 @@ type Saved struct {
 func (d *Dialect) Save(ctx context.Context, s Session, name string, slot int, shield bool) (Saved, error) {
 	switch {
 	case name == Unnamed:
-		return Saved{}, ErrNoUndo
+		return Saved{}, errNoUndo
 	case d.Database == MySQL:
 		return saveMySQL(ctx, s, name, slot)
 	case shield:
@@ -56,13 +56,13 @@ func saveMySQL(ctx context.Context, s Session, name string, slot int) (Saved, er
 	case databaseSetting:
 		row, err := s.Ask(ctx, "select database()")
 		if err != nil || strings.Join(row, "") == "" {
-			return Saved{}, errors.Join(err, ErrNoUndo)
+			return Saved{}, errors.Join(err, errNoUndo)
 		}
 		return Saved{name, true, backquote(row[0])}, nil
 	case "timestamp": // reads as the present time, at which writing it would stop the clock
 		return Saved{name, true, "DEFAULT"}, nil
 	case roleSetting, "insert_id", "rand_seed1", "rand_seed2":
-		return Saved{}, ErrNoUndo
+		return Saved{}, errNoUndo
 	}
 	keeper := fmt.Sprint("@poolgate_", slot)
 	err := s.Exec(ctx, "SET "+keeper+" = "+mysqlVariable(name))

@@ -2,7 +2,6 @@ package dialect
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"strconv"
 	"strings"
@@ -63,10 +62,8 @@ func DetectFlavor(ctx context.Context, query QueryRow) (*Flavor, error) {
 	case version != "" && '0' <= version[0] && version[0] <= '9':
 		return MySQLSQL, nil
 	}
-	return nil, fmt.Errorf("poolgate: the server is %q: %w", version, errUnknownServer)
+	return nil, fmt.Errorf("poolgate: the server is %q: want PostgreSQL, MySQL or MariaDB", version)
 }
-
-var errUnknownServer = errors.New("want PostgreSQL, MySQL or MariaDB")
 
 // SQL returns a statement in the server's own words.
 func (f *Flavor) SQL(template string) string {

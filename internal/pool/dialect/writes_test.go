@@ -1,6 +1,7 @@
 package dialect
 
 import (
+	"errors"
 	"fmt"
 	"testing"
 
@@ -12,7 +13,7 @@ import (
 
 func TestDriversSentinelsAreKnownByTheirText(t *testing.T) {
 	for _, err := range []error{mysqldriver.ErrInvalidConn, pgconn.ErrConnClosed} {
-		if got := FailureOf(fmt.Errorf("%w and %w", errUnknownServer, err)); got != FailureLost {
+		if got := FailureOf(fmt.Errorf("%w and %w", errors.New("another"), err)); got != FailureLost {
 			t.Errorf("%v: got failure %d, want a lost session", err, got)
 		}
 	}
