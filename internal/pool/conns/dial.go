@@ -270,6 +270,9 @@ func (c *Conn) provePooler(ctx context.Context) error {
 	if err != nil {
 		c.closeDriver()
 	}
+	if errors.Is(err, driver.ErrBadConn) {
+		return fmt.Errorf("the pooler took the login, but gave no server: %w", err)
+	}
 	return err
 }
 
@@ -277,7 +280,7 @@ func (c *Conn) provePooler(ctx context.Context) error {
 // neither for the caller's deadline nor for an error that database/sql retries.
 func withheld(err error) error {
 	if errors.Is(err, driver.ErrBadConn) || errors.Is(err, context.DeadlineExceeded) {
-		return fmt.Errorf("connecting: %s", err.Error())
+		return fmt.Errorf("%w: %s", dialect.ErrConnecting, err.Error())
 	}
 	return err
 }

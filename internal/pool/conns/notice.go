@@ -3,6 +3,8 @@ package conns
 import (
 	"cmp"
 	"context"
+	"database/sql/driver"
+	"errors"
 	"log/slog"
 	"maps"
 	"sync"
@@ -50,6 +52,9 @@ func (p *Pool) Warn(topic, message string, attrs ...slog.Attr) {
 func (c *Conn) Observe(err error) {
 	if dialect.PgBouncerFailure(err) == dialect.FailureConnect {
 		c.pool.poolerFailed(err)
+	} else if c.pooled() && errors.Is(err, driver.ErrBadConn) {
+		// lib/pq drops the text of a fatal error, so the next dial must find out.
+		c.pool.poolerDown.Store(true)
 	}
 	switch dialect.KindOf(err) {
 	case dialect.ReadOnly:

@@ -10,6 +10,7 @@ import (
 	"github.com/poolgate/poolgate/internal/gate/breaker"
 	"github.com/poolgate/poolgate/internal/gate/tags"
 	"github.com/poolgate/poolgate/internal/hook"
+	"github.com/poolgate/poolgate/internal/pool/dialect"
 )
 
 // This file decides what failed dials mean for the callers that come next.
@@ -107,7 +108,7 @@ func (p *Pool) findOverdue() {
 		if a := c.attempt; a.owner == nil && !a.bound && !a.overdue && now-a.began >= p.patience {
 			a.overdue = true
 			p.overdue++
-			p.failLocked(a.round, fmt.Errorf("no connection within %v", p.patience), true)
+			p.failLocked(a.round, fmt.Errorf("%w: no connection within %v", dialect.ErrConnecting, p.patience), true)
 			p.fault = silent
 		}
 	}

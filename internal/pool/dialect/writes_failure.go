@@ -7,6 +7,7 @@ import (
 	"errors"
 	"io"
 	"net"
+	"strings"
 )
 
 // Failure is what an error means to a caller that could try again.
@@ -30,6 +31,11 @@ const (
 // gateMaybeSent is what a gated handle makes of lib/pq's driver.ErrBadConn.
 const gateMaybeSent = "poolgate: the connection was lost, and the statement may have taken effect"
 
+const sqlPoolClosed = "sql: database is closed"
+
+// ErrConnecting marks a failed dial of which only the text is left.
+var ErrConnecting = errors.New("connecting")
+
 // FailureOf classes an error of any supported driver.
 func FailureOf(err error) Failure {
 	if err == nil {
@@ -50,11 +56,14 @@ func FailureOf(err error) Failure {
 		}
 		return FailureLost
 	}
-	if _, ok := errors.AsType[*net.DNSError](err); ok {
+	if _, ok := errors.AsType[*net.DNSError](err); ok || errors.Is(err, ErrConnecting) {
 		return FailureConnect
 	}
 	switch {
 	case errors.Is(err, context.DeadlineExceeded):
+		if strings.Contains(err.Error(), pgxConnectFailed) {
+			return FailureConnect // the login got no answer
+		}
 		return FailureTimeout
 	case errors.Is(err, driver.ErrBadConn), errors.Is(err, sql.ErrConnDone),
 		errors.Is(err, io.EOF), errors.Is(err, io.ErrUnexpectedEOF), errors.Is(err, net.ErrClosed),
@@ -62,6 +71,13 @@ func FailureOf(err error) Failure {
 		return FailureLost
 	}
 	return FailurePermanent
+}
+
+// LockedOut reports whether a pool gave no session for a reason that lasts, but
+// that another pool need not share: it is closed, or its login was turned down.
+func LockedOut(err error) bool {
+	return Denied(err) || SQLState(err) == "08P01" && strings.Contains(err.Error(), "authentication failed") ||
+		hasSentinel(err, sqlPoolClosed) || hasSentinel(err, pgxPoolClosed)
 }
 
 // CommitRefused reports whether an error from COMMIT proves that nothing was

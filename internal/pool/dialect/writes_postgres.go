@@ -37,6 +37,8 @@ const (
 	postgresUndefinedTable = "42P01"
 
 	pgxConnClosed       = "conn closed"
+	pgxPoolClosed       = "closed pool"
+	pgxConnectFailed    = "failed to connect to `"
 	pgxCommitRollback   = "commit unexpectedly resulted in rollback"
 	pqFailedTransaction = "pq: could not complete operation in a failed transaction"
 )
