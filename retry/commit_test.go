@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/poolgate/poolgate/internal/relay"
+	"github.com/poolgate/poolgate/internal/testdb"
 	. "github.com/poolgate/poolgate/internal/write/txn/txntest"
 	"github.com/poolgate/poolgate/retry"
 )
@@ -47,6 +48,9 @@ func lostCommit[T any](t *testing.T, e *Env[T]) {
 			t.Errorf("%s: got %v, want ErrOutcomeUnknown alone", c.name, err)
 		}
 		Equal(t, c.name+": runs", runs, 1)
+		if e.Gated {
+			testdb.Eventually(t, c.name+": the connection to be given up", func() bool { return e.InUse() == 0 })
+		}
 	}
 	Equal(t, "unknown outcomes", db.Stats().Unknown, 3)
 	e.Relay.Cut()

@@ -56,3 +56,22 @@ func refusedLater[T any](t *testing.T, e *Env[T]) {
 	}
 	n.want(t, "paid")
 }
+
+// A dial that is reset, or gets no answer, has the same error as a statement that is.
+func TestReadIsRetriedHoweverItsDialFails(t *testing.T) { Each(t, All, readDials, readDials) }
+
+func readDials[T any](t *testing.T, e *Env[T]) {
+	for name, fault := range map[string]func(){"reset": func() { e.Relay.Refuse(true) }, "silent": e.Relay.FreezeAll} {
+		cold, runs := e.On(t, e.RelayDSN+e.Pick("&connect_timeout=2", "&readTimeout=2s"), 1), 0
+		fault()
+		err := cold.NewDB(t, retry.Config{MaxDelay: 5 * time.Second}).With(retry.Options{ReadOnly: true}).Do(t.Context(), func(ctx context.Context) error {
+			runs++
+			defer e.Relay.Thaw()
+			defer e.Relay.Refuse(false)
+			return cold.ExecOnPool(ctx, "SELECT 1")
+		})
+		if err != nil || runs < 2 {
+			t.Errorf("%s: got %v after %d runs, want success on a later one", name, err, runs)
+		}
+	}
+}

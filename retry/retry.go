@@ -113,8 +113,8 @@ func (db *DB[T]) Tx(ctx context.Context, fn func(ctx context.Context, tx T) erro
 // only what is declared safe to repeat. Without [Options.ReadOnly] or
 // [Options.Idempotent], fn runs once and the calls within it retry for themselves.
 //
-// With either, fn runs again from the start after a conflict or a failure to
-// connect, and with Idempotent after a timeout or a lost connection too. The
+// With either, fn runs again from the start after a conflict, a failure to
+// connect or a lost connection, and with Idempotent after a timeout too. The
 // declaration covers all that fn does. Calls to Tx and Do within it make one
 // attempt each, until a transaction that is not Idempotent commits: from then on
 // fn is not repeated, and they retry for themselves.

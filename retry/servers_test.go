@@ -3,11 +3,13 @@ package retry_test
 import (
 	"context"
 	"database/sql"
+	"database/sql/driver"
 	"errors"
 	"slices"
 	"testing"
 	"time"
 
+	"github.com/poolgate/poolgate"
 	"github.com/poolgate/poolgate/internal/relay"
 	"github.com/poolgate/poolgate/internal/server"
 	"github.com/poolgate/poolgate/internal/testdb"
@@ -51,6 +53,23 @@ func accountLimit[T any](t *testing.T, e *Env[T]) {
 	outlasts(t, withNotes(t, e.On(t, user.DSN(), 1)), leave)
 }
 
+func TestRefusalAfterADialThatTimedOutIsRetried(t *testing.T) {
+	Each(t, Gated, silentServer, silentServer)
+}
+
+func silentServer[T any](t *testing.T, e *Env[T]) {
+	n := withNotes(t, e)
+	connectTimeout := func(d time.Duration) {
+		Must(t, e.Gate.Update(func(c *poolgate.Config) { c.Conns.ConnectTimeout = d }))
+	}
+	connectTimeout(200 * time.Millisecond)
+	e.Relay.FreezeAll()
+	outlasts(t, n, func() {
+		connectTimeout(0)
+		e.Relay.Thaw()
+	})
+}
+
 func TestPgBouncersOwnFailuresAreRetried(t *testing.T) {
 	Each(t, slices.Concat(Bounced, plainBounced), bouncerFails, bouncerFails)
 }
@@ -64,7 +83,11 @@ func bouncerFails[T any](t *testing.T, e *Env[T]) {
 		return e.Exec(ctx, tx, "SELECT 42")
 	})))
 	Equal(t, "runs after the server crashed in a transaction", runs, 2)
-	Is(t, e.DB.Tx(t.Context(), n.armed("commit", &runs, e.Behind.DropReply)), retry.ErrOutcomeUnknown)
+	// lib/pq's own error is driver.ErrBadConn, which promises that nothing was done.
+	err := e.DB.Tx(t.Context(), n.armed("commit", &runs, e.Behind.DropReply))
+	if !errors.Is(err, retry.ErrOutcomeUnknown) || errors.Is(err, driver.ErrBadConn) {
+		t.Errorf("the server crashed at COMMIT: got %v, want ErrOutcomeUnknown alone", err)
+	}
 	n.want(t, "commit crash")
 
 	// PgBouncer holds a client until it has failed to reach the server, and turns down the next.

@@ -12,6 +12,8 @@ import (
 	"testing"
 	"time"
 
+	"github.com/jackc/pgx/v5/pgconn"
+
 	"github.com/poolgate/poolgate/internal/pool/dialect"
 	"github.com/poolgate/poolgate/internal/server"
 	"github.com/poolgate/poolgate/internal/testdb"
@@ -431,7 +433,7 @@ func TestDoDoesNotTakeAWritesFailureForThatOfAnEarlierRead(t *testing.T) {
 	db, err := retry.New(new(sql.DB), retry.Config{MaxAttempts: 2})
 	Must(t, err)
 	reads := db.With(retry.Options{Idempotent: true})
-	for _, failure := range []error{context.DeadlineExceeded, io.ErrUnexpectedEOF} {
+	for _, failure := range []error{context.DeadlineExceeded, &pgconn.PgError{Code: "57014"}} {
 		for whose, want := range map[string]int{"read": 2, "write": 1} {
 			runs := 0
 			Is(t, db.With(retry.Options{ReadOnly: true}).Do(t.Context(), func(ctx context.Context) error {

@@ -66,6 +66,8 @@ func (db *DB[T]) Do(ctx context.Context, fn func(context.Context) error) error {
 		s := &scope{parent: parent}
 		defer s.ended.Store(true)
 		v := classify(fn(s.enter(ctx)), db.opts.Idempotent)
+		// To most drivers, a dial that is cut off is a lost connection too.
+		v.retry = v.retry || db.opts.ReadOnly && v.failure == dialect.FailureLost
 		v.leaves = !db.opts.ReadOnly
 		return s.judge(v)
 	})

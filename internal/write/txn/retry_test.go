@@ -53,7 +53,7 @@ func TestWhatDoRetries(t *testing.T) {
 		{errConflict, 5, 5},
 		{errDial, 5, 5},
 		{stateError("53300"), 5, 5},
-		{driver.ErrBadConn, 1, 5},
+		{driver.ErrBadConn, 5, 5},
 		{stateError("57014"), 1, 5},
 		{errPassword, 1, 1},
 		{errors.Join(errDial, errPassword), 1, 1},

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/poolgate/poolgate"
+	"github.com/poolgate/poolgate/internal/gate/tags"
 	"github.com/poolgate/poolgate/internal/pool/dialect"
 )
 
@@ -81,6 +82,24 @@ func (d *SQLDriver) Begin(ctx context.Context, opts sql.TxOptions) (Tx[*sql.Tx],
 type txContext struct {
 	context.Context
 	caller context.Context
+	ending atomic.Pointer[tags.Tags]
+}
+
+// endBy gives the transaction a budget, at whose end a gated handle cuts the
+// connection. A cancel alone would not free that of the mysql driver.
+func (c *txContext) endBy(by time.Time) {
+	t := *tags.From(c.Context)
+	if t.Budget.IsZero() || by.Before(t.Budget) {
+		t.Budget = by
+		c.ending.Store(&t)
+	}
+}
+
+func (c *txContext) Value(key any) any {
+	if t := c.ending.Load(); t != nil && tags.Wanted(key) {
+		return t
+	}
+	return c.Context.Value(key)
 }
 
 func (c *txContext) Err() error {
@@ -121,6 +140,7 @@ func (t *sqlTx) Rollback(by time.Time) error { return t.finish(by, false) }
 // context while they wait for the reply.
 func (t *sqlTx) finish(by time.Time, commit bool) error {
 	defer t.cancel()
+	t.ctx.endBy(by)
 	err := await(by, func() error { return t.end(&t.ctx, t.tx, commit) })
 	if errors.Is(err, sql.ErrTxDone) {
 		return ErrEndedByCaller

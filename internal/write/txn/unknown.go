@@ -1,6 +1,7 @@
 package txn
 
 import (
+	"database/sql/driver"
 	"errors"
 	"fmt"
 
@@ -16,7 +17,7 @@ func (p *policy) unknown(cause error) error {
 
 // deniesEffect reports whether err would tell a caller that nothing happened.
 func deniesEffect(err error) bool {
-	return errors.Is(err, poolgate.ErrOverloaded) || errors.Is(err, ErrRolledBack)
+	return errors.Is(err, poolgate.ErrOverloaded) || errors.Is(err, ErrRolledBack) || errors.Is(err, driver.ErrBadConn)
 }
 
 // neutral keeps only the text of an error that denies an effect.
