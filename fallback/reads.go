@@ -225,7 +225,8 @@ func movable(err error) bool {
 		return false
 	}
 	failure := dialect.FailureOf(err)
-	return errors.Is(err, poolgate.ErrOverloaded) || failure != dialect.FailurePermanent && failure != dialect.FailureTimeout
+	return errors.Is(err, poolgate.ErrOverloaded) || dialect.LockedOut(err) ||
+		failure != dialect.FailurePermanent && failure != dialect.FailureTimeout
 }
 
 // ReplicaStatus describes one replica.

@@ -35,6 +35,7 @@ func (k kit[H]) all(t *testing.T) {
 	for name, test := range map[string]func(*testing.T){
 		"BoundIsCheckedAgainstMeasuredLag":     k.bound,
 		"ReadMovesOnFromAFullOrDeadReplica":    k.movesOn,
+		"ReadMovesOnFromAPoolWithNoSession":    k.noSession,
 		"ClassKeepsToItsOwnReplica":            k.reservedClass,
 		"CacheFallsToStaleValueAndThenReplica": k.degrades,
 		"ServerThatIsNoReplicaIsNeverUsed":     k.stranger,
@@ -113,6 +114,42 @@ func (k kit[H]) movesOn(t *testing.T) {
 		return errBroken
 	}) == nil || runs != 1 {
 		t.Errorf("an error of the read's own: %d runs, want 1 and the error", runs)
+	}
+}
+
+// noSession has the read meet each fault before a probe can.
+func (k kit[H]) noSession(t *testing.T) {
+	stranger := k.user
+	if stranger.Addr = k.replica.Addr; k.pooled {
+		stranger = k.bouncer(t, k.replica.Addr, "100").Endpoint
+	}
+	stranger.Password = "wrong"
+	closed := k.open(t, k.replica)
+	if closed.Pgx != nil {
+		closed.Pgx.Close()
+	} else {
+		Must(t, closed.SQL.Close())
+	}
+	broken := map[string]Pool{"a wrong password": k.Open(t, stranger.DSN(), 1), "a closed pool": closed}
+	if k.Driver == "pgxpool" && !k.pooled { // the other drivers report it as a lost connection
+		silent, dsn := k.replica.Relay(t)
+		silent.FreezeAll()
+		broken["a login that times out"] = k.Open(t, dsn+"&connect_timeout=1", 1)
+	}
+	replica := k.handle(k.open(t, k.replica))
+	reads := k.reads(t, k.open(t, k.primary), fallback.Replica[H]{DB: replica})
+	for name, pool := range broken {
+		got, runs := price{}, 0
+		err := reads.Read(t.Context(), time.Minute, func(ctx context.Context, db H) (err error) {
+			if runs++; db == replica {
+				db = k.handle(pool)
+			}
+			got, err = k.price(ctx, db, 1)
+			return err
+		})
+		if err != nil || got != (price{100, false}) || runs != 2 {
+			t.Errorf("%s: got %+v, %v after %d runs; want the primary's answer after 2", name, got, err, runs)
+		}
 	}
 }
 

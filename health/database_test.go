@@ -116,3 +116,18 @@ func TestTrafficAloneShowsAnOutage(t *testing.T) {
 		becomes(health.Up)
 	})
 }
+
+func TestAServerThatOnlyTurnsAwayMoreConnectionsIsNotDown(t *testing.T) {
+	eachDatabase(t, poolgate.Config{MaxConns: 4}, func(t *testing.T, db database) {
+		held := must(db.Conn(t.Context()))
+		defer held.Close()
+		db.relay.Refuse(true)
+		c := must(health.New(db.gate, health.Config{Probe: db.PingContext, ProbeEvery: time.Millisecond, ProbeTimeout: time.Minute}))
+		testdb.Eventually(t, "several probes to find no connection", func() bool {
+			if got := c.Check(t.Context()); got.Status == health.Down {
+				t.Fatalf("got %+v while a connection stands", got)
+			}
+			return db.gate.Stats().Conns.DialErrors >= 3
+		})
+	})
+}

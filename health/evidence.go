@@ -140,17 +140,21 @@ func (c *Checker) probe() {
 			c.concludeLocked(Report{Status: Down, Reason: "the probe has not returned"})
 		}
 	})
+	dialErrors := c.gate.Stats().Conns.DialErrors
 	err := c.callProbe(ctx)
 	overdue.Stop()
 
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	refusal, refused := errors.AsType[*poolgate.Refusal](err)
+	conns := c.gate.Stats().Conns
+	turnedAway := refused && refusal.Reason != poolgate.ReasonConnecting || conns.DialErrors > dialErrors && ctx.Err() == nil
 	switch {
 	case err == nil:
 		c.concludeLocked(Report{})
-	case refused && refusal.Reason != poolgate.ReasonConnecting && !unreachable(c.gate.Stats().Conns):
-		// The gate's own no says nothing about the database.
+	case turnedAway && !unreachable(conns):
+		// The gate's own no says nothing about the database, and nor does a failed
+		// dial while other connections stand.
 	default:
 		c.concludeLocked(Report{Status: Down, Reason: "the probe failed", Detail: err.Error()})
 	}
