@@ -11,6 +11,7 @@ import (
 
 	"github.com/poolgate/poolgate/fleet"
 	. "github.com/poolgate/poolgate/internal/handletest"
+	"github.com/poolgate/poolgate/internal/server"
 	"github.com/poolgate/poolgate/internal/testdb"
 )
 
@@ -26,16 +27,31 @@ func insertIn(ctx context.Context, begin func(context.Context) (*Tx, error)) err
 }
 
 func TestPoolLeavesAStandbyWhenItsAddressMoves(t *testing.T) {
+	t.Parallel()
+	t.Run("PostgreSQL", func(t *testing.T) {
+		primary, s := testdb.PrivatePostgres(t, nil)
+		primary.Exec(t, "create table t (n int)")
+		standby, _ := testdb.Replica(t, primary, s)
+		leavesStandby(t, Postgres, standby.Endpoint, primary.Addr, "select pg_is_in_recovery()::int")
+	})
+	t.Run("MySQL", func(t *testing.T) {
+		primary, s := testdb.PrivateMariaDB(t, server.Settings{"log_bin": "binlog"})
+		primary.Exec(t, "create table t (n int)")
+		user := primary.NewUser(t) // a replica lets a superuser write
+		replica, _ := testdb.Replica(t, primary, s)
+		user.Addr = replica.Addr
+		leavesStandby(t, []Kind{MySQL}, user, primary.Addr, "select @@global.read_only")
+	})
+}
+
+func leavesStandby(t *testing.T, kinds []Kind, standby server.Endpoint, primary, isStandby string) {
 	const size = 2
-	primary, server := testdb.PrivatePostgres(t, nil)
-	primary.Exec(t, "create table t (n int)")
-	standby, _ := testdb.Replica(t, primary, server)
-	each(t, Postgres, gated, func(t *testing.T, s subject) {
-		r, dsn := standby.Relay(t)
+	each(t, kinds, gated, func(t *testing.T, s subject) {
+		r, dsn := (&testdb.DB{Endpoint: standby}).Relay(t)
 		h := s.open(t, dsn, size)
 		h.Warm(t, size)
-		equal(t, "in recovery", ask(t, h, "select pg_is_in_recovery()::int"), 1)
-		must(t, r.Redirect(primary.Addr))
+		equal(t, "on a standby", ask(t, h, isStandby), 1)
+		must(t, r.Redirect(primary))
 		var failures []error
 		for range 20 {
 			if err := insertIn(t.Context(), h.Begin); err != nil {
