@@ -7,6 +7,7 @@ import (
 	"errors"
 	"io"
 	"net"
+	"strings"
 
 	"github.com/poolgate/poolgate"
 )
@@ -29,6 +30,11 @@ const (
 	FailureTimeout
 )
 
+const sqlPoolClosed = "sql: database is closed"
+
+// ErrConnecting marks a failed dial of which only the text is left.
+var ErrConnecting = errors.New("connecting")
+
 // FailureOf classes an error of any supported driver.
 func FailureOf(err error) Failure {
 	if err == nil {
@@ -49,11 +55,14 @@ func FailureOf(err error) Failure {
 		}
 		return FailureLost
 	}
-	if _, ok := errors.AsType[*net.DNSError](err); ok {
+	if _, ok := errors.AsType[*net.DNSError](err); ok || errors.Is(err, ErrConnecting) {
 		return FailureConnect
 	}
 	switch {
 	case errors.Is(err, context.DeadlineExceeded):
+		if strings.Contains(err.Error(), pgxConnectFailed) {
+			return FailureConnect // the login got no answer
+		}
 		return FailureTimeout
 	case errors.Is(err, driver.ErrBadConn), errors.Is(err, sql.ErrConnDone),
 		errors.Is(err, io.EOF), errors.Is(err, io.ErrUnexpectedEOF), errors.Is(err, net.ErrClosed),
@@ -61,6 +70,13 @@ func FailureOf(err error) Failure {
 		return FailureLost
 	}
 	return FailurePermanent
+}
+
+// LockedOut reports whether a pool gave no session for a reason that lasts, but
+// that another pool need not share: it is closed, or its login was turned down.
+func LockedOut(err error) bool {
+	return Denied(err) || SQLState(err) == "08P01" && strings.Contains(err.Error(), "authentication failed") ||
+		hasSentinel(err, sqlPoolClosed) || hasSentinel(err, pgxPoolClosed)
 }
 
 // CommitRefused reports whether an error from COMMIT proves that nothing was
