@@ -185,8 +185,8 @@ func GateOf(pool *pgxpool.Pool) *poolgate.Gate {
 	if !ok {
 		return nil
 	}
-	if ours, ok := (*field).(*tracer); ok && !ours.bridge.conns.Closed() {
-		return ours.bridge.conns.Gate()
+	if ours, ok := (*field).(*tracer); ok && !ours.conns.Closed() {
+		return ours.conns.Gate()
 	}
 	return nil
 }

@@ -324,8 +324,8 @@ func TestNoCallerLandsInAnothersTransaction(t *testing.T) {
 					conn := h.Hold(t, 1)[0]
 					must(t, conn.Exec(t.Context(), opener))
 					conn.Release()
-				} else {
-					_ = h.Exec(t.Context(), opener) // it may be turned down
+				} else if err := h.Exec(t.Context(), opener); opener == "begin" && s.Kind == Pq {
+					matches(t, opener, err, poolgate.ErrLoneBegin) // elsewhere it need not be turned down
 				}
 				must(t, start(t, func() error { return h.Exec(t.Context(), "insert into t values (1)") })())
 				if committed() != 1 {

@@ -255,7 +255,8 @@ func TestStatementLimit(t *testing.T) {
 		must(t, tx.Commit())
 
 		start := time.Now()
-		if err := h.Exec(ctx, slow); !errors.Is(err, context.DeadlineExceeded) || reasonOf(err) != "" || time.Since(start) > 20*time.Second {
+		err = h.Exec(ctx, slow)
+		if !errors.Is(err, context.DeadlineExceeded) || errors.Is(err, poolgate.ErrStatementLimit) == (k == Pgx) || reasonOf(err) != "" || time.Since(start) > 20*time.Second {
 			t.Fatalf("after %v: %v; want a deadline error", time.Since(start), err)
 		}
 		if db != nil {

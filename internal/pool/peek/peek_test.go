@@ -136,7 +136,7 @@ func TestLockOfAConnectionIsFound(t *testing.T) {
 	c := new(resetting)
 	c.db = sql.OpenDB(c)
 	defer c.db.Close()
-	if c.db.Ping() != nil || c.db.Ping() != nil || !c.held {
+	if first, second := c.db.Ping(), c.db.Ping(); first != nil || second != nil || !c.held {
 		t.Error("the lock that database/sql holds was not found")
 	}
 }

@@ -24,7 +24,7 @@ type failure struct {
 // put keeps err until it is taken, or until ctx ends, which ends the retries.
 func (f *failures) put(ctx context.Context, err error) {
 	goroutine, kept := stack.Goroutine(), &failure{err: err, done: ctx.Done()}
-	f.drop(goroutine)
+	_ = f.drop(goroutine) // an earlier call never took its error
 	f.count.Add(1)
 	f.byGoroutine.Store(goroutine, kept)
 	kept.stop = context.AfterFunc(ctx, func() {
