@@ -22,7 +22,7 @@ const (
 
 type decoder struct {
 	*Document
-	errs   []error
+	errs      []error
 	bytesLeft int
 }
 
