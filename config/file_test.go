@@ -108,8 +108,9 @@ func TestFileOfFormatOneKeepsItsMeaning(t *testing.T) {
 		if got.Logger = nil; !reflect.DeepEqual(got, want) {
 			r.t.Errorf("got %+v, want %+v", got, want)
 		}
+		later := []string{"conns.multiplexed"} // keys that are newer than the file
 		strictyaml.Walk(got, func(path []string, text string) {
-			if slices.Contains([]string{"", "0", "0s", "false"}, text) {
+			if slices.Contains([]string{"", "0", "0s", "false"}, text) && !slices.Contains(later, strictyaml.Field(path...)) {
 				r.t.Errorf("the file leaves out %s", strictyaml.Field(path...))
 			}
 		})
