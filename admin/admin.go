@@ -17,7 +17,7 @@ import (
 	"strings"
 
 	"github.com/poolgate/poolgate/config"
-	"github.com/poolgate/poolgate/internal/adminapi"
+	"github.com/poolgate/poolgate/internal/control/adminapi"
 )
 
 // Access is what a caller may do.

@@ -15,7 +15,7 @@ import (
 	"github.com/poolgate/poolgate"
 	"github.com/poolgate/poolgate/admin"
 	"github.com/poolgate/poolgate/config"
-	"github.com/poolgate/poolgate/internal/adminapi"
+	"github.com/poolgate/poolgate/internal/control/adminapi"
 )
 
 const (

@@ -6,7 +6,7 @@ import (
 	"strings"
 
 	"github.com/poolgate/poolgate"
-	"github.com/poolgate/poolgate/internal/adminapi"
+	"github.com/poolgate/poolgate/internal/control/adminapi"
 )
 
 // Waits shorter than this are no bottleneck, however short the holds.

@@ -5,7 +5,7 @@ import (
 	"testing"
 
 	"github.com/poolgate/poolgate"
-	"github.com/poolgate/poolgate/internal/adminapi"
+	"github.com/poolgate/poolgate/internal/control/adminapi"
 )
 
 // These causes need a pool, which a bare gate cannot stand in for.

@@ -14,9 +14,9 @@ import (
 	"time"
 
 	"github.com/poolgate/poolgate/config"
-	"github.com/poolgate/poolgate/internal/adminapi"
+	"github.com/poolgate/poolgate/internal/control/adminapi"
+	"github.com/poolgate/poolgate/internal/control/strictyaml"
 	"github.com/poolgate/poolgate/internal/gate"
-	"github.com/poolgate/poolgate/internal/strictyaml"
 )
 
 // storeTimeout limits a change that goes through a fleet's store.

@@ -9,7 +9,7 @@ import (
 	"time"
 
 	"github.com/poolgate/poolgate"
-	"github.com/poolgate/poolgate/internal/adminapi"
+	"github.com/poolgate/poolgate/internal/control/adminapi"
 	"github.com/poolgate/poolgate/internal/gate"
 )
 

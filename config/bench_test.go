@@ -3,7 +3,7 @@ package config_test
 import (
 	"testing"
 
-	"github.com/poolgate/poolgate/internal/busygate"
+	"github.com/poolgate/poolgate/internal/testkit/busygate"
 )
 
 // BenchmarkReload is all that a changed file costs once it has been read.

@@ -9,7 +9,7 @@ import (
 	"strings"
 
 	"github.com/poolgate/poolgate"
-	"github.com/poolgate/poolgate/internal/strictyaml"
+	"github.com/poolgate/poolgate/internal/control/strictyaml"
 )
 
 // modeVariable holds for every gate in the process, whatever its prefix.

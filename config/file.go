@@ -15,7 +15,7 @@ import (
 	"time"
 
 	"github.com/poolgate/poolgate"
-	"github.com/poolgate/poolgate/internal/strictyaml"
+	"github.com/poolgate/poolgate/internal/control/strictyaml"
 )
 
 // format is the version of the file's format. A file that states none is of

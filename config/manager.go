@@ -12,8 +12,8 @@ import (
 	"time"
 
 	"github.com/poolgate/poolgate"
+	"github.com/poolgate/poolgate/internal/control/strictyaml"
 	"github.com/poolgate/poolgate/internal/gate"
-	"github.com/poolgate/poolgate/internal/strictyaml"
 )
 
 // Options says where a [Manager] finds settings.

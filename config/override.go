@@ -9,7 +9,7 @@ import (
 	"time"
 
 	"github.com/poolgate/poolgate"
-	"github.com/poolgate/poolgate/internal/strictyaml"
+	"github.com/poolgate/poolgate/internal/control/strictyaml"
 )
 
 // Override is a temporary change of policy. It reverts by itself.

@@ -12,7 +12,7 @@ import (
 	"github.com/robfig/cron/v3"
 
 	"github.com/poolgate/poolgate"
-	"github.com/poolgate/poolgate/internal/strictyaml"
+	"github.com/poolgate/poolgate/internal/control/strictyaml"
 )
 
 // Normal is the name of no phase. Entering it ends the current one.

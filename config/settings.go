@@ -5,7 +5,7 @@ import (
 	"slices"
 
 	"github.com/poolgate/poolgate"
-	"github.com/poolgate/poolgate/internal/strictyaml"
+	"github.com/poolgate/poolgate/internal/control/strictyaml"
 )
 
 // settings is some of the fields of a Config, by their names in a file. It is

@@ -12,10 +12,10 @@ import (
 	"time"
 
 	"github.com/poolgate/poolgate"
+	"github.com/poolgate/poolgate/cmd/poolgate/cli"
 	"github.com/poolgate/poolgate/example/wallet"
-	"github.com/poolgate/poolgate/internal/cli/incident"
-	"github.com/poolgate/poolgate/internal/inspect/stage"
-	"github.com/poolgate/poolgate/internal/testdb"
+	"github.com/poolgate/poolgate/lab/stage"
+	"github.com/poolgate/poolgate/lab/testdb"
 )
 
 func TestIncidentRestoresTransfersFromABatchFloodWithABlocker(t *testing.T) {
@@ -24,7 +24,7 @@ func TestIncidentRestoresTransfersFromABatchFloodWithABlocker(t *testing.T) {
 	service, err := wallet.Open(t.Context(), wallet.Config{DSN: s.App.DSN(), MaxConns: 4, ExportDelay: time.Second, Logger: slog.New(slog.DiscardHandler)})
 	s.Must(err)
 	t.Cleanup(service.Close)
-	flags := append(stage.Admin(t, service.Gate), "--dsn", s.DSN())
+	flags := append([]string{"incident", "--dsn", s.DSN()}, stage.Admin(t, service.Gate)...)
 
 	backfill := s.Begin(s.Pool(s.App), "update wallet_accounts set balance = 0 where id = 1")
 	send := func(ctx context.Context, method, path, body string) int {
@@ -53,7 +53,7 @@ func TestIncidentRestoresTransfersFromABatchFloodWithABlocker(t *testing.T) {
 		t.Fatal("a transfer got past the blocker")
 	}
 
-	text, err := stage.Run(t, incident.Command(), append(flags, "--apply", "--verify=20s", "--terminate=roots", "--owner=ana", "-m", "transfers fail")...)
+	text, err := stage.Run(t, cli.Command(), append(flags, "--apply", "--verify=20s", "--terminate=roots", "--owner=ana", "-m", "transfers fail")...)
 	if t.Log(text); err != nil {
 		t.Fatal(err)
 	}

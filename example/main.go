@@ -19,7 +19,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/poolgate/poolgate/example/wallet"
-	"github.com/poolgate/poolgate/internal/server"
+	"github.com/poolgate/poolgate/lab/server"
 )
 
 func main() {

@@ -9,8 +9,8 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/poolgate/poolgate/internal/server"
-	"github.com/poolgate/poolgate/internal/testdb"
+	"github.com/poolgate/poolgate/lab/server"
+	"github.com/poolgate/poolgate/lab/testdb"
 )
 
 func TestStartsWithItsOwnDatabaseAndIsUnreadyBeforeItStops(t *testing.T) {

@@ -18,11 +18,11 @@ import (
 	"testing"
 	"time"
 
+	"github.com/poolgate/poolgate/cmd/poolgate/cli"
 	"github.com/poolgate/poolgate/config"
 	"github.com/poolgate/poolgate/example/wallet"
-	"github.com/poolgate/poolgate/internal/cli/ctl"
-	"github.com/poolgate/poolgate/internal/strictyaml"
-	"github.com/poolgate/poolgate/internal/testdb"
+	"github.com/poolgate/poolgate/internal/control/strictyaml"
+	"github.com/poolgate/poolgate/lab/testdb"
 )
 
 func TestTheSampleConfigIsValid(t *testing.T) {
@@ -106,9 +106,9 @@ func TestPausingBatchThroughCtlRelievesTransfersUntilItExpires(t *testing.T) {
 	if err := os.WriteFile(tokenFile, []byte(cmp.Or(token, os.Getenv("POOLGATE_TOKEN"))), 0o600); err != nil {
 		t.Fatal(err)
 	}
-	cmd := ctl.Command()
+	cmd := cli.Command()
 	cmd.SetOut(t.Output())
-	cmd.SetArgs([]string{"pause", "batch", "--for=6s", "-m", "exports crowd out transfers", "--admin", url, "--token-file", tokenFile})
+	cmd.SetArgs([]string{"ctl", "pause", "batch", "--for=6s", "-m", "exports crowd out transfers", "--admin", url, "--token-file", tokenFile})
 	if err := cmd.ExecuteContext(ctx); err != nil {
 		t.Fatal(err)
 	}

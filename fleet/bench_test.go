@@ -2,12 +2,16 @@ package fleet
 
 import (
 	"context"
+	"crypto/rand"
+	"database/sql"
 	"fmt"
+	"os"
 	"testing"
 	"time"
 
-	"github.com/poolgate/poolgate/internal/busygate"
-	"github.com/poolgate/poolgate/internal/testdb"
+	_ "github.com/jackc/pgx/v5/stdlib"
+
+	"github.com/poolgate/poolgate/internal/testkit/busygate"
 )
 
 // benchHost is a real gate, with a clock that the benchmark moves and no server to count on.
@@ -23,11 +27,20 @@ func (benchHost) census(context.Context, []string) (map[string]int, error) { ret
 
 // BenchmarkRound times the rounds of a leader and of a follower, on a table in
 // PostgreSQL, with 30 members for each unit of scale. The other members' reports
-// are written between the rounds.
+// are written between the rounds. $POOLGATE_BENCH_DSN names a scratch database.
 func BenchmarkRound(b *testing.B) {
+	dsn := os.Getenv("POOLGATE_BENCH_DSN")
+	if dsn == "" {
+		b.Skip("POOLGATE_BENCH_DSN is not set")
+	}
+	db, err := sql.Open("pgx", dsn)
+	if err != nil {
+		b.Fatal(err)
+	}
+	defer db.Close()
 	busygate.Sizes(b, func(b *testing.B, scale int) {
 		members, ctx := 30*scale, b.Context()
-		cfg := Config{Budget: 10 * members, MaxInstances: members, Store: NewTable(testdb.Postgres(b).Observer)}.withDefaults()
+		cfg := Config{Name: rand.Text(), Budget: 10 * members, MaxInstances: members, Store: NewTable(db)}.withDefaults()
 		var clock time.Duration
 		var nodes [2]*node
 		for i := range nodes {

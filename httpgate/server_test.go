@@ -18,7 +18,7 @@ import (
 
 	"github.com/poolgate/poolgate"
 	"github.com/poolgate/poolgate/httpgate"
-	"github.com/poolgate/poolgate/internal/versus"
+	"github.com/poolgate/poolgate/internal/testkit/versus"
 )
 
 func TestHandlersKeepTheServersFeatures(t *testing.T) {

@@ -9,7 +9,7 @@ import (
 	"log"
 	"os"
 
-	"github.com/go-sql-driver/mysql"
+	"github.com/jackc/pgx/v5/pgconn"
 
 	"github.com/poolgate/poolgate"
 	"github.com/poolgate/poolgate/retry"
@@ -68,9 +68,9 @@ func ExampleDB_Do() {
 	err = db.Do(context.Background(), func(ctx context.Context) error {
 		return db.Do(ctx, func(context.Context) error {
 			attempts++
-			return &mysql.MySQLError{Number: 1213, Message: "Deadlock found"}
+			return &pgconn.PgError{Severity: "ERROR", Code: "40P01", Message: "deadlock detected"}
 		})
 	})
 	fmt.Println(attempts, err)
-	// Output: 3 Error 1213: Deadlock found
+	// Output: 3 ERROR: deadlock detected (SQLSTATE 40P01)
 }

@@ -8,8 +8,6 @@ import (
 	"strings"
 	"testing"
 
-	_ "github.com/go-sql-driver/mysql"
-	_ "github.com/jackc/pgx/v5/stdlib"
 	"go.uber.org/goleak"
 
 	"github.com/poolgate/poolgate"
@@ -74,27 +72,6 @@ func TestMinimalDriverWorksAndClosingItsHandleLeavesNothingRunning(t *testing.T)
 	// As in database/sql, work that has started may finish.
 	if err := tx.Commit(); err != nil {
 		t.Error(err)
-	}
-}
-
-func TestBadInputIsNamed(t *testing.T) {
-	for _, c := range []struct {
-		driver, dsn string
-		cfg         poolgate.Config
-		want        string
-	}{
-		{"u:SECRET@tcp(h)/d", "mysql", poolgate.Config{}, "no driver"},
-		{"mysql", "u:SECRET@tcp(h)/d?timeout=soon", poolgate.Config{}, "soon"},
-		{"pgz", "postgres://u:SECRET@h/d", poolgate.Config{}, `unknown driver "pgz"`},
-		{"mysql", "u:SECRET/d", poolgate.Config{}, "tcp(host:port)"},
-		{"pgx", "host=h", poolgate.Config{Conns: poolgate.ConnConfig{ControlDSN: "password='SECRET"}}, "Config.Conns.ControlDSN"},
-		{"echo", "", poolgate.Config{Conns: poolgate.ConnConfig{Grace: -1}}, "Config.Conns.Grace"},
-		{"mysql", "", poolgate.Config{Conns: poolgate.ConnConfig{ControlDSN: "u:SECRET/d"}}, "Config.Conns.ControlDSN"},
-	} {
-		_, err := sqlgate.Open(c.driver, c.dsn, c.cfg)
-		if err == nil || !strings.Contains(err.Error(), c.want) || strings.Contains(err.Error(), "SECRET") {
-			t.Errorf("got %v; want an error with %q and no password", err, c.want)
-		}
 	}
 }
 

@@ -7,7 +7,7 @@ import (
 
 	"golang.org/x/tools/go/packages"
 
-	"github.com/poolgate/poolgate/internal/vetrun"
+	"github.com/poolgate/poolgate/vet/vetrun"
 )
 
 // The cases are a module that imports the real drivers, which analysistest

@@ -7,7 +7,7 @@ import (
 	"os/signal"
 	"syscall"
 
-	"github.com/poolgate/poolgate/internal/cli"
+	"github.com/poolgate/poolgate/cmd/poolgate/cli"
 )
 
 func main() {

@@ -13,7 +13,7 @@ import (
 
 	"github.com/poolgate/poolgate"
 	grpcgate "github.com/poolgate/poolgate/contrib/grpc"
-	"github.com/poolgate/poolgate/internal/versus"
+	"github.com/poolgate/poolgate/internal/testkit/versus"
 )
 
 // BenchmarkLoopback makes empty calls to one server, past the interceptor and

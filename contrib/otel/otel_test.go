@@ -17,7 +17,7 @@ import (
 
 	"github.com/poolgate/poolgate"
 	otelgate "github.com/poolgate/poolgate/contrib/otel"
-	"github.com/poolgate/poolgate/internal/busygate"
+	"github.com/poolgate/poolgate/internal/testkit/busygate"
 )
 
 // threeCalls makes one call that is admitted at once, one that is refused

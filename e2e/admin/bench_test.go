@@ -9,34 +9,29 @@ import (
 
 	"github.com/chromedp/chromedp"
 
-	"github.com/poolgate/poolgate/admin"
 	"github.com/poolgate/poolgate/config"
-	"github.com/poolgate/poolgate/internal/busygate"
+	"github.com/poolgate/poolgate/internal/testkit/busygate"
 )
 
-func busyRig(b *testing.B, scale int) *rig {
-	m := busygate.New(b, scale)
-	handler, err := admin.New(m, admin.Config{Token: token})
-	if err != nil {
-		b.Fatal(err)
-	}
-	b.Cleanup(handler.Close)
-	var fleet fixedFleet
+func busyHandler(b *testing.B, scale int) http.Handler {
+	var members []config.FleetMember
 	for i := range 30 * scale {
-		fleet.members = append(fleet.members, config.FleetMember{Instance: fmt.Sprint("wallet-", i), Share: 1})
+		members = append(members, config.FleetMember{Instance: fmt.Sprint("wallet-", i), Share: 1})
 	}
-	m.SetFleet(fleet)
-	return &rig{b, m.Gate(), m, handler}
+	return handlerOf(b, busygate.New(b, scale), members...)
 }
 
 func BenchmarkAPI(b *testing.B) {
 	for _, route := range []string{"GET status", "GET config", "POST overrides"} {
 		b.Run(route, func(b *testing.B) {
 			busygate.Sizes(b, func(b *testing.B, scale int) {
-				r := busyRig(b, scale)
+				handler := busyHandler(b, scale)
+				method, path, _ := strings.Cut(route, " ")
 				for i := 0; b.Loop(); i++ {
-					body := strings.Replace(pauseBatch, `"batch"`, fmt.Sprintf(`"class-%d","id":"a"`, i%2), 1)
-					if w := r.send(route, body); w.Code != http.StatusOK {
+					body := fmt.Sprintf(`{"kind":"pause_class","target":"class-%d","id":"a","for_seconds":60,"owner":"on-call","reason":"test"}`, i%2)
+					r, w := httptest.NewRequest(method, "/api/v1/"+path, strings.NewReader(body)), httptest.NewRecorder()
+					r.Header = http.Header{"Authorization": {"Bearer " + token}, "Content-Type": {"application/json"}}
+					if handler.ServeHTTP(w, r); w.Code != http.StatusOK {
 						b.Fatal(w.Body)
 					}
 				}
@@ -48,7 +43,7 @@ func BenchmarkAPI(b *testing.B) {
 // BenchmarkPage runs from the request for the page to its last section being laid out.
 func BenchmarkPage(b *testing.B) {
 	busygate.Sizes(b, func(b *testing.B, scale int) {
-		server, browser := httptest.NewServer(busyRig(b, scale).handler), newBrowser(b)
+		server, browser := httptest.NewServer(busyHandler(b, scale)), newBrowser(b)
 		defer server.Close()
 		browser.do(chromedp.EmulateViewport(1360, 900), chromedp.Navigate(server.URL+"/#token="+token))
 		for b.Loop() {

@@ -15,9 +15,14 @@ import (
 	"github.com/chromedp/chromedp"
 
 	"github.com/poolgate/poolgate"
+	"github.com/poolgate/poolgate/admin"
 	"github.com/poolgate/poolgate/config"
-	"github.com/poolgate/poolgate/internal/testdb"
+	. "github.com/poolgate/poolgate/internal/testkit/expect"
+	"github.com/poolgate/poolgate/lab/stage"
+	"github.com/poolgate/poolgate/lab/testdb"
 )
+
+const token, readToken = "full-0123456789abcdef", "read-0123456789abcdef"
 
 type browser struct {
 	t   testing.TB
@@ -85,27 +90,52 @@ func (f fixedFleet) Status() config.FleetStatus {
 	return config.FleetStatus{Name: "shop", Budget: 300, Members: f.members}
 }
 
+// handlerOf returns the admin handler of an instance in a fleet of these members.
+func handlerOf(t testing.TB, m *config.Manager, members ...config.FleetMember) http.Handler {
+	m.SetFleet(fixedFleet{members: members})
+	handler, err := admin.New(m, admin.Config{Token: token, ReadToken: readToken, Instance: "wallet-1"})
+	Must(t, err)
+	t.Cleanup(handler.Close)
+	return handler
+}
+
+// offer makes short calls until the test ends.
+func offer(t *testing.T, gate *poolgate.Gate, name string, class poolgate.Class) {
+	base := poolgate.WithClass(poolgate.WithOperation(t.Context(), name), class)
+	go func() {
+		for ; base.Err() == nil; time.Sleep(50 * time.Millisecond) {
+			ctx, cancel := context.WithTimeout(base, 50*time.Millisecond)
+			if lease, err := gate.Acquire(ctx); err == nil {
+				lease.Release()
+			}
+			cancel()
+		}
+	}()
+}
+
 func TestPageDuringAnIncident(t *testing.T) {
 	t.Parallel()
 	const markup = `<img src=x onerror="document.title='run'"></script><b id=injected>`
 	b := newBrowser(t)
-	r := newRig(t, poolgate.Config{MaxConns: 4, LeakAfter: ms})
-	r.manager.SetFleet(fixedFleet{members: []config.FleetMember{{Instance: "wallet-1", Share: 37, Self: true}}})
+	gate, err := poolgate.New(poolgate.Config{MaxConns: 4, LeakAfter: time.Millisecond, Logger: slog.New(slog.DiscardHandler)})
+	Must(t, err)
+	t.Cleanup(gate.Close)
+	handler := handlerOf(t, stage.Manage(t, gate), config.FleetMember{Instance: "wallet-1", Share: 37, Self: true})
 	leaky := poolgate.WithLabels(poolgate.WithTenant(poolgate.WithOperation(t.Context(), markup), markup), slog.String("order", markup))
 	for range 4 {
-		if _, err := r.gate.Acquire(leaky); err != nil {
+		if _, err := gate.Acquire(leaky); err != nil {
 			t.Fatal(err)
 		}
 	}
-	r.offer("export", poolgate.Batch, 100*ms, ms, 50*ms)
-	r.offer("web", poolgate.Default, 100*ms, ms, 50*ms)
+	offer(t, gate, "export", poolgate.Batch)
+	offer(t, gate, "web", poolgate.Default)
 	var down atomic.Bool
 	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, req *http.Request) {
 		if down.Load() {
 			w.WriteHeader(http.StatusBadGateway)
 			return
 		}
-		http.StripPrefix("/ops/pool/", r.handler).ServeHTTP(w, req)
+		http.StripPrefix("/ops/pool/", handler).ServeHTTP(w, req)
 	}))
 	defer server.Close()
 
@@ -122,7 +152,7 @@ func TestPageDuringAnIncident(t *testing.T) {
 	b.change(`button[aria-label="Pause batch"]`, markup)
 	b.sees("#overrides", "on-call: "+markup)
 	b.sees(".countdown", "14:5")
-	if !r.gate.Stats().Classes[poolgate.Batch].Paused {
+	if !gate.Stats().Classes[poolgate.Batch].Paused {
 		t.Error("the button did not pause the class")
 	}
 	b.await(`!document.querySelector("img, #injected") && document.title.includes("wallet-1")`)

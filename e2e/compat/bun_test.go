@@ -11,7 +11,7 @@ import (
 	"github.com/uptrace/bun/dialect/pgdialect"
 	"github.com/uptrace/bun/driver/pgdriver"
 
-	"github.com/poolgate/poolgate/internal/handletest"
+	"github.com/poolgate/poolgate/e2e/handletest"
 )
 
 type story struct {

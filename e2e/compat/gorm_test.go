@@ -16,7 +16,8 @@ import (
 	"gorm.io/gorm/logger"
 
 	"github.com/poolgate/poolgate"
-	"github.com/poolgate/poolgate/internal/handletest"
+	"github.com/poolgate/poolgate/e2e/handletest"
+	"github.com/poolgate/poolgate/internal/testkit/versus"
 )
 
 type Customer struct {
@@ -128,7 +129,7 @@ func TestRefusalReachesTheCallerOfGORM(t *testing.T) {
 }
 
 // BenchmarkGORMCost compares GORM on a gated and on a plain pool. Run it with
-// -benchtime 21x.
+// -benchtime 4s.
 func BenchmarkGORMCost(b *testing.B) {
 	const size, rows = 8, 100_000
 	k := handletest.PgxDB
@@ -139,15 +140,15 @@ func BenchmarkGORMCost(b *testing.B) {
 	plain, gated := k.Plain(b, dsn, size), k.Open(b, dsn, poolgate.Config{MaxConns: size})
 	for _, prepare := range []bool{false, true} {
 		for _, work := range []struct{ rows, callers int }{{1, 1}, {1, 64}, {1, 640}, {1000, 1}, {10_000, 1}} {
-			find := func(h *handletest.Handle) handletest.Call {
+			find := func(h *handletest.Handle) versus.Call {
 				orm := openGORM(b, k, h.DB, prepare)
-				return func(ctx context.Context) error {
+				return func(ctx context.Context, _ int) error {
 					from := 1 + rand.N(rows-work.rows)
 					return orm.WithContext(ctx).Find(&[]Customer{}, "id >= ? and id < ?", from, from+work.rows).Error
 				}
 			}
 			b.Run(fmt.Sprintf("PrepareStmt=%v/rows=%d/callers=%d", prepare, work.rows, work.callers), func(b *testing.B) {
-				handletest.ReportCost(b, work.callers, find(plain), find(gated))
+				versus.Run(b, work.callers, find(plain), find(gated))
 			})
 		}
 	}

@@ -17,8 +17,8 @@ import (
 	"github.com/riverqueue/river/rivermigrate"
 
 	"github.com/poolgate/poolgate"
-	"github.com/poolgate/poolgate/internal/handletest"
-	"github.com/poolgate/poolgate/internal/testdb"
+	"github.com/poolgate/poolgate/e2e/handletest"
+	"github.com/poolgate/poolgate/lab/testdb"
 )
 
 type receipt struct{ Order int }
@@ -58,7 +58,7 @@ func TestRiversListenerIsCountedOutsideTheCap(t *testing.T) {
 	db, dsn := handletest.Pgx.NewDB(t)
 	// A job runs beneath River's functions, so its own package needs an entry too.
 	h := handletest.Pgx.Open(t, dsn, poolgate.Config{MaxConns: 1, Callers: map[string]poolgate.Class{
-		"github.com/riverqueue/river": poolgate.Critical, "github.com/poolgate/poolgate/bench/compat": poolgate.Batch,
+		"github.com/riverqueue/river": poolgate.Critical, "github.com/poolgate/poolgate/e2e/compat": poolgate.Batch,
 	}})
 	client := startRiver(t, db, h.Pgx, func(ctx context.Context, _ *river.Job[receipt]) error { return h.Pgx.Ping(ctx) })
 	for round := range 2 {

@@ -12,7 +12,7 @@ import (
 	"github.com/jackc/pgx/v5/pgconn"
 
 	"github.com/poolgate/poolgate"
-	"github.com/poolgate/poolgate/internal/handletest"
+	"github.com/poolgate/poolgate/e2e/handletest"
 )
 
 // The types in this file have the shape of sqlc's output: queries on a narrow

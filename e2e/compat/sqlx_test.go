@@ -7,7 +7,7 @@ import (
 
 	"github.com/jmoiron/sqlx"
 
-	"github.com/poolgate/poolgate/internal/handletest"
+	"github.com/poolgate/poolgate/e2e/handletest"
 )
 
 type item struct {

@@ -1,4 +1,4 @@
-package dialect
+package dialect_test
 
 import (
 	"errors"
@@ -9,6 +9,8 @@ import (
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/lib/pq"
+
+	. "github.com/poolgate/poolgate/internal/pool/dialect"
 )
 
 func TestDriversSentinelsAreKnownByTheirText(t *testing.T) {

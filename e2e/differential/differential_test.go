@@ -67,7 +67,7 @@ func explore(t *testing.T, k *kind) {
 			}
 			unrepeated -= run - 1
 			if seen[f.signature()]++; seen[f.signature()] == 1 {
-				t.Errorf("seed %d: %s\nreplay: go test ./internal/differential -run '/^%s$' -seed %d -without %q -ignore %q -bare=%t\n%s",
+				t.Errorf("seed %d: %s\nreplay: go test ./e2e/differential -run '/^%s$' -seed %d -without %q -ignore %q -bare=%t\n%s",
 					seed, f.signature(), k.name, seed, *without, *ignore, *bothBare, last.report())
 			}
 			break

@@ -14,7 +14,7 @@ import (
 	"time"
 
 	"github.com/poolgate/poolgate"
-	"github.com/poolgate/poolgate/internal/relay"
+	"github.com/poolgate/poolgate/lab/relay"
 )
 
 // A scene is a step of several calls. It starts with no connection held.

@@ -16,9 +16,9 @@ import (
 
 	"modernc.org/sqlite"
 
-	"github.com/poolgate/poolgate/internal/relay"
-	"github.com/poolgate/poolgate/internal/server"
-	"github.com/poolgate/poolgate/internal/testdb"
+	"github.com/poolgate/poolgate/lab/relay"
+	"github.com/poolgate/poolgate/lab/server"
+	"github.com/poolgate/poolgate/lab/testdb"
 )
 
 // A dialect is the SQL that differs between servers.
@@ -137,7 +137,7 @@ func startMariaDB(t *testing.T) *database {
 	file := filepath.Join(dir, "tls.pem")
 	check(os.Chmod(dir, 0o755))
 	check(os.WriteFile(file, []byte(certificate()), 0o644))
-	db, _ := testdb.PrivateMariaDB(t, server.Settings{"ssl_cert": file, "ssl_key": file})
+	db, _ := testdb.PrivateMySQL(t, server.Settings{"ssl_cert": file, "ssl_key": file})
 	db.Observer.SetMaxIdleConns(2)
 	return onServer(t, db, db.DSN()+"&tls=skip-verify")
 }

@@ -10,7 +10,7 @@ import (
 	"mvdan.cc/sh/v3/expand"
 	"mvdan.cc/sh/v3/syntax"
 
-	"github.com/poolgate/poolgate/internal/cli"
+	"github.com/poolgate/poolgate/cmd/poolgate/cli"
 )
 
 // checkCommands parses each call of poolgate with the command's own flags, and

@@ -2,6 +2,5 @@
 // docs, and check what those show against the code: Go snippets, names in
 // prose, YAML files, command lines and links.
 //
-// It is a module of its own for the sake of its parsers. Go's test cache does
-// not see the pages change, so run it with -count=1.
+// Go's test cache does not see the pages change, so run it with -count=1.
 package doctest

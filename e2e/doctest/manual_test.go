@@ -10,7 +10,7 @@ import (
 	"sync"
 	"testing"
 
-	"github.com/poolgate/poolgate/internal/cli"
+	"github.com/poolgate/poolgate/cmd/poolgate/cli"
 )
 
 const root = "../.."
@@ -26,7 +26,7 @@ func readPage(path string) (*page, error) {
 }
 
 // faulty is a page on which each line that says "wrong" must be reported.
-const faulty = "internal/doctest/testdata/faulty.md"
+const faulty = "e2e/doctest/testdata/faulty.md"
 
 type manual struct {
 	*compiler

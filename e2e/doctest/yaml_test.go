@@ -1,11 +1,15 @@
 package doctest
 
 import (
+	"bytes"
+	"context"
+	"errors"
+	"io"
 	"regexp"
 	"strings"
 
+	"github.com/poolgate/poolgate/cmd/poolgate/cli"
 	"github.com/poolgate/poolgate/config"
-	"github.com/poolgate/poolgate/internal/plan"
 )
 
 var planKey = regexp.MustCompile(`(?m)^(database|services):`)
@@ -32,10 +36,11 @@ func checkYAML(p *page) (faults []string) {
 	return faults
 }
 
+// checkPlan accepts a plan that does not fit, which has exit code 1.
 func checkPlan(name string, file []byte) error {
-	p, errorf, err := plan.Parse(name, file)
-	if err != nil {
-		return err
+	var stderr strings.Builder
+	if cli.Run(context.Background(), []string{"plan", "-"}, bytes.NewReader(file), io.Discard, &stderr) > 1 {
+		return errors.New(strings.Replace(stderr.String(), "poolgate plan: standard input", name, 1))
 	}
-	return p.Validate(errorf)
+	return nil
 }

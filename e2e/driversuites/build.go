@@ -25,10 +25,10 @@ func goCommand(ctx context.Context, dir, work string, args ...string) ([]byte, e
 	return out, nil
 }
 
-// source returns the module cache's folder for the version that checkout
+// source returns the module cache's folder for the version that the e2e module
 // requires, if that is the reviewed one.
 func (s suite) source(ctx context.Context, checkout string) (string, error) {
-	out, err := goCommand(ctx, checkout, "off", "mod", "download", "-json", s.module)
+	out, err := goCommand(ctx, filepath.Join(checkout, "e2e"), "off", "mod", "download", "-json", s.module)
 	if err != nil {
 		return "", err
 	}
@@ -37,7 +37,7 @@ func (s suite) source(ctx context.Context, checkout string) (string, error) {
 		return "", fmt.Errorf("finding %s in the module cache: %w", s.module, err)
 	}
 	if found.Path != s.module || found.Version != s.reviewed {
-		return "", fmt.Errorf("go.mod has %s %s, but the tests to leave out were chosen for %s; review them in internal/driversuites/suites.go",
+		return "", fmt.Errorf("go.mod has %s %s, but the tests to leave out were chosen for %s; review them in e2e/driversuites/suites.go",
 			found.Path, found.Version, s.reviewed)
 	}
 	return found.Dir, nil
@@ -56,7 +56,7 @@ func (s suite) build(ctx context.Context, checkout, source, dir string, gated bo
 	}
 	// The bare copy joins the checkout too, to get the same dependencies.
 	work, binary := filepath.Join(dir, "go.work"), filepath.Join(dir, "suite.test")
-	if _, err := goCommand(ctx, dir, work, "work", "init", ".", checkout); err != nil {
+	if _, err := goCommand(ctx, dir, work, "work", "init", ".", checkout, filepath.Join(checkout, "e2e")); err != nil {
 		return "", err
 	}
 	// With -trimpath, the build cache serves a new temporary folder.
@@ -70,7 +70,7 @@ func (s suite) gate(checkout, dir string) error {
 		return err
 	}
 	for _, name := range s.shims {
-		content, err := os.ReadFile(filepath.Join(checkout, "internal/driversuites/shim", name))
+		content, err := os.ReadFile(filepath.Join(checkout, "e2e/driversuites/shim", name))
 		if err != nil {
 			return err
 		}

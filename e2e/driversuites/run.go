@@ -10,7 +10,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/poolgate/poolgate/internal/driversuites/shim"
+	"github.com/poolgate/poolgate/e2e/driversuites/shim"
 )
 
 // A runner runs the tests of one binary.

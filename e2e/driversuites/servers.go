@@ -19,7 +19,7 @@ import (
 
 	"github.com/jackc/pgx/v5"
 
-	"github.com/poolgate/poolgate/internal/server"
+	"github.com/poolgate/poolgate/lab/server"
 )
 
 // A backend is a throwaway server, with the variables that lead a suite to it.

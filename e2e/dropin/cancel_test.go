@@ -15,9 +15,9 @@ import (
 	"github.com/jackc/pgx/v5/pgxpool"
 	"github.com/jackc/pgx/v5/stdlib"
 
-	. "github.com/poolgate/poolgate/internal/handletest"
-	"github.com/poolgate/poolgate/internal/relay"
-	"github.com/poolgate/poolgate/internal/testdb"
+	. "github.com/poolgate/poolgate/e2e/handletest"
+	"github.com/poolgate/poolgate/lab/relay"
+	"github.com/poolgate/poolgate/lab/testdb"
 	"github.com/poolgate/poolgate/sqlgate"
 )
 

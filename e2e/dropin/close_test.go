@@ -8,8 +8,8 @@ import (
 	"testing"
 	"time"
 
-	. "github.com/poolgate/poolgate/internal/handletest"
-	"github.com/poolgate/poolgate/internal/testdb"
+	. "github.com/poolgate/poolgate/e2e/handletest"
+	"github.com/poolgate/poolgate/lab/testdb"
 )
 
 func TestSQLiteFileIsWholeWhenCloseReturns(t *testing.T) {

@@ -14,7 +14,7 @@ import (
 	"github.com/jackc/pgx/v5/pgxpool"
 
 	"github.com/poolgate/poolgate"
-	. "github.com/poolgate/poolgate/internal/handletest"
+	. "github.com/poolgate/poolgate/e2e/handletest"
 )
 
 func describe(err error) string { return fmt.Sprintf("%T: %v", err, err) }

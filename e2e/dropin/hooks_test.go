@@ -16,7 +16,7 @@ import (
 	"github.com/jackc/pgx/v5/pgxpool"
 	"github.com/jackc/pgx/v5/stdlib"
 
-	. "github.com/poolgate/poolgate/internal/handletest"
+	. "github.com/poolgate/poolgate/e2e/handletest"
 )
 
 type tenantKey struct{}

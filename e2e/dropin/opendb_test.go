@@ -8,7 +8,7 @@ import (
 
 	"github.com/jackc/pgx/v5/stdlib"
 
-	. "github.com/poolgate/poolgate/internal/handletest"
+	. "github.com/poolgate/poolgate/e2e/handletest"
 	"github.com/poolgate/poolgate/pgxgate"
 )
 

@@ -19,9 +19,9 @@ import (
 	"modernc.org/sqlite"
 
 	"github.com/poolgate/poolgate"
-	. "github.com/poolgate/poolgate/internal/handletest"
+	. "github.com/poolgate/poolgate/e2e/handletest"
 	"github.com/poolgate/poolgate/internal/pool/dialect"
-	"github.com/poolgate/poolgate/internal/testdb"
+	"github.com/poolgate/poolgate/lab/testdb"
 	"github.com/poolgate/poolgate/pgxgate"
 	"github.com/poolgate/poolgate/sqlgate"
 )

@@ -9,10 +9,10 @@ import (
 
 	"github.com/go-sql-driver/mysql"
 
+	. "github.com/poolgate/poolgate/e2e/handletest"
 	"github.com/poolgate/poolgate/fleet"
-	. "github.com/poolgate/poolgate/internal/handletest"
-	"github.com/poolgate/poolgate/internal/server"
-	"github.com/poolgate/poolgate/internal/testdb"
+	"github.com/poolgate/poolgate/lab/server"
+	"github.com/poolgate/poolgate/lab/testdb"
 )
 
 func insertIn(ctx context.Context, begin func(context.Context) (*Tx, error)) error {
@@ -35,7 +35,7 @@ func TestPoolLeavesAStandbyWhenItsAddressMoves(t *testing.T) {
 		leavesStandby(t, Postgres, standby.Endpoint, primary.Addr, "select pg_is_in_recovery()::int")
 	})
 	t.Run("MySQL", func(t *testing.T) {
-		primary, s := testdb.PrivateMariaDB(t, server.Settings{"log_bin": "binlog"})
+		primary, s := testdb.PrivateMySQL(t, server.Settings{"log_bin": "binlog"})
 		primary.Exec(t, "create table t (n int)")
 		user := primary.NewUser(t) // a replica lets a superuser write
 		replica, _ := testdb.Replica(t, primary, s)
@@ -69,7 +69,7 @@ func leavesStandby(t *testing.T, kinds []Kind, standby server.Endpoint, primary,
 func TestDemotionIsSeenWhereReadOnlyIsAnEnum(t *testing.T) {
 	t.Parallel()
 	variable := regexp.MustCompile(`(?i)@@(global\.)?read_only\b`)
-	db, _ := testdb.PrivateMariaDB(t, nil)
+	db, _ := testdb.PrivateMySQL(t, nil)
 	db.Exec(t, "create table t (n int)")
 	dsn := db.NewUser(t).DSN()
 	for _, value := range []string{"$0", "if($0, 'ON', 'OFF')", "if($0, 'NO_LOCK', 'OFF')", "if($0, 'NO_LOCK_NO_ADMIN', 'OFF')"} {

@@ -14,8 +14,8 @@ import (
 	"github.com/jackc/pgx/v5"
 
 	"github.com/poolgate/poolgate"
-	. "github.com/poolgate/poolgate/internal/handletest"
-	"github.com/poolgate/poolgate/internal/testdb"
+	. "github.com/poolgate/poolgate/e2e/handletest"
+	"github.com/poolgate/poolgate/lab/testdb"
 )
 
 // settings is what the tests of session state need to know of a database.

@@ -15,8 +15,8 @@ import (
 	"time"
 
 	"github.com/poolgate/poolgate"
-	. "github.com/poolgate/poolgate/internal/handletest"
-	"github.com/poolgate/poolgate/internal/testdb"
+	. "github.com/poolgate/poolgate/e2e/handletest"
+	"github.com/poolgate/poolgate/lab/testdb"
 )
 
 var offerTLS sync.Once

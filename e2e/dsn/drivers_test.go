@@ -1,4 +1,4 @@
-package dsn
+package dsn_test
 
 import (
 	"fmt"
@@ -14,7 +14,12 @@ import (
 	"github.com/go-sql-driver/mysql"
 	"github.com/jackc/pgx/v5/pgxpool"
 	"github.com/lib/pq"
+
+	. "github.com/poolgate/poolgate/internal/pool/dsn"
 )
+
+// maxLength is that of the longest string that may be read.
+const maxLength = 64 << 10
 
 // meaning is what a driver makes of a string. Nothing here connects.
 type meaning struct{ password, rest string }

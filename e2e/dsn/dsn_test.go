@@ -1,4 +1,4 @@
-package dsn
+package dsn_test
 
 import (
 	"errors"
@@ -12,6 +12,8 @@ import (
 	"github.com/go-sql-driver/mysql"
 	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/lib/pq"
+
+	. "github.com/poolgate/poolgate/internal/pool/dsn"
 )
 
 func TestPasswordsAsTypedReachTheDriver(t *testing.T) {
@@ -117,6 +119,10 @@ func FuzzAPasswordArrivesWholeAndIsInNoError(f *testing.F) {
 		f.Add(seed)
 	}
 	f.Fuzz(func(t *testing.T, middle string) {
+		decoded, err := url.PathUnescape(typed)
+		if err != nil {
+			decoded = typed
+		}
 		typed := "Qzx" + middle + "Jvk"
 		quoted := strings.NewReplacer(`\`, `\\`, `'`, `\'`).Replace(typed)
 		postgres, my := []parser{pgxParser, pqParser}, []parser{mysqlParser}
@@ -125,10 +131,10 @@ func FuzzAPasswordArrivesWholeAndIsInNoError(f *testing.F) {
 			text, bad, want string
 			unambiguous     bool
 		}{
-			{postgres, "postgres://u:" + typed + "@h/d", "?connect_timeout=no", unescape(typed), !strings.ContainsAny(typed, "/?")},
+			{postgres, "postgres://u:" + typed + "@h/d", "?connect_timeout=no", decoded, !strings.ContainsAny(typed, "/?")},
 			{postgres, "postgres://u:" + url.PathEscape(typed) + "@h:5/d", "?connect_timeout=no", typed, true},
 			{postgres, "host=h password='" + quoted + "'", " connect_timeout=no", typed, true},
-			{my, "mysql://u:" + typed + "@h/d", "?timeout=no", unescape(typed), !strings.ContainsAny(typed, "/?(")},
+			{my, "mysql://u:" + typed + "@h/d", "?timeout=no", decoded, !strings.ContainsAny(typed, "/?(")},
 			{my, "u:" + typed + "@tcp(h)/d", "?timeout=no", typed, true},
 		} {
 			for _, d := range c.parsers {

@@ -21,9 +21,9 @@ import (
 	"github.com/jackc/pgx/v5/stdlib"
 
 	"github.com/poolgate/poolgate"
-	"github.com/poolgate/poolgate/internal/anydb"
 	"github.com/poolgate/poolgate/internal/pool/conns"
-	"github.com/poolgate/poolgate/internal/testdb"
+	"github.com/poolgate/poolgate/lab/anydb"
+	"github.com/poolgate/poolgate/lab/testdb"
 	"github.com/poolgate/poolgate/pgxgate"
 	"github.com/poolgate/poolgate/sqlgate"
 )
@@ -113,7 +113,7 @@ func TestUnusualStringsReachPostgres(t *testing.T) {
 }
 
 func TestACustomNetworkReachesMySQL(t *testing.T) {
-	config, err := mysql.ParseDSN(testdb.MariaDB(t).DSN())
+	config, err := mysql.ParseDSN(testdb.MySQL(t).DSN())
 	if err != nil {
 		t.Fatal(err)
 	}

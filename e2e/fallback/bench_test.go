@@ -6,9 +6,10 @@ import (
 	"testing"
 	"time"
 
+	. "github.com/poolgate/poolgate/e2e/txntest"
 	"github.com/poolgate/poolgate/fallback"
-	"github.com/poolgate/poolgate/internal/versus"
-	. "github.com/poolgate/poolgate/internal/write/txn/txntest"
+	. "github.com/poolgate/poolgate/internal/testkit/expect"
+	"github.com/poolgate/poolgate/internal/testkit/versus"
 )
 
 func BenchmarkReads(b *testing.B) {

@@ -10,11 +10,12 @@ import (
 	"github.com/jackc/pgx/v5/pgxpool"
 
 	"github.com/poolgate/poolgate"
+	. "github.com/poolgate/poolgate/e2e/txntest"
 	"github.com/poolgate/poolgate/fallback"
-	"github.com/poolgate/poolgate/internal/server"
-	"github.com/poolgate/poolgate/internal/testdb"
+	. "github.com/poolgate/poolgate/internal/testkit/expect"
 	"github.com/poolgate/poolgate/internal/write/txn"
-	. "github.com/poolgate/poolgate/internal/write/txn/txntest"
+	"github.com/poolgate/poolgate/lab/server"
+	"github.com/poolgate/poolgate/lab/testdb"
 )
 
 // cluster is a primary and its replica, with a table of prices.
@@ -46,7 +47,7 @@ func postgresCluster(t testing.TB) *cluster {
 }
 
 func mariaDBCluster(t testing.TB) *cluster {
-	primary, srv := testdb.PrivateMariaDB(t, server.Settings{"log_bin": "bin"})
+	primary, srv := testdb.PrivateMySQL(t, server.Settings{"log_bin": "bin"})
 	c := &cluster{primary: primary, onReplica: mysqlOnReplica}
 	c.fill(t)
 	var replica *server.MariaDB

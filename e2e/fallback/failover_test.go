@@ -7,11 +7,12 @@ import (
 	"testing"
 	"time"
 
+	. "github.com/poolgate/poolgate/e2e/txntest"
 	"github.com/poolgate/poolgate/fallback"
 	"github.com/poolgate/poolgate/internal/pool/dialect"
-	"github.com/poolgate/poolgate/internal/server"
-	"github.com/poolgate/poolgate/internal/testdb"
-	. "github.com/poolgate/poolgate/internal/write/txn/txntest"
+	. "github.com/poolgate/poolgate/internal/testkit/expect"
+	"github.com/poolgate/poolgate/lab/server"
+	"github.com/poolgate/poolgate/lab/testdb"
 )
 
 func TestPostgresFailover(t *testing.T) {
@@ -45,7 +46,7 @@ func TestMariaDBFailover(t *testing.T) {
 	if !server.IsMySQL() {
 		settings["log_slave_updates"] = "OFF"
 	}
-	db, primary := testdb.PrivateMariaDB(t, settings)
+	db, primary := testdb.PrivateMySQL(t, settings)
 	failOver(t, sqlKit(&cluster{primary: db, onReplica: mysqlOnReplica}, Gated[3]), primary)
 }
 

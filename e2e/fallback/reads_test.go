@@ -3,14 +3,16 @@ package fallback_test
 import (
 	"context"
 	"database/sql"
+	"errors"
 	"strings"
 	"testing"
 	"time"
 
 	"github.com/poolgate/poolgate"
+	. "github.com/poolgate/poolgate/e2e/txntest"
 	"github.com/poolgate/poolgate/fallback"
-	"github.com/poolgate/poolgate/internal/testdb"
-	. "github.com/poolgate/poolgate/internal/write/txn/txntest"
+	. "github.com/poolgate/poolgate/internal/testkit/expect"
+	"github.com/poolgate/poolgate/lab/testdb"
 )
 
 func TestOnPostgresReplica(t *testing.T) { onCluster(t, postgresCluster, false) }
@@ -206,4 +208,30 @@ func (k kit[H]) degrades(t *testing.T) {
 	Is(t, err, poolgate.ErrOverloaded)
 	refuse(t, primary, false)
 	expect(1, fallback.Freshness{MaxAge: time.Minute}, price{101, false}, false)
+}
+
+func TestCallerInATransactionDoesNotWaitUnseenForItsOwnConnection(t *testing.T) {
+	t.Parallel()
+	e := New[*sql.Tx](t, Gated[1])
+	e = e.On(t, e.Server.DSN(), 1)
+	reads, err := fallback.New(e.SQL, fallback.Config[*sql.DB]{})
+	Must(t, err)
+	defer reads.Close()
+	cache, err := fallback.NewCache(reads, fallback.CacheConfig{}, func(ctx context.Context, db *sql.DB, _ string) (n int, err error) {
+		err = db.QueryRowContext(ctx, "SELECT 1").Scan(&n)
+		return n, err
+	})
+	Must(t, err)
+	minute := fallback.Freshness{MaxAge: time.Minute}
+	starter := make(chan error)
+	err = e.DB.Tx(t.Context(), func(ctx context.Context, _ *sql.Tx) error {
+		go func() { _, err := cache.Get(t.Context(), "k", minute); starter <- err }()
+		testdb.Eventually(t, "the first read to wait", func() bool { return e.Gate.Stats().Waiting == 1 })
+		_, err := cache.Get(ctx, "k", minute)
+		return err
+	})
+	if refusal, ok := errors.AsType[*poolgate.Refusal](err); !ok || refusal.Reason != poolgate.ReasonDeadlock {
+		t.Errorf("got %v, want a refusal for deadlock", err)
+	}
+	Must(t, <-starter)
 }

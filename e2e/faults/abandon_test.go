@@ -7,6 +7,7 @@ import (
 	"errors"
 	"net"
 	"os"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -18,12 +19,11 @@ import (
 	"github.com/lib/pq"
 
 	"github.com/poolgate/poolgate"
-	"github.com/poolgate/poolgate/internal/handletest"
-	"github.com/poolgate/poolgate/internal/inspect"
+	"github.com/poolgate/poolgate/e2e/handletest"
 	"github.com/poolgate/poolgate/internal/pool/conns"
 	"github.com/poolgate/poolgate/internal/pool/dialect"
-	"github.com/poolgate/poolgate/internal/server"
-	"github.com/poolgate/poolgate/internal/testdb"
+	"github.com/poolgate/poolgate/lab/server"
+	"github.com/poolgate/poolgate/lab/testdb"
 	"github.com/poolgate/poolgate/pgxgate"
 	"github.com/poolgate/poolgate/sqlgate"
 )
@@ -191,14 +191,20 @@ func TestAbandonedStatementIsStoppedBehindPgBouncer(t *testing.T) {
 
 // queuedAt returns a count of the clients that wait at a PgBouncer.
 func queuedAt(t *testing.T, bouncer *server.PgBouncer) func() int {
-	sampler, err := inspect.Sources{Consoles: []string{bouncer.DSN()}, Timeout: time.Minute}.Open(t.Context(), "test")
+	config, err := pgconn.ParseConfig(bouncer.DSN())
 	must(t, err)
-	t.Cleanup(sampler.Close)
+	config.Database = "pgbouncer"
+	console, err := pgconn.ConnectConfig(t.Context(), config)
+	must(t, err)
+	t.Cleanup(func() { console.Close(context.Background()) })
 	return func() (n int) {
-		snapshot := sampler.Sample(t.Context())
-		must(t, snapshot.Err())
-		for _, pool := range snapshot.Poolers[0].Pools {
-			n += pool.Waiting
+		results, err := console.Exec(t.Context(), "show clients").ReadAll()
+		must(t, err)
+		state := slices.IndexFunc(results[0].FieldDescriptions, func(f pgconn.FieldDescription) bool { return f.Name == "state" })
+		for _, client := range results[0].Rows {
+			if string(client[state]) == "waiting" {
+				n++
+			}
 		}
 		return n
 	}
@@ -334,7 +340,7 @@ func TestPlainLateCancelHitsTheNextStatement(t *testing.T) {
 
 func TestKillAfterFailoverSparesTheSessionWithTheSameID(t *testing.T) {
 	each(t, kinds{handletest.MySQL}, func(t *testing.T, r *rig) {
-		next, _ := testdb.PrivateMariaDB(t, nil)
+		next, _ := testdb.PrivateMySQL(t, nil)
 		user := r.asUser(t)
 		twin(t, next, user)
 		user.Addr = next.Addr

@@ -5,5 +5,5 @@
 //
 // The soak runs one round of its faults by default. For five minutes of them:
 //
-//	go test -race ./internal/faults -run Soak -v -soak 5m -seed 7
+//	go test -race ./e2e/faults -run Soak -v -soak 5m -seed 7
 package faults

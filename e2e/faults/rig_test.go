@@ -17,11 +17,11 @@ import (
 	"go.uber.org/goleak"
 
 	"github.com/poolgate/poolgate"
-	"github.com/poolgate/poolgate/internal/handletest"
+	"github.com/poolgate/poolgate/e2e/handletest"
 	"github.com/poolgate/poolgate/internal/pool/dialect"
-	"github.com/poolgate/poolgate/internal/relay"
-	"github.com/poolgate/poolgate/internal/server"
-	"github.com/poolgate/poolgate/internal/testdb"
+	"github.com/poolgate/poolgate/lab/relay"
+	"github.com/poolgate/poolgate/lab/server"
+	"github.com/poolgate/poolgate/lab/testdb"
 )
 
 // slack is added to each promised time, for a busy machine. What the promises
@@ -109,7 +109,7 @@ func eachServer(t *testing.T, test func(*testing.T, family)) {
 	})
 	t.Run("MariaDB", func(t *testing.T) {
 		t.Parallel()
-		db, s := testdb.PrivateMariaDB(t, nil)
+		db, s := testdb.PrivateMySQL(t, nil)
 		test(t, family{kinds{handletest.MySQL}, db, s})
 	})
 }

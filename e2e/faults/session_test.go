@@ -10,8 +10,8 @@ import (
 	"time"
 
 	"github.com/poolgate/poolgate"
-	"github.com/poolgate/poolgate/internal/handletest"
-	"github.com/poolgate/poolgate/internal/server"
+	"github.com/poolgate/poolgate/e2e/handletest"
+	"github.com/poolgate/poolgate/lab/server"
 	"github.com/poolgate/poolgate/pgxgate"
 )
 

@@ -15,9 +15,9 @@ import (
 	"time"
 
 	"github.com/poolgate/poolgate"
-	"github.com/poolgate/poolgate/internal/handletest"
-	"github.com/poolgate/poolgate/internal/server"
-	"github.com/poolgate/poolgate/internal/testdb"
+	"github.com/poolgate/poolgate/e2e/handletest"
+	"github.com/poolgate/poolgate/lab/server"
+	"github.com/poolgate/poolgate/lab/testdb"
 )
 
 // selfSigned returns a throwaway certificate and its key in one PEM text.
@@ -83,7 +83,7 @@ func TestMariaDBFaultsUnderTLS(t *testing.T) {
 	t.Cleanup(func() { must(t, os.Remove(file.Name())) })
 	_, err = file.WriteString(selfSigned(t))
 	must(t, errors.Join(err, file.Chmod(0o644), file.Close()))
-	admin, _ := testdb.PrivateMariaDB(t, server.Settings{"ssl_cert": file.Name(), "ssl_key": file.Name()})
+	admin, _ := testdb.PrivateMySQL(t, server.Settings{"ssl_cert": file.Name(), "ssl_key": file.Name()})
 	r := rigOn(t, handletest.MySQL, admin)
 	r.dsn += "&tls=skip-verify"
 	survivesFaultsUnderTLS(t, r)

@@ -11,8 +11,8 @@ import (
 	"github.com/go-sql-driver/mysql"
 
 	"github.com/poolgate/poolgate"
-	"github.com/poolgate/poolgate/internal/fleettest"
-	"github.com/poolgate/poolgate/internal/testdb"
+	"github.com/poolgate/poolgate/e2e/fleettest"
+	"github.com/poolgate/poolgate/lab/testdb"
 	"github.com/poolgate/poolgate/sqlgate"
 )
 
@@ -114,7 +114,7 @@ func TestSessionsAreLabelledOnlyWhereThatWorksAndIsHarmless(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			db, f := testdb.MariaDB(t), c.front
+			db, f := testdb.MySQL(t), c.front
 			first, second := f.open(t, db), f.open(t, db)
 			joinBoth(t, even, first, second)
 			fleettest.Await(t, "a warning from each", func() bool { return c.labelled || f.warnings.Load() == 2 })
@@ -131,7 +131,7 @@ func TestServerThatWasDownAtJoinIsAskedLater(t *testing.T) {
 	t.Parallel()
 	f := &front{refused: "GET_LOCK", refusal: 1105}
 	f.down.Store(true)
-	pool := f.open(t, testdb.MariaDB(t))
+	pool := f.open(t, testdb.MySQL(t))
 	member := join(t, pool, even)
 	f.down.Store(false)
 	fleettest.Await(t, "a warning", func() bool { return f.warnings.Load() == 1 })
@@ -141,7 +141,7 @@ func TestServerThatWasDownAtJoinIsAskedLater(t *testing.T) {
 
 func TestFleetOutlivesAServerThatBeginsToRefuseItsCensus(t *testing.T) {
 	t.Parallel()
-	db, f := testdb.MariaDB(t), &front{refused: "_LOCK", refusal: 1105}
+	db, f := testdb.MySQL(t), &front{refused: "_LOCK", refusal: 1105}
 	f.lenient.Store(true)
 	a, b := joinBoth(t, even, f.open(t, db), f.open(t, db))
 	f.lenient.Store(false)
@@ -156,7 +156,7 @@ func TestNoLabelsLeavesSessionsAlone(t *testing.T) {
 	t.Parallel()
 	cfg := even
 	cfg.NoLabels = true
-	db, f := testdb.MariaDB(t), &front{}
+	db, f := testdb.MySQL(t), &front{}
 	pool := f.open(t, db)
 	a, b := joinBoth(t, cfg, pool, f.open(t, db))
 	hold(t, pool, 5)()

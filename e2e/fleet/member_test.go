@@ -15,11 +15,11 @@ import (
 
 	"github.com/poolgate/poolgate"
 	"github.com/poolgate/poolgate/config"
+	"github.com/poolgate/poolgate/e2e/fleettest"
 	"github.com/poolgate/poolgate/fleet"
 	"github.com/poolgate/poolgate/fleet/storetest"
-	"github.com/poolgate/poolgate/internal/fleettest"
-	"github.com/poolgate/poolgate/internal/server"
-	"github.com/poolgate/poolgate/internal/testdb"
+	"github.com/poolgate/poolgate/lab/server"
+	"github.com/poolgate/poolgate/lab/testdb"
 	"github.com/poolgate/poolgate/sqlgate"
 )
 
@@ -43,7 +43,7 @@ func openPlain(t *testing.T, driver, dsn string) *sql.DB {
 // eachServer runs a test with an ordinary user's way to an empty database.
 func eachServer(t *testing.T, test func(t *testing.T, db *testdb.DB, dsn string)) {
 	t.Parallel()
-	for name, start := range map[string]func(testing.TB) *testdb.DB{"PostgreSQL": testdb.Postgres, "MariaDB": testdb.MariaDB} {
+	for name, start := range map[string]func(testing.TB) *testdb.DB{"PostgreSQL": testdb.Postgres, "MariaDB": testdb.MySQL} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
 			db := start(t)

@@ -5,9 +5,9 @@ import (
 	"testing"
 	"time"
 
-	"github.com/poolgate/poolgate/internal/fleettest"
-	"github.com/poolgate/poolgate/internal/server"
-	"github.com/poolgate/poolgate/internal/testdb"
+	"github.com/poolgate/poolgate/e2e/fleettest"
+	"github.com/poolgate/poolgate/lab/server"
+	"github.com/poolgate/poolgate/lab/testdb"
 )
 
 func TestMain(m *testing.M) { fleettest.Main(m, nil) }

@@ -8,8 +8,8 @@ import (
 
 	"github.com/poolgate/poolgate/fleet"
 	"github.com/poolgate/poolgate/fleet/storetest"
-	"github.com/poolgate/poolgate/internal/server"
-	"github.com/poolgate/poolgate/internal/testdb"
+	"github.com/poolgate/poolgate/lab/server"
+	"github.com/poolgate/poolgate/lab/testdb"
 )
 
 // checkDefaults runs the table and a fleet on sessions with unusual defaults.
@@ -50,7 +50,7 @@ func TestTableIgnoresMySQLSessionDefaults(t *testing.T) {
 	} {
 		t.Run(params, func(t *testing.T) {
 			t.Parallel()
-			db := testdb.MariaDB(t)
+			db := testdb.MySQL(t)
 			checkDefaults(t, db, db.Driver(), db.NewUser(t).DSN()+"&"+params, "SELECT concat(@@autocommit, @@sql_safe_updates, @@"+prefix+"_read_only)")
 		})
 	}

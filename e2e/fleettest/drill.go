@@ -9,9 +9,9 @@ import (
 	"time"
 
 	"github.com/poolgate/poolgate/fleet"
-	"github.com/poolgate/poolgate/internal/relay"
-	"github.com/poolgate/poolgate/internal/server"
-	"github.com/poolgate/poolgate/internal/testdb"
+	"github.com/poolgate/poolgate/lab/relay"
+	"github.com/poolgate/poolgate/lab/server"
+	"github.com/poolgate/poolgate/lab/testdb"
 )
 
 var full = flag.Bool("fleet.full", false, "run 30 processes at the default lease, and judge goodput and times")

@@ -5,7 +5,7 @@ import (
 	"testing"
 
 	"github.com/poolgate/poolgate"
-	. "github.com/poolgate/poolgate/internal/handletest"
+	. "github.com/poolgate/poolgate/e2e/handletest"
 )
 
 func TestHoldersNameTheirBackend(t *testing.T) {

@@ -11,7 +11,8 @@ import (
 	"time"
 
 	"github.com/poolgate/poolgate"
-	. "github.com/poolgate/poolgate/internal/handletest"
+	. "github.com/poolgate/poolgate/e2e/handletest"
+	"github.com/poolgate/poolgate/internal/testkit/versus"
 )
 
 const (
@@ -20,15 +21,17 @@ const (
 	pointRead = "select value from t where id = ?"
 )
 
-func read(query string) func(*Handle) Call {
-	return func(h *Handle) Call {
-		return func(ctx context.Context) error { return h.QueryRow(ctx, query, rand.N(benchRows)).Scan(new(string)) }
+func read(query string) func(*Handle) versus.Call {
+	return func(h *Handle) versus.Call {
+		return func(ctx context.Context, _ int) error {
+			return h.QueryRow(ctx, query, rand.N(benchRows)).Scan(new(string))
+		}
 	}
 }
 
-func scan(count int) func(*Handle) Call {
-	return func(h *Handle) Call {
-		return func(ctx context.Context) error {
+func scan(count int) func(*Handle) versus.Call {
+	return func(h *Handle) versus.Call {
+		return func(ctx context.Context, _ int) error {
 			from := rand.N(benchRows - count)
 			rows, err := h.Query(ctx, "select id, value from t where id >= ? and id < ?", from, from+count)
 			if err != nil {
@@ -45,9 +48,9 @@ func scan(count int) func(*Handle) Call {
 	}
 }
 
-func transact(statements int) func(*Handle) Call {
-	return func(h *Handle) Call {
-		return func(ctx context.Context) error {
+func transact(statements int) func(*Handle) versus.Call {
+	return func(h *Handle) versus.Call {
+		return func(ctx context.Context, _ int) error {
 			tx, err := h.Begin(ctx)
 			if err != nil {
 				return err
@@ -73,7 +76,7 @@ func fill(b *testing.B, k Kind, h *Handle) {
 }
 
 // BenchmarkCost compares each handle with the bare pool of its driver, on work
-// of a usual size and of ten times that. Run it with -benchtime 21x.
+// of a usual size and of ten times that. Run it with -benchtime 4s.
 func BenchmarkCost(b *testing.B) {
 	for _, k := range All {
 		b.Run(k.Name, func(b *testing.B) {
@@ -88,7 +91,7 @@ func BenchmarkCost(b *testing.B) {
 			for _, work := range []struct {
 				name    string
 				callers int
-				on      func(*Handle) Call
+				on      func(*Handle) versus.Call
 			}{
 				{"read", 1, read(pointRead)},
 				{"read", 64, read(pointRead)},
@@ -100,7 +103,7 @@ func BenchmarkCost(b *testing.B) {
 				{"tx=30", 64, transact(30)},
 			} {
 				b.Run(fmt.Sprintf("%s/callers=%d", work.name, work.callers), func(b *testing.B) {
-					ReportCost(b, work.callers, work.on(plain), work.on(gated))
+					versus.Run(b, work.callers, work.on(plain), work.on(gated))
 				})
 			}
 		})

@@ -18,7 +18,7 @@ import (
 
 	"github.com/poolgate/poolgate"
 	"github.com/poolgate/poolgate/internal/pool/dialect"
-	"github.com/poolgate/poolgate/internal/testdb"
+	"github.com/poolgate/poolgate/lab/testdb"
 	"github.com/poolgate/poolgate/pgxgate"
 	"github.com/poolgate/poolgate/sqlgate"
 )
@@ -69,7 +69,7 @@ func (k Kind) NewDB(t testing.TB) (*testdb.DB, string) {
 	}
 	newDB := testdb.Postgres
 	if k == MySQL {
-		newDB = testdb.MariaDB
+		newDB = testdb.MySQL
 	}
 	db := newDB(t)
 	return db, db.DSN()

@@ -10,11 +10,18 @@ import (
 
 	"github.com/poolgate/poolgate"
 	"github.com/poolgate/poolgate/health"
-	"github.com/poolgate/poolgate/internal/relay"
-	"github.com/poolgate/poolgate/internal/testdb"
+	"github.com/poolgate/poolgate/lab/relay"
+	"github.com/poolgate/poolgate/lab/testdb"
 	"github.com/poolgate/poolgate/pgxgate"
 	"github.com/poolgate/poolgate/sqlgate"
 )
+
+func must[T any](v T, err error) T {
+	if err != nil {
+		panic(err)
+	}
+	return v
+}
 
 type database struct {
 	*sql.DB
@@ -35,7 +42,7 @@ func eachDatabase(t *testing.T, cfg poolgate.Config, test func(*testing.T, datab
 	})
 	t.Run("sqlgate", func(t *testing.T) {
 		t.Parallel()
-		r, dsn := testdb.MariaDB(t).Relay(t)
+		r, dsn := testdb.MySQL(t).Relay(t)
 		pool := must(sqlgate.Open("mysql", dsn, cfg))
 		defer pool.Close()
 		test(t, database{pool.DB(), pool.Gate(), r, "DO SLEEP(1)"})

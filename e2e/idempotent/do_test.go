@@ -13,10 +13,11 @@ import (
 	"time"
 
 	"github.com/poolgate/poolgate"
+	. "github.com/poolgate/poolgate/e2e/txntest"
 	"github.com/poolgate/poolgate/idempotent"
-	"github.com/poolgate/poolgate/internal/relay"
-	"github.com/poolgate/poolgate/internal/testdb"
-	. "github.com/poolgate/poolgate/internal/write/txn/txntest"
+	. "github.com/poolgate/poolgate/internal/testkit/expect"
+	"github.com/poolgate/poolgate/lab/relay"
+	"github.com/poolgate/poolgate/lab/testdb"
 	"github.com/poolgate/poolgate/retry"
 )
 

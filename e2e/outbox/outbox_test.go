@@ -11,8 +11,9 @@ import (
 	"testing"
 	"time"
 
-	"github.com/poolgate/poolgate/internal/testdb"
-	. "github.com/poolgate/poolgate/internal/write/txn/txntest"
+	. "github.com/poolgate/poolgate/e2e/txntest"
+	. "github.com/poolgate/poolgate/internal/testkit/expect"
+	"github.com/poolgate/poolgate/lab/testdb"
 	"github.com/poolgate/poolgate/outbox"
 	"github.com/poolgate/poolgate/retry"
 )

@@ -18,7 +18,7 @@ import (
 	"go.uber.org/goleak"
 
 	"github.com/poolgate/poolgate"
-	"github.com/poolgate/poolgate/internal/testdb"
+	"github.com/poolgate/poolgate/lab/testdb"
 	"github.com/poolgate/poolgate/pgxgate"
 )
 

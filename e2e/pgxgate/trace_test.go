@@ -7,7 +7,7 @@ import (
 	"github.com/jackc/pgx/v5"
 
 	"github.com/poolgate/poolgate"
-	"github.com/poolgate/poolgate/internal/testdb"
+	"github.com/poolgate/poolgate/lab/testdb"
 )
 
 func TestCopyToAMissingTableHarmsNoLaterStatement(t *testing.T) {

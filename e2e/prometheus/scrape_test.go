@@ -17,8 +17,8 @@ import (
 	"github.com/poolgate/poolgate"
 	"github.com/poolgate/poolgate/config"
 	promgate "github.com/poolgate/poolgate/contrib/prometheus"
-	"github.com/poolgate/poolgate/internal/busygate"
-	"github.com/poolgate/poolgate/internal/testdb"
+	"github.com/poolgate/poolgate/internal/testkit/busygate"
+	"github.com/poolgate/poolgate/lab/testdb"
 	"github.com/poolgate/poolgate/pgxgate"
 )
 

@@ -8,8 +8,9 @@ import (
 	"time"
 
 	"github.com/poolgate/poolgate"
-	"github.com/poolgate/poolgate/internal/testdb"
-	. "github.com/poolgate/poolgate/internal/write/txn/txntest"
+	. "github.com/poolgate/poolgate/e2e/txntest"
+	. "github.com/poolgate/poolgate/internal/testkit/expect"
+	"github.com/poolgate/poolgate/lab/testdb"
 	"github.com/poolgate/poolgate/retry"
 )
 

@@ -15,9 +15,9 @@ import (
 	"github.com/jackc/pgx/v5/pgconn"
 
 	"github.com/poolgate/poolgate/internal/pool/dialect"
-	"github.com/poolgate/poolgate/internal/server"
-	"github.com/poolgate/poolgate/internal/testdb"
-	. "github.com/poolgate/poolgate/internal/write/txn/txntest"
+	. "github.com/poolgate/poolgate/internal/testkit/expect"
+	"github.com/poolgate/poolgate/lab/server"
+	"github.com/poolgate/poolgate/lab/testdb"
 	"github.com/poolgate/poolgate/retry"
 )
 
@@ -269,7 +269,7 @@ func deadlockIgnored[T any](t *testing.T, e *Env[T]) {
 func TestIgnoredLockTimeoutCommitsAllOrNothing(t *testing.T) {
 	t.Parallel()
 	for rollsBack, want := range map[string]int{"ON": 0, "OFF": 3} {
-		db, _ := testdb.PrivateMariaDB(t, server.Settings{"innodb_rollback_on_timeout": rollsBack, "innodb_lock_wait_timeout": "0"})
+		db, _ := testdb.PrivateMySQL(t, server.Settings{"innodb_rollback_on_timeout": rollsBack, "innodb_lock_wait_timeout": "0"})
 		db.Exec(t, "CREATE TABLE locked (id int PRIMARY KEY)")
 		db.Exec(t, "CREATE TABLE notes (n int)")
 		other, err := Plain[3].Open(t, db.DSN(), 1).SQL.Begin()

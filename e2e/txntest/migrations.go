@@ -8,6 +8,7 @@ import (
 	"sync"
 	"testing"
 
+	. "github.com/poolgate/poolgate/internal/testkit/expect"
 	"github.com/poolgate/poolgate/retry"
 )
 

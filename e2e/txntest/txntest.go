@@ -5,7 +5,6 @@ package txntest
 import (
 	"context"
 	"database/sql"
-	"errors"
 	"fmt"
 	"log/slog"
 	"slices"
@@ -18,10 +17,11 @@ import (
 
 	"github.com/poolgate/poolgate"
 	"github.com/poolgate/poolgate/internal/pool/dialect"
-	"github.com/poolgate/poolgate/internal/relay"
-	"github.com/poolgate/poolgate/internal/server"
-	"github.com/poolgate/poolgate/internal/testdb"
+	. "github.com/poolgate/poolgate/internal/testkit/expect"
 	"github.com/poolgate/poolgate/internal/write/txn"
+	"github.com/poolgate/poolgate/lab/relay"
+	"github.com/poolgate/poolgate/lab/server"
+	"github.com/poolgate/poolgate/lab/testdb"
 	"github.com/poolgate/poolgate/pgxgate"
 	"github.com/poolgate/poolgate/retry"
 	"github.com/poolgate/poolgate/retry/pgxretry"
@@ -62,7 +62,7 @@ func (h Handle) String() string {
 // Database returns an empty database that suits the handle.
 func (h Handle) Database(t testing.TB) *testdb.DB {
 	if h.Driver == "mysql" {
-		return testdb.MariaDB(t)
+		return testdb.MySQL(t)
 	}
 	return testdb.Postgres(t)
 }
@@ -279,28 +279,4 @@ func (e *Env[T]) Numbers(n int) string {
 	return e.Pick(fmt.Sprintf("generate_series(1, %d) seq", n), fmt.Sprintf(`(SELECT * FROM (
 		SELECT 1 + a.d + 10*b.d + 100*c.d + 1000*e.d + 10000*f.d seq FROM %[1]s a, %[1]s b, %[1]s c, %[1]s e, %[1]s f
 		) every WHERE seq <= %[2]d ORDER BY seq LIMIT %[2]d) numbers`, digits, n))
-}
-
-// Must ends the test on an error.
-func Must(t testing.TB, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
-
-// Equal fails the test unless got is want.
-func Equal[V comparable](t testing.TB, what string, got, want V) {
-	t.Helper()
-	if got != want {
-		t.Errorf("%s: got %v, want %v", what, got, want)
-	}
-}
-
-// Is fails the test unless err matches want.
-func Is(t testing.TB, err, want error) {
-	t.Helper()
-	if !errors.Is(err, want) {
-		t.Errorf("got the error %v, want %v", err, want)
-	}
 }

@@ -1,4 +1,4 @@
-package txn_test
+package writes_test
 
 import (
 	"bytes"
@@ -19,10 +19,11 @@ import (
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
 
+	. "github.com/poolgate/poolgate/e2e/txntest"
 	"github.com/poolgate/poolgate/idempotent"
-	"github.com/poolgate/poolgate/internal/versus"
+	. "github.com/poolgate/poolgate/internal/testkit/expect"
+	"github.com/poolgate/poolgate/internal/testkit/versus"
 	"github.com/poolgate/poolgate/internal/write/txn"
-	. "github.com/poolgate/poolgate/internal/write/txn/txntest"
 	"github.com/poolgate/poolgate/outbox"
 )
 

@@ -1,4 +1,4 @@
-package txn_test
+package writes_test
 
 import (
 	"context"
@@ -9,11 +9,12 @@ import (
 
 	"github.com/jackc/pgx/v5"
 
+	. "github.com/poolgate/poolgate/e2e/txntest"
 	"github.com/poolgate/poolgate/idempotent"
-	"github.com/poolgate/poolgate/internal/relay"
-	"github.com/poolgate/poolgate/internal/server"
-	"github.com/poolgate/poolgate/internal/testdb"
-	. "github.com/poolgate/poolgate/internal/write/txn/txntest"
+	. "github.com/poolgate/poolgate/internal/testkit/expect"
+	"github.com/poolgate/poolgate/lab/relay"
+	"github.com/poolgate/poolgate/lab/server"
+	"github.com/poolgate/poolgate/lab/testdb"
 	"github.com/poolgate/poolgate/retry"
 )
 
@@ -27,7 +28,7 @@ type cluster struct {
 
 func newCluster(t *testing.T, h Handle) cluster {
 	if h.Driver == "mysql" {
-		db, primary := testdb.PrivateMariaDB(t, server.Settings{"log_bin": "bin"})
+		db, primary := testdb.PrivateMySQL(t, server.Settings{"log_bin": "bin"})
 		copied, standby := testdb.Replica(t, db, primary)
 		return cluster{db, copied, db.NewUser(t), primary.Crash, standby.Promote}
 	}

@@ -1,4 +1,4 @@
-package txn_test
+package writes_test
 
 import (
 	"context"
@@ -11,8 +11,9 @@ import (
 
 	"github.com/jackc/pgx/v5"
 
-	"github.com/poolgate/poolgate/internal/server"
-	. "github.com/poolgate/poolgate/internal/write/txn/txntest"
+	. "github.com/poolgate/poolgate/e2e/txntest"
+	. "github.com/poolgate/poolgate/internal/testkit/expect"
+	"github.com/poolgate/poolgate/lab/server"
 	"github.com/poolgate/poolgate/outbox"
 )
 

@@ -1,4 +1,4 @@
-package txn_test
+package writes_test
 
 import (
 	"context"
@@ -15,9 +15,10 @@ import (
 	"time"
 
 	"github.com/poolgate/poolgate"
+	. "github.com/poolgate/poolgate/e2e/txntest"
 	"github.com/poolgate/poolgate/idempotent"
-	"github.com/poolgate/poolgate/internal/relay"
-	. "github.com/poolgate/poolgate/internal/write/txn/txntest"
+	. "github.com/poolgate/poolgate/internal/testkit/expect"
+	"github.com/poolgate/poolgate/lab/relay"
 	"github.com/poolgate/poolgate/retry"
 )
 

@@ -1,4 +1,4 @@
-package txn_test
+package writes_test
 
 import (
 	"cmp"
@@ -21,10 +21,11 @@ import (
 
 	"github.com/jackc/pgx/v5"
 
+	. "github.com/poolgate/poolgate/e2e/txntest"
 	"github.com/poolgate/poolgate/idempotent"
-	"github.com/poolgate/poolgate/internal/relay"
-	"github.com/poolgate/poolgate/internal/testdb"
-	. "github.com/poolgate/poolgate/internal/write/txn/txntest"
+	. "github.com/poolgate/poolgate/internal/testkit/expect"
+	"github.com/poolgate/poolgate/lab/relay"
+	"github.com/poolgate/poolgate/lab/testdb"
 	"github.com/poolgate/poolgate/outbox"
 	"github.com/poolgate/poolgate/retry"
 )

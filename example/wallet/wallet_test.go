@@ -20,7 +20,7 @@ import (
 
 	"github.com/poolgate/poolgate"
 	"github.com/poolgate/poolgate/example/wallet"
-	"github.com/poolgate/poolgate/internal/testdb"
+	"github.com/poolgate/poolgate/lab/testdb"
 	"github.com/poolgate/poolgate/outbox"
 )
 

@@ -1,5 +1,5 @@
 // Package anydb reads a --dsn flag, which may name PostgreSQL or MySQL. It
-// compiles both drivers, so it is for the command only.
+// compiles both drivers, so the library must not import it.
 package anydb
 
 import (

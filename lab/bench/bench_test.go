@@ -8,10 +8,10 @@ import (
 	"testing"
 	"time"
 
-	"github.com/poolgate/poolgate/internal/load"
-	"github.com/poolgate/poolgate/internal/scenario"
-	"github.com/poolgate/poolgate/internal/server"
-	"github.com/poolgate/poolgate/internal/testdb"
+	"github.com/poolgate/poolgate/lab/load"
+	"github.com/poolgate/poolgate/lab/scenario"
+	"github.com/poolgate/poolgate/lab/server"
+	"github.com/poolgate/poolgate/lab/testdb"
 )
 
 // The shared run starts this binary as its processes.

@@ -10,8 +10,8 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/poolgate/poolgate/internal/load"
-	"github.com/poolgate/poolgate/internal/scenario"
+	"github.com/poolgate/poolgate/lab/load"
+	"github.com/poolgate/poolgate/lab/scenario"
 )
 
 // costTarget is the least share of a plain pool's point reads.

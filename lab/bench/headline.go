@@ -8,7 +8,7 @@ import (
 	"os"
 	"time"
 
-	"github.com/poolgate/poolgate/internal/scenario"
+	"github.com/poolgate/poolgate/lab/scenario"
 )
 
 //go:embed headline.svg.tmpl

@@ -10,7 +10,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/poolgate/poolgate/internal/scenario"
+	"github.com/poolgate/poolgate/lab/scenario"
 )
 
 // marker divides the benchmark page. The report replaces all that follows it.
@@ -51,8 +51,8 @@ func reportCommand() *cobra.Command {
 	}
 	flags := cmd.Flags()
 	flags.StringVar(&in, "in", defaultResults, "the results")
-	flags.StringVar(&page, "page", "../docs/benchmarks.md", "the page whose tables to replace")
-	flags.StringVar(&chart, "chart", "../docs/headline.svg", "the chart to write")
+	flags.StringVar(&page, "page", "../../docs/benchmarks.md", "the page whose tables to replace")
+	flags.StringVar(&chart, "chart", "../../docs/headline.svg", "the chart to write")
 	return cmd
 }
 

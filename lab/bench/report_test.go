@@ -8,7 +8,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/poolgate/poolgate/internal/scenario"
+	"github.com/poolgate/poolgate/lab/scenario"
 )
 
 func figures(web scenario.StreamFigures) scenario.Figures {

@@ -12,7 +12,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/poolgate/poolgate/internal/scenario"
+	"github.com/poolgate/poolgate/lab/scenario"
 )
 
 const defaultResults = "results.jsonl"

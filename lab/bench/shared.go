@@ -14,9 +14,9 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/poolgate/poolgate/internal/load"
-	"github.com/poolgate/poolgate/internal/scenario"
-	"github.com/poolgate/poolgate/internal/server"
+	"github.com/poolgate/poolgate/lab/load"
+	"github.com/poolgate/poolgate/lab/scenario"
+	"github.com/poolgate/poolgate/lab/server"
 )
 
 const (

@@ -5,7 +5,7 @@ import (
 	"log/slog"
 
 	"github.com/poolgate/poolgate"
-	"github.com/poolgate/poolgate/internal/scenario"
+	"github.com/poolgate/poolgate/lab/scenario"
 	"github.com/poolgate/poolgate/pgxgate"
 	"github.com/poolgate/poolgate/sqlgate"
 )

@@ -8,7 +8,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/poolgate/poolgate/internal/scenario"
+	"github.com/poolgate/poolgate/lab/scenario"
 )
 
 const (

@@ -7,8 +7,8 @@ import (
 	"github.com/go-sql-driver/mysql"
 	"github.com/jackc/pgx/v5/pgxpool"
 
-	"github.com/poolgate/poolgate/internal/scenario"
-	"github.com/poolgate/poolgate/internal/testdb"
+	"github.com/poolgate/poolgate/lab/scenario"
+	"github.com/poolgate/poolgate/lab/testdb"
 )
 
 func must[T any](value T, err error) func(*testing.T) T {
@@ -28,7 +28,7 @@ func openKind(t *testing.T, kind Kind) *Database {
 	case PostgreSQL:
 		db = must(OpenPostgres(t.Context(), must(pgxpool.ParseConfig(testdb.Postgres(t).DSN()))(t)))(t)
 	case MySQL:
-		db = must(OpenMySQL(t.Context(), must(mysql.ParseDSN(testdb.MariaDB(t).DSN()))(t)))(t)
+		db = must(OpenMySQL(t.Context(), must(mysql.ParseDSN(testdb.MySQL(t).DSN()))(t)))(t)
 	case SQLite:
 		db = must(OpenSQLite(t.Context()))(t)
 	}

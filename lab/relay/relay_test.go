@@ -10,7 +10,7 @@ import (
 
 	"go.uber.org/goleak"
 
-	"github.com/poolgate/poolgate/internal/relay"
+	"github.com/poolgate/poolgate/lab/relay"
 )
 
 const (

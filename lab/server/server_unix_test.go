@@ -13,8 +13,8 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/poolgate/poolgate/internal/server"
-	"github.com/poolgate/poolgate/internal/testdb"
+	"github.com/poolgate/poolgate/lab/server"
+	"github.com/poolgate/poolgate/lab/testdb"
 )
 
 func check(t *testing.T, err error) {

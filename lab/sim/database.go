@@ -5,7 +5,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/poolgate/poolgate/internal/scenario"
+	"github.com/poolgate/poolgate/lab/scenario"
 )
 
 // statement is work on the modelled server.

@@ -7,7 +7,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/poolgate/poolgate/internal/scenario"
+	"github.com/poolgate/poolgate/lab/scenario"
 )
 
 const sec = time.Second

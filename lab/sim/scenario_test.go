@@ -6,7 +6,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/poolgate/poolgate/internal/scenario"
+	"github.com/poolgate/poolgate/lab/scenario"
 )
 
 const ms = time.Millisecond

@@ -8,7 +8,7 @@ import (
 	"time"
 
 	"github.com/poolgate/poolgate/internal/gate/sched"
-	"github.com/poolgate/poolgate/internal/scenario"
+	"github.com/poolgate/poolgate/lab/scenario"
 )
 
 // A statement may finish for this long after its caller has left. Then it is

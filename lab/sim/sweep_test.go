@@ -10,7 +10,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/poolgate/poolgate/internal/scenario"
+	"github.com/poolgate/poolgate/lab/scenario"
 )
 
 var sweepCases = flag.Int("sweep", 40, "random workloads in each sweep")

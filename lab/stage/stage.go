@@ -19,8 +19,8 @@ import (
 	"github.com/poolgate/poolgate"
 	"github.com/poolgate/poolgate/admin"
 	"github.com/poolgate/poolgate/config"
-	"github.com/poolgate/poolgate/internal/server"
-	"github.com/poolgate/poolgate/internal/testdb"
+	"github.com/poolgate/poolgate/lab/server"
+	"github.com/poolgate/poolgate/lab/testdb"
 	"github.com/poolgate/poolgate/sqlgate"
 )
 
@@ -41,7 +41,7 @@ func Private(t testing.TB, name string, settings server.Settings) *Site {
 	if name == "postgres" {
 		db, _ = testdb.PrivatePostgres(t, settings)
 	} else {
-		db, _ = testdb.PrivateMariaDB(t, settings)
+		db, _ = testdb.PrivateMySQL(t, settings)
 	}
 	s := &Site{DB: db, App: db.NewUser(t), Monitor: db.NewUser(t)}
 	db.Exec(t, "create table items (id int primary key, note varchar(20))")

@@ -14,8 +14,8 @@ import (
 	"github.com/go-sql-driver/mysql"
 	_ "github.com/jackc/pgx/v5/stdlib" // the "pgx" driver
 
-	"github.com/poolgate/poolgate/internal/relay"
-	"github.com/poolgate/poolgate/internal/server"
+	"github.com/poolgate/poolgate/lab/relay"
+	"github.com/poolgate/poolgate/lab/server"
 )
 
 // DB is one test's database. Give Driver() and DSN() to the code under test.

@@ -1,6 +1,6 @@
 package testdb
 
-import "github.com/poolgate/poolgate/internal/server"
+import "github.com/poolgate/poolgate/lab/server"
 
 // dialect is the SQL that differs between servers. The format strings take
 // names and passwords made by this package only.

@@ -4,7 +4,7 @@ import (
 	"sync"
 	"testing"
 
-	"github.com/poolgate/poolgate/internal/server"
+	"github.com/poolgate/poolgate/lab/server"
 )
 
 var recycled struct {

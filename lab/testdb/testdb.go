@@ -1,6 +1,6 @@
 // Package testdb gives tests real databases on throwaway servers.
 //
-// Postgres and MariaDB return a fresh database on a server that the whole test
+// Postgres and MySQL return a fresh database on a server that the whole test
 // binary shares, so tests can run in parallel and each counts only its own
 // backends. Tests that stop a server or change its settings take a private
 // one. Everything is removed when the test, or the test binary, ends; no
@@ -22,7 +22,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/poolgate/poolgate/internal/server"
+	"github.com/poolgate/poolgate/lab/server"
 )
 
 // RequireEnv names the variable that, when not empty, makes a missing server
@@ -40,7 +40,7 @@ var (
 	sharedPostgres = sync.OnceValues(func() (*server.Postgres, error) {
 		return server.StartPostgres(context.Background(), sharedSettings)
 	})
-	sharedMariaDB = sync.OnceValues(func() (*server.MariaDB, error) {
+	sharedMySQL = sync.OnceValues(func() (*server.MariaDB, error) {
 		return server.StartMariaDB(context.Background(), sharedSettings)
 	})
 )
@@ -53,10 +53,10 @@ func Postgres(t testing.TB) *DB {
 	return newDB(t, s.Endpoint, true)
 }
 
-// MariaDB returns an empty database on the shared MariaDB server.
-func MariaDB(t testing.TB) *DB {
+// MySQL returns an empty database on the shared MariaDB or MySQL server.
+func MySQL(t testing.TB) *DB {
 	t.Helper()
-	s, err := sharedMariaDB()
+	s, err := sharedMySQL()
 	started(t, err)
 	return newDB(t, s.Endpoint, true)
 }
@@ -69,8 +69,8 @@ func PrivatePostgres(t testing.TB, settings server.Settings) (*DB, *server.Postg
 	return newDB(t, s.Endpoint, false), s
 }
 
-// PrivateMariaDB returns an empty database on a server of the test's own.
-func PrivateMariaDB(t testing.TB, settings server.Settings) (*DB, *server.MariaDB) {
+// PrivateMySQL returns an empty database on a server of the test's own.
+func PrivateMySQL(t testing.TB, settings server.Settings) (*DB, *server.MariaDB) {
 	t.Helper()
 	s, err := server.StartMariaDB(t.Context(), settings)
 	own(t, s, err)

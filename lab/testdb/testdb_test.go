@@ -5,9 +5,9 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/poolgate/poolgate/internal/relay"
-	"github.com/poolgate/poolgate/internal/server"
-	"github.com/poolgate/poolgate/internal/testdb"
+	"github.com/poolgate/poolgate/lab/relay"
+	"github.com/poolgate/poolgate/lab/server"
+	"github.com/poolgate/poolgate/lab/testdb"
 )
 
 func check(t *testing.T, err error) {
@@ -27,7 +27,7 @@ func open(t *testing.T, driver, dsn string) *sql.DB {
 
 func onBoth(t *testing.T, test func(*testing.T, func(testing.TB) *testdb.DB)) {
 	t.Parallel()
-	for name, fresh := range map[string]func(testing.TB) *testdb.DB{"postgres": testdb.Postgres, "mariadb": testdb.MariaDB} {
+	for name, fresh := range map[string]func(testing.TB) *testdb.DB{"postgres": testdb.Postgres, "mariadb": testdb.MySQL} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
 			test(t, fresh)
@@ -141,7 +141,7 @@ func TestReplicaFollowsAndTakesWritesOncePromoted(t *testing.T) {
 
 func TestMariaDBKeepsCommitsAcrossACrashAndARestart(t *testing.T) {
 	t.Parallel()
-	db, s := testdb.PrivateMariaDB(t, server.Settings{"max_connections": "17"})
+	db, s := testdb.PrivateMySQL(t, server.Settings{"max_connections": "17"})
 	db.Exec(t, "create table item select 1 id")
 	check(t, s.Crash(t.Context()))
 	if db.Observer.Ping() == nil {
@@ -156,7 +156,7 @@ func TestMariaDBKeepsCommitsAcrossACrashAndARestart(t *testing.T) {
 
 func TestMariaDBReplicasFailOver(t *testing.T) {
 	t.Parallel()
-	db, primary := testdb.PrivateMariaDB(t, server.Settings{"log_bin": "bin"})
+	db, primary := testdb.PrivateMySQL(t, server.Settings{"log_bin": "bin"})
 	db.Exec(t, "create table item (id int)")
 	user := db.NewUser(t)
 	next, promoted := testdb.Replica(t, db, primary)
@@ -183,7 +183,7 @@ func TestMariaDBReplicasFailOver(t *testing.T) {
 
 func TestDatabaseKnowsItsServer(t *testing.T) {
 	t.Parallel()
-	db := testdb.MariaDB(t)
+	db := testdb.MySQL(t)
 	maria := db.Int(t, "select version() like '%MariaDB%'") == 1
 	if db.IsMariaDB() != maria || db.IsMySQL() == maria {
 		t.Errorf("IsMariaDB is %t and IsMySQL is %t; the server says MariaDB: %t", db.IsMariaDB(), db.IsMySQL(), maria)

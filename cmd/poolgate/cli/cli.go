@@ -1,5 +1,5 @@
-// Package cli is the poolgate command. Each subcommand is a package below it
-// that takes its context and streams from cobra and returns its error
+// Package cli is the poolgate command. Each subcommand is a package under
+// internal/command that takes its context and streams from cobra and returns its error
 // unprinted.
 package cli
 

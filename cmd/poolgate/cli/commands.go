@@ -7,14 +7,14 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/poolgate/poolgate/internal/cli/ctl"
-	"github.com/poolgate/poolgate/internal/cli/doctor"
-	"github.com/poolgate/poolgate/internal/cli/drill"
-	"github.com/poolgate/poolgate/internal/cli/incident"
-	"github.com/poolgate/poolgate/internal/cli/plan"
-	"github.com/poolgate/poolgate/internal/cli/top"
-	"github.com/poolgate/poolgate/internal/cli/vetcmd"
-	"github.com/poolgate/poolgate/internal/cli/watch"
+	"github.com/poolgate/poolgate/cmd/poolgate/internal/command/ctl"
+	"github.com/poolgate/poolgate/cmd/poolgate/internal/command/doctor"
+	"github.com/poolgate/poolgate/cmd/poolgate/internal/command/drill"
+	"github.com/poolgate/poolgate/cmd/poolgate/internal/command/incident"
+	"github.com/poolgate/poolgate/cmd/poolgate/internal/command/plan"
+	"github.com/poolgate/poolgate/cmd/poolgate/internal/command/top"
+	"github.com/poolgate/poolgate/cmd/poolgate/internal/command/vetcmd"
+	"github.com/poolgate/poolgate/cmd/poolgate/internal/command/watch"
 )
 
 // The help lists commands in the order in which they are added.

@@ -1,8 +1,4 @@
-// Package adminapi is the JSON API of the admin handler: its messages, and a
-// client for one instance or many.
-//
-// Text in a reply comes from the instance and its users. Pass it through
-// [Printable] before it reaches a terminal.
+// Package adminapi has the JSON messages of the admin handler.
 package adminapi
 
 import (
@@ -15,6 +11,10 @@ import (
 
 // Prefix is the path of the API beneath wherever the handler is mounted.
 const Prefix = "/api/v1/"
+
+// Header is in every reply of the handler, so that some other page's 200 or 404
+// is not taken for an answer.
+const Header = "Poolgate-Api"
 
 // Seconds is a duration in JSON.
 type Seconds float64

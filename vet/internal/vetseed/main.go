@@ -2,7 +2,7 @@
 // leaks, in memory, at every site of a code base that a fixed rule selects,
 // and counts those that are reported. docs/vet.md gives the rules.
 //
-//	go run ./internal/vetseed DIRECTORY [packages]
+//	go run ./vet/internal/vetseed DIRECTORY [packages]
 package main
 
 import (
@@ -19,7 +19,7 @@ import (
 
 	"golang.org/x/tools/go/packages"
 
-	"github.com/poolgate/poolgate/internal/vetrun"
+	"github.com/poolgate/poolgate/vet/vetrun"
 )
 
 func main() {

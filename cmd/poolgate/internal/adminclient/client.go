@@ -1,4 +1,8 @@
-package adminapi
+// Package adminclient calls the admin handler of one instance or many.
+//
+// Text in a reply comes from the instance and its users. Pass it through
+// [Printable] before it reaches a terminal.
+package adminclient
 
 import (
 	"bytes"
@@ -13,11 +17,12 @@ import (
 	"strings"
 
 	"github.com/poolgate/poolgate/config"
+	"github.com/poolgate/poolgate/internal/control/adminapi"
 )
 
 const maxReplySize = 16 << 20
 
-// Client talks to one instance. An error that the instance gave is an [*Error].
+// Client talks to one instance. An error that the instance gave is an [*adminapi.Error].
 type Client struct {
 	// Name says which instance it is: its host and port, and its path if that
 	// alone tells it from another.
@@ -29,52 +34,52 @@ type Client struct {
 }
 
 // Status returns the instance's present state.
-func (c *Client) Status(ctx context.Context) (Status, error) {
-	return get[Status](ctx, c, "status", nil)
+func (c *Client) Status(ctx context.Context) (adminapi.Status, error) {
+	return get[adminapi.Status](ctx, c, "status", nil)
 }
 
 // Report returns what observe mode would have refused.
-func (c *Client) Report(ctx context.Context) (Report, error) {
-	return get[Report](ctx, c, "report", nil)
+func (c *Client) Report(ctx context.Context) (adminapi.Report, error) {
+	return get[adminapi.Report](ctx, c, "report", nil)
 }
 
 // Config returns the text of a version, by default the one in force.
-func (c *Client) Config(ctx context.Context, version string) (Config, error) {
-	return get[Config](ctx, c, "config", url.Values{"version": {version}})
+func (c *Client) Config(ctx context.Context, version string) (adminapi.Config, error) {
+	return get[adminapi.Config](ctx, c, "config", url.Values{"version": {version}})
 }
 
 // Override sets an override.
-func (c *Client) Override(ctx context.Context, r OverrideRequest) (Change, error) {
+func (c *Client) Override(ctx context.Context, r adminapi.OverrideRequest) (adminapi.Change, error) {
 	return post(ctx, c, "overrides", r)
 }
 
 // Clear ends an override. The error has status 404 if there is none.
-func (c *Client) Clear(ctx context.Context, r ClearRequest) (Change, error) {
+func (c *Client) Clear(ctx context.Context, r adminapi.ClearRequest) (adminapi.Change, error) {
 	return post(ctx, c, "overrides/clear", r)
 }
 
 // EnterPhase switches the phase.
-func (c *Client) EnterPhase(ctx context.Context, r PhaseRequest) (Change, error) {
+func (c *Client) EnterPhase(ctx context.Context, r adminapi.PhaseRequest) (adminapi.Change, error) {
 	return post(ctx, c, "phase", r)
 }
 
 // Apply puts a config in force, or on trial.
-func (c *Client) Apply(ctx context.Context, r ConfigRequest) (Change, error) {
+func (c *Client) Apply(ctx context.Context, r adminapi.ConfigRequest) (adminapi.Change, error) {
 	return post(ctx, c, "config", r)
 }
 
 // Rollback returns to an earlier version.
-func (c *Client) Rollback(ctx context.Context, r RollbackRequest) (Change, error) {
+func (c *Client) Rollback(ctx context.Context, r adminapi.RollbackRequest) (adminapi.Change, error) {
 	return post(ctx, c, "config/rollback", r)
 }
 
 // EndTrial rolls back the version on trial, if there is one.
-func (c *Client) EndTrial(ctx context.Context, by config.Author) (Change, error) {
+func (c *Client) EndTrial(ctx context.Context, by config.Author) (adminapi.Change, error) {
 	return post(ctx, c, "config/end-trial", by)
 }
 
 // Reload returns to the instance's file.
-func (c *Client) Reload(ctx context.Context, by config.Author) (Change, error) {
+func (c *Client) Reload(ctx context.Context, by config.Author) (adminapi.Change, error) {
 	return post(ctx, c, "config/reload", by)
 }
 
@@ -82,16 +87,16 @@ func get[Reply any](ctx context.Context, c *Client, path string, query url.Value
 	return call[Reply](ctx, c, http.MethodGet, path, query, nil)
 }
 
-func post[Request any](ctx context.Context, c *Client, path string, request Request) (Change, error) {
+func post[Request any](ctx context.Context, c *Client, path string, request Request) (adminapi.Change, error) {
 	body, err := json.Marshal(request)
 	if err != nil {
-		return Change{}, err
+		return adminapi.Change{}, err
 	}
-	return call[Change](ctx, c, http.MethodPost, path, nil, body)
+	return call[adminapi.Change](ctx, c, http.MethodPost, path, nil, body)
 }
 
 func call[Reply any](ctx context.Context, c *Client, method, path string, query url.Values, body []byte) (reply Reply, err error) {
-	target := c.base.JoinPath(Prefix, path)
+	target := c.base.JoinPath(adminapi.Prefix, path)
 	target.RawQuery = query.Encode()
 	req, err := http.NewRequestWithContext(ctx, method, target.String(), bytes.NewReader(body))
 	if err != nil {
@@ -109,8 +114,8 @@ func call[Reply any](ctx context.Context, c *Client, method, path string, query 
 	}
 	defer resp.Body.Close()
 	decoder := json.NewDecoder(io.LimitReader(resp.Body, maxReplySize))
-	ours := resp.Header.Get(Header) != ""
-	refusal := &Error{Status: resp.StatusCode}
+	ours := resp.Header.Get(adminapi.Header) != ""
+	refusal := &adminapi.Error{Status: resp.StatusCode}
 	switch {
 	case ours && resp.StatusCode == http.StatusOK:
 		return reply, decoder.Decode(&reply)
@@ -120,10 +125,6 @@ func call[Reply any](ctx context.Context, c *Client, method, path string, query 
 	}
 	return reply, refusal
 }
-
-// Header is in every reply of the handler, so that some other page's 200 or 404
-// is not taken for an answer.
-const Header = "Poolgate-Api"
 
 // Printable escapes whatever in s could move a terminal's cursor or reorder its text.
 func Printable(s string) string {

@@ -1,4 +1,4 @@
-package adminapi
+package adminclient
 
 import (
 	"cmp"
@@ -18,7 +18,7 @@ import (
 	"github.com/spf13/pflag"
 	"golang.org/x/sync/errgroup"
 
-	"github.com/poolgate/poolgate/internal/strictyaml"
+	"github.com/poolgate/poolgate/internal/control/strictyaml"
 )
 
 // Targets says which instances a command talks to. There is no default.

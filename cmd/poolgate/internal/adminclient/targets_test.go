@@ -1,4 +1,4 @@
-package adminapi
+package adminclient
 
 import (
 	"context"
@@ -8,11 +8,13 @@ import (
 	"net/http/httptest"
 	"strings"
 	"testing"
+
+	"github.com/poolgate/poolgate/internal/control/adminapi"
 )
 
 func TestEveryAddressOfANameIsAnInstance(t *testing.T) {
 	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		w.Header().Set(Header, "1")
+		w.Header().Set(adminapi.Header, "1")
 		fmt.Fprintf(w, `{"instance":%q}`, r.Host+r.URL.Path)
 	}))
 	defer server.Close()

@@ -13,8 +13,9 @@ import (
 	"slices"
 	"time"
 
+	"github.com/poolgate/poolgate/cmd/poolgate/internal/adminclient"
 	"github.com/poolgate/poolgate/config"
-	"github.com/poolgate/poolgate/internal/adminapi"
+	"github.com/poolgate/poolgate/internal/control/adminapi"
 )
 
 // Plan describes a canary.
@@ -49,7 +50,7 @@ type Outcome struct {
 	Canaries    []string     `json:"canaries"`
 	Comparisons []Comparison `json:"comparisons"`
 	// Last is how each instance took the adoption or the rollback.
-	Last []adminapi.Result[adminapi.Change] `json:"-"`
+	Last []adminclient.Result[adminapi.Change] `json:"-"`
 }
 
 const (
@@ -72,16 +73,16 @@ type instance struct {
 
 type run struct {
 	Plan
-	clients   []*adminapi.Client
-	canaries  []*adminapi.Client
-	instances map[*adminapi.Client]*instance
+	clients   []*adminclient.Client
+	canaries  []*adminclient.Client
+	instances map[*adminclient.Client]*instance
 	outcome   Outcome
 }
 
 // Run returns an error only if it has changed nothing. If ctx ends during the
 // trial, it rolls back and reports [Inconclusive].
-func Run(ctx context.Context, clients []*adminapi.Client, plan Plan) (Outcome, error) {
-	r := &run{Plan: plan, clients: clients, instances: map[*adminapi.Client]*instance{}}
+func Run(ctx context.Context, clients []*adminclient.Client, plan Plan) (Outcome, error) {
+	r := &run{Plan: plan, clients: clients, instances: map[*adminclient.Client]*instance{}}
 	if err := r.choose(ctx); err != nil {
 		return Outcome{}, err
 	}
@@ -120,7 +121,7 @@ func (r *run) choose(ctx context.Context) error {
 		return errors.New("a canary needs at least two instances, to have something to compare with")
 	}
 	seen := map[string]string{}
-	for _, result := range adminapi.Each(ctx, r.clients, (*adminapi.Client).Status) {
+	for _, result := range adminclient.Each(ctx, r.clients, (*adminclient.Client).Status) {
 		s, name := &result.Value, result.Client.Name
 		process := s.Instance + s.Started.String()
 		switch {
@@ -136,7 +137,7 @@ func (r *run) choose(ctx context.Context) error {
 		seen[process] = name
 		r.instances[result.Client] = &instance{name: s.Instance, last: s}
 	}
-	order := slices.SortedFunc(slices.Values(r.clients), func(a, b *adminapi.Client) int {
+	order := slices.SortedFunc(slices.Values(r.clients), func(a, b *adminclient.Client) int {
 		x, y := sha256.Sum256([]byte(r.instances[a].name)), sha256.Sum256([]byte(r.instances[b].name))
 		return cmp.Or(bytes.Compare(x[:], y[:]), cmp.Compare(a.Name, b.Name))
 	})
@@ -158,7 +159,7 @@ func (r *run) step(ctx context.Context) (step, error) {
 	case <-time.After(r.pace()):
 	}
 	var s step
-	for _, result := range adminapi.Each(ctx, r.clients, (*adminapi.Client).Status) {
+	for _, result := range adminclient.Each(ctx, r.clients, (*adminclient.Client).Status) {
 		in, now, group := r.instances[result.Client], &result.Value, &s.rest
 		if in.canary {
 			group = &s.canaries
@@ -211,15 +212,15 @@ func (r *run) try(ctx context.Context, baseline []step) (Verdict, string) {
 	return Adopted, "the canaries were no worse than the rest"
 }
 
-func (r *run) apply(ctx context.Context, clients []*adminapi.Client, trial time.Duration) []adminapi.Result[adminapi.Change] {
-	return adminapi.Each(ctx, clients, func(c *adminapi.Client, ctx context.Context) (adminapi.Change, error) {
+func (r *run) apply(ctx context.Context, clients []*adminclient.Client, trial time.Duration) []adminclient.Result[adminapi.Change] {
+	return adminclient.Each(ctx, clients, func(c *adminclient.Client, ctx context.Context) (adminapi.Change, error) {
 		return c.Apply(ctx, adminapi.ConfigRequest{Text: r.Text, Trial: adminapi.SecondsOf(trial), Author: r.By})
 	})
 }
 
-func (r *run) rollBack(ctx context.Context) []adminapi.Result[adminapi.Change] {
+func (r *run) rollBack(ctx context.Context) []adminclient.Result[adminapi.Change] {
 	by := config.Author{Owner: r.By.Owner, Reason: fmt.Sprintf("canary: %.100s", r.outcome.Why)}
-	return adminapi.Each(ctx, r.canaries, func(c *adminapi.Client, ctx context.Context) (adminapi.Change, error) {
+	return adminclient.Each(ctx, r.canaries, func(c *adminclient.Client, ctx context.Context) (adminapi.Change, error) {
 		return c.EndTrial(ctx, by)
 	})
 }

@@ -7,7 +7,7 @@ import (
 	"slices"
 
 	"github.com/poolgate/poolgate"
-	"github.com/poolgate/poolgate/internal/adminapi"
+	"github.com/poolgate/poolgate/internal/control/adminapi"
 )
 
 // tally is what a group of instances did in some time.

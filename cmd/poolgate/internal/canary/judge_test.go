@@ -8,7 +8,7 @@ import (
 	"time"
 
 	"github.com/poolgate/poolgate"
-	"github.com/poolgate/poolgate/internal/adminapi"
+	"github.com/poolgate/poolgate/internal/control/adminapi"
 )
 
 // traffic is how a group behaves, before noise.

@@ -8,8 +8,8 @@ import (
 	"io"
 	"time"
 
-	"github.com/poolgate/poolgate/internal/load"
-	"github.com/poolgate/poolgate/internal/scenario"
+	"github.com/poolgate/poolgate/lab/load"
+	"github.com/poolgate/poolgate/lab/scenario"
 )
 
 // Handle is the kind of pool on both sides of a drill.

@@ -6,9 +6,9 @@ import (
 	"testing"
 	"time"
 
-	"github.com/poolgate/poolgate/internal/load"
-	"github.com/poolgate/poolgate/internal/scenario"
-	"github.com/poolgate/poolgate/internal/testdb"
+	"github.com/poolgate/poolgate/lab/load"
+	"github.com/poolgate/poolgate/lab/scenario"
+	"github.com/poolgate/poolgate/lab/testdb"
 )
 
 func TestDrillNeedsNoSetUp(t *testing.T) {

@@ -8,7 +8,7 @@ import (
 	"math"
 	"strings"
 
-	"github.com/poolgate/poolgate/internal/scenario"
+	"github.com/poolgate/poolgate/lab/scenario"
 )
 
 //go:embed report.html.tmpl

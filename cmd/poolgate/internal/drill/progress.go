@@ -9,8 +9,8 @@ import (
 
 	"golang.org/x/term"
 
-	"github.com/poolgate/poolgate/internal/load"
-	"github.com/poolgate/poolgate/internal/scenario"
+	"github.com/poolgate/poolgate/lab/load"
+	"github.com/poolgate/poolgate/lab/scenario"
 )
 
 // meter shows progress: a line that is redrawn on a terminal, and a line for

@@ -13,8 +13,8 @@ import (
 	"github.com/poolgate/poolgate"
 	"github.com/poolgate/poolgate/admin"
 	"github.com/poolgate/poolgate/config"
-	"github.com/poolgate/poolgate/internal/load"
-	"github.com/poolgate/poolgate/internal/scenario"
+	"github.com/poolgate/poolgate/lab/load"
+	"github.com/poolgate/poolgate/lab/scenario"
 )
 
 // Tour is a minute in the life of a shop, for the admin page to show.

@@ -6,7 +6,7 @@ import (
 	"strings"
 	"unicode"
 
-	"github.com/poolgate/poolgate/internal/scenario"
+	"github.com/poolgate/poolgate/lab/scenario"
 )
 
 // section is a part of a comparison's table: one stream, or the connections.

@@ -10,10 +10,10 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/poolgate/poolgate/internal/anydb"
-	"github.com/poolgate/poolgate/internal/load"
-	"github.com/poolgate/poolgate/internal/scenario"
-	"github.com/poolgate/poolgate/internal/server"
+	"github.com/poolgate/poolgate/lab/anydb"
+	"github.com/poolgate/poolgate/lab/load"
+	"github.com/poolgate/poolgate/lab/scenario"
+	"github.com/poolgate/poolgate/lab/server"
 )
 
 // Target is the database that a drill runs on.

@@ -8,7 +8,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/poolgate/poolgate/internal/adminapi"
+	"github.com/poolgate/poolgate/cmd/poolgate/internal/adminclient"
 	"github.com/poolgate/poolgate/internal/pool/dialect"
 )
 
@@ -34,7 +34,7 @@ type database interface {
 type Sampler struct {
 	db       database
 	consoles []*pgSession
-	clients  []*adminapi.Client
+	clients  []*adminclient.Client
 }
 
 // Close closes the connections.
@@ -50,7 +50,7 @@ func (s *Sampler) Close() {
 // Sample asks every source, side by side.
 func (s *Sampler) Sample(ctx context.Context) *Snapshot { return s.sample(ctx, s.clients) }
 
-func (s *Sampler) sample(ctx context.Context, clients []*adminapi.Client) *Snapshot {
+func (s *Sampler) sample(ctx context.Context, clients []*adminclient.Client) *Snapshot {
 	var (
 		asking     sync.WaitGroup
 		snap       Snapshot
@@ -64,7 +64,7 @@ func (s *Sampler) sample(ctx context.Context, clients []*adminapi.Client) *Snaps
 	for i, console := range s.consoles {
 		asking.Go(func() { poolers[i], poolerErrs[i] = samplePooler(ctx, console) })
 	}
-	statuses := adminapi.Each(ctx, clients, (*adminapi.Client).Status)
+	statuses := adminclient.Each(ctx, clients, (*adminclient.Client).Status)
 	asking.Wait()
 
 	silent := func(source string, err error) {

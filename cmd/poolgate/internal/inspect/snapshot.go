@@ -2,7 +2,7 @@
 // instances, PgBouncer and the database. It is for the command only.
 //
 // Statements are redacted as they are read. Other text comes from the servers'
-// users: print it through [Table] or adminapi.Printable.
+// users: print it through [Table] or adminclient.Printable.
 package inspect
 
 import (
@@ -11,7 +11,8 @@ import (
 	"slices"
 	"time"
 
-	"github.com/poolgate/poolgate/internal/adminapi"
+	"github.com/poolgate/poolgate/cmd/poolgate/internal/adminclient"
+	"github.com/poolgate/poolgate/internal/control/adminapi"
 )
 
 // FormatVersion is that of the commands' JSON. Later releases only add keys.
@@ -57,7 +58,7 @@ func (s *Snapshot) Locks() []*Lock {
 
 // Instance is a process that uses poolgate.
 type Instance struct {
-	Client *adminapi.Client
+	Client *adminclient.Client
 	adminapi.Status
 
 	namesake bool

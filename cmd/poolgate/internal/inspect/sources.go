@@ -12,8 +12,8 @@ import (
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
-	"github.com/poolgate/poolgate/internal/adminapi"
-	"github.com/poolgate/poolgate/internal/anydb"
+	"github.com/poolgate/poolgate/cmd/poolgate/internal/adminclient"
+	"github.com/poolgate/poolgate/lab/anydb"
 )
 
 const defaultTimeout = 2 * time.Second
@@ -23,7 +23,7 @@ const defaultTimeout = 2 * time.Second
 type Sources struct {
 	DSN      string
 	Consoles []string
-	Targets  adminapi.Targets
+	Targets  adminclient.Targets
 	Timeout  time.Duration
 }
 

@@ -10,7 +10,7 @@ import (
 	"strings"
 	"text/tabwriter"
 
-	"github.com/poolgate/poolgate/internal/adminapi"
+	"github.com/poolgate/poolgate/cmd/poolgate/internal/adminclient"
 )
 
 // Table lines up cells in columns, and keeps their text from acting on a terminal.
@@ -19,7 +19,7 @@ func Table(rows [][]string) []string {
 	w := tabwriter.NewWriter(&text, 0, 0, 2, ' ', 0)
 	for _, cells := range rows {
 		for i, cell := range cells {
-			cells[i] = adminapi.Printable(cell)
+			cells[i] = adminclient.Printable(cell)
 		}
 		fmt.Fprintln(w, strings.Join(cells, "\t"))
 	}
@@ -35,7 +35,7 @@ func Table(rows [][]string) []string {
 func Bullets(items []string) []string {
 	lines := make([]string, len(items))
 	for i, item := range items {
-		lines[i] = "  - " + adminapi.Printable(item)
+		lines[i] = "  - " + adminclient.Printable(item)
 	}
 	return lines
 }
@@ -130,7 +130,7 @@ func Tree(roots []*Lock, width int) (lines []string) {
 			if i == len(node.Waiters)-1 {
 				branch, trunk = "└─ ", "   "
 			}
-			lines = append(lines, indent+branch+adminapi.Printable(w.String()))
+			lines = append(lines, indent+branch+adminclient.Printable(w.String()))
 			draw(w, indent+trunk, depth+1)
 		}
 	}
@@ -139,7 +139,7 @@ func Tree(roots []*Lock, width int) (lines []string) {
 		if root.Cycle {
 			note = ", deadlocked"
 		}
-		lines = append(lines, adminapi.Printable(fmt.Sprintf("blocks %d%s: %s", root.Blocks, note, root.Backend)))
+		lines = append(lines, adminclient.Printable(fmt.Sprintf("blocks %d%s: %s", root.Blocks, note, root.Backend)))
 		draw(root, "", 0)
 	}
 	return lines

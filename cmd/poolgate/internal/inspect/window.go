@@ -5,7 +5,8 @@ import (
 	"strings"
 
 	"github.com/poolgate/poolgate"
-	"github.com/poolgate/poolgate/internal/adminapi"
+	"github.com/poolgate/poolgate/cmd/poolgate/internal/adminclient"
+	"github.com/poolgate/poolgate/internal/control/adminapi"
 )
 
 // Window is snapshots in order of time. It is never empty.
@@ -109,7 +110,7 @@ func (f Flow) Calls() float64 { return f.Completed + f.Abandoned + f.Refused }
 // Flow adds up the classes that include accepts, over the window. An instance
 // that restarted or only just answered gives its own recent rates.
 func (w Window) Flow(include func(*Instance, poolgate.Class) bool) (f Flow) {
-	before := map[*adminapi.Client]*Instance{}
+	before := map[*adminclient.Client]*Instance{}
 	for _, i := range w[0].Instances {
 		before[i.Client] = i
 	}

@@ -12,7 +12,7 @@ import (
 	"time"
 	"unicode"
 
-	"github.com/poolgate/poolgate/internal/strictyaml"
+	"github.com/poolgate/poolgate/internal/control/strictyaml"
 )
 
 // Version is that of the file format and of the report's JSON. A file that

@@ -11,7 +11,7 @@ import (
 
 	"github.com/jackc/pgx/v5/pgconn"
 
-	"github.com/poolgate/poolgate/internal/anydb"
+	"github.com/poolgate/poolgate/lab/anydb"
 )
 
 // Resolve returns the destinations that HOST:PORT stands for. PORT or :PORT

@@ -12,7 +12,7 @@ import (
 	"github.com/cilium/ebpf"
 	"github.com/cilium/ebpf/link"
 
-	"github.com/poolgate/poolgate/internal/watch"
+	"github.com/poolgate/poolgate/cmd/poolgate/internal/watch"
 )
 
 func TestFuseHoldsAStormAtItsCount(t *testing.T) {

@@ -28,6 +28,6 @@ func TestCommittedObjectIsBuiltFromTheSources(t *testing.T) {
 		t.Fatal(err)
 	}
 	if sum != binary.BigEndian.Uint64(hash.Sum(nil)) {
-		t.Error("bpf/watch.o is stale: run go generate ./internal/watch")
+		t.Error("bpf/watch.o is stale: run go generate ./cmd/poolgate/internal/watch")
 	}
 }

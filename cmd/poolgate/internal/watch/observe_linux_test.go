@@ -12,7 +12,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/poolgate/poolgate/internal/watch"
+	"github.com/poolgate/poolgate/cmd/poolgate/internal/watch"
 )
 
 func inBothFamilies(t *testing.T, test func(t *testing.T, to netip.AddrPort)) {

@@ -16,8 +16,8 @@ import (
 	"testing"
 	"time"
 
-	command "github.com/poolgate/poolgate/internal/cli/watch"
-	"github.com/poolgate/poolgate/internal/watch"
+	command "github.com/poolgate/poolgate/cmd/poolgate/internal/command/watch"
+	"github.com/poolgate/poolgate/cmd/poolgate/internal/watch"
 )
 
 // Every test filters on a port of its own, and sets a fuse only on a cgroup that it made.

@@ -8,8 +8,8 @@ import (
 	"testing"
 
 	"github.com/poolgate/poolgate/admin"
-	"github.com/poolgate/poolgate/internal/busygate"
-	"github.com/poolgate/poolgate/internal/cli/ctl"
+	"github.com/poolgate/poolgate/cmd/poolgate/internal/command/ctl"
+	"github.com/poolgate/poolgate/internal/testkit/busygate"
 )
 
 // BenchmarkCtl counts the instances' own work too, since they run in this process.

@@ -10,10 +10,11 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/poolgate/poolgate/cmd/poolgate/internal/adminclient"
+	"github.com/poolgate/poolgate/cmd/poolgate/internal/canary"
 	"github.com/poolgate/poolgate/config"
-	"github.com/poolgate/poolgate/internal/adminapi"
-	"github.com/poolgate/poolgate/internal/canary"
-	"github.com/poolgate/poolgate/internal/strictyaml"
+	"github.com/poolgate/poolgate/internal/control/adminapi"
+	"github.com/poolgate/poolgate/internal/control/strictyaml"
 )
 
 func (c *ctl) config() *cobra.Command {
@@ -64,9 +65,9 @@ func (c *ctl) show() *cobra.Command {
 		Use: "show [VERSION]", Short: "Print the settings in force and where each comes from, or a version's text",
 		Args: cobra.MaximumNArgs(1), ValidArgsFunction: c.complete(versionIDs),
 		RunE: func(cmd *cobra.Command, args []string) error {
-			return ask(c, cmd, noAnswer, func(client *adminapi.Client, ctx context.Context) (adminapi.Config, error) {
+			return ask(c, cmd, noAnswer, func(client *adminclient.Client, ctx context.Context) (adminapi.Config, error) {
 				return client.Config(ctx, strings.Join(args, ""))
-			}, func(p *page, results []adminapi.Result[adminapi.Config]) {
+			}, func(p *page, results []adminclient.Result[adminapi.Config]) {
 				if len(args) > 0 {
 					for line := range strings.Lines(results[0].Value.Text) {
 						p.row(strings.TrimRight(line, "\r\n"))
@@ -103,7 +104,7 @@ func (c *ctl) apply() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			return c.change(cmd, func(client *adminapi.Client, ctx context.Context) (adminapi.Change, error) {
+			return c.change(cmd, func(client *adminclient.Client, ctx context.Context) (adminapi.Change, error) {
 				return client.Apply(ctx, adminapi.ConfigRequest{Text: text, Author: c.by})
 			}, inForce)
 		},
@@ -114,7 +115,7 @@ func (c *ctl) reload() *cobra.Command {
 	return c.changing(&cobra.Command{
 		Use: "reload", Short: "Return to the instance's own file", Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			return c.change(cmd, func(client *adminapi.Client, ctx context.Context) (adminapi.Change, error) {
+			return c.change(cmd, func(client *adminclient.Client, ctx context.Context) (adminapi.Change, error) {
 				return client.Reload(ctx, c.by)
 			}, inForce)
 		},
@@ -133,7 +134,7 @@ func (c *ctl) rollback() *cobra.Command {
 					return err
 				}
 			}
-			return c.change(cmd, func(client *adminapi.Client, ctx context.Context) (adminapi.Change, error) {
+			return c.change(cmd, func(client *adminclient.Client, ctx context.Context) (adminapi.Change, error) {
 				return client.Rollback(ctx, adminapi.RollbackRequest{Version: version, Author: c.by})
 			}, inForce)
 		},
@@ -147,7 +148,7 @@ func (c *ctl) versionBefore(ctx context.Context) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	results := adminapi.Each(ctx, clients, (*adminapi.Client).Status)
+	results := adminclient.Each(ctx, clients, (*adminclient.Client).Status)
 	good := succeeded(results)
 	if len(good) == 0 {
 		return "", failures(noAnswer, results)
@@ -197,7 +198,7 @@ the instances roll back by themselves.`,
 		}
 		outcome, err := canary.Run(cmd.Context(), clients, canary.Plan{
 			Text: text, Share: percent / 100, For: time.Duration(lasts), By: c.by,
-			Progress: func(line string) { fmt.Fprintln(cmd.ErrOrStderr(), adminapi.Printable(line)) },
+			Progress: func(line string) { fmt.Fprintln(cmd.ErrOrStderr(), adminclient.Printable(line)) },
 		})
 		if err != nil {
 			return exitf(exitFailed, "%v; nothing was changed", err)

@@ -14,8 +14,9 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/poolgate/poolgate/cmd/poolgate/internal/adminclient"
 	"github.com/poolgate/poolgate/config"
-	"github.com/poolgate/poolgate/internal/adminapi"
+	"github.com/poolgate/poolgate/internal/control/adminapi"
 )
 
 const (
@@ -41,7 +42,7 @@ Exit codes:
 
 // ctl holds the flags that the subcommands share.
 type ctl struct {
-	targets adminapi.Targets
+	targets adminclient.Targets
 	json    bool
 	by      config.Author
 }
@@ -99,12 +100,12 @@ func exitf(code int, format string, args ...any) error {
 func printableLines(text string) string {
 	lines := strings.Split(strings.ReplaceAll(text, "\r\n", "\n"), "\n")
 	for i, line := range lines {
-		lines[i] = adminapi.Printable(line)
+		lines[i] = adminclient.Printable(line)
 	}
 	return strings.Join(lines, "\n")
 }
 
-func (c *ctl) clients(ctx context.Context) ([]*adminapi.Client, error) {
+func (c *ctl) clients(ctx context.Context) ([]*adminclient.Client, error) {
 	clients, err := c.targets.Clients(ctx)
 	if err == nil && len(clients) == 0 {
 		return nil, exitf(exitUsage, "name an instance with --admin URL or $POOLGATE_ADMIN")
@@ -117,7 +118,7 @@ func (c *ctl) changing(cmd *cobra.Command) *cobra.Command {
 	cmd.Flags().StringVarP(&c.by.Reason, "reason", "m", "", "why, for the log (required)")
 	cmd.Flags().StringVar(&c.by.Owner, "owner", "", "who is to be asked about it (default $POOLGATE_OWNER, or your user name)")
 	cmd.PreRunE = func(*cobra.Command, []string) error {
-		if c.by.Owner = adminapi.Owner(c.by.Owner); c.by.Owner == "" {
+		if c.by.Owner = adminclient.Owner(c.by.Owner); c.by.Owner == "" {
 			return exitf(exitUsage, "give your name with --owner")
 		}
 		if strings.TrimSpace(c.by.Reason) == "" {
@@ -136,7 +137,7 @@ type answer[T any] struct {
 	Result  *T     `json:"result,omitempty"`
 }
 
-func answersOf[T any](results []adminapi.Result[T]) []answer[T] {
+func answersOf[T any](results []adminclient.Result[T]) []answer[T] {
 	answers := make([]answer[T], len(results))
 	for i, r := range results {
 		if answers[i] = (answer[T]{Address: r.Client.Name, OK: r.Err == nil}); r.Err == nil {
@@ -156,12 +157,12 @@ func printJSON[T any](w io.Writer, value T) error {
 
 // ask calls every instance, and prints the answers as JSON or with show. The
 // error names each instance that failed.
-func ask[T any](c *ctl, cmd *cobra.Command, failed string, call func(*adminapi.Client, context.Context) (T, error), show func(*page, []adminapi.Result[T])) error {
+func ask[T any](c *ctl, cmd *cobra.Command, failed string, call func(*adminclient.Client, context.Context) (T, error), show func(*page, []adminclient.Result[T])) error {
 	clients, err := c.clients(cmd.Context())
 	if err != nil {
 		return err
 	}
-	results := adminapi.Each(cmd.Context(), clients, call)
+	results := adminclient.Each(cmd.Context(), clients, call)
 	if c.json {
 		err = printJSON(cmd.OutOrStdout(), answersOf(results))
 	} else if good := succeeded(results); len(good) > 0 {
@@ -172,7 +173,7 @@ func ask[T any](c *ctl, cmd *cobra.Command, failed string, call func(*adminapi.C
 	return cmp.Or(failures(failed, results), err)
 }
 
-func succeeded[T any](results []adminapi.Result[T]) (good []adminapi.Result[T]) {
+func succeeded[T any](results []adminclient.Result[T]) (good []adminclient.Result[T]) {
 	for _, r := range results {
 		if r.Err == nil {
 			good = append(good, r)
@@ -186,7 +187,7 @@ const (
 	notTaken = "did not take the change"
 )
 
-func failures[T any](failed string, results []adminapi.Result[T]) error {
+func failures[T any](failed string, results []adminclient.Result[T]) error {
 	var lines []string
 	for _, r := range results {
 		if r.Err == nil {
@@ -209,8 +210,8 @@ func failures[T any](failed string, results []adminapi.Result[T]) error {
 }
 
 // change makes one change everywhere, and says what each instance did.
-func (c *ctl) change(cmd *cobra.Command, call func(*adminapi.Client, context.Context) (adminapi.Change, error), done func(adminapi.Change) string) error {
-	return ask(c, cmd, notTaken, call, func(p *page, results []adminapi.Result[adminapi.Change]) {
+func (c *ctl) change(cmd *cobra.Command, call func(*adminclient.Client, context.Context) (adminapi.Change, error), done func(adminapi.Change) string) error {
+	return ask(c, cmd, notTaken, call, func(p *page, results []adminclient.Result[adminapi.Change]) {
 		for _, r := range results {
 			if p.row(r.Client.Name, done(r.Value)); r.Value.Warning != "" {
 				p.row(r.Client.Name, "warning: "+r.Value.Warning)
@@ -226,7 +227,7 @@ func newPage(w io.Writer) *page { return &page{tabwriter.NewWriter(w, 0, 0, 2, '
 
 func (p *page) row(cells ...string) {
 	for i, cell := range cells {
-		cells[i] = adminapi.Printable(cell)
+		cells[i] = adminclient.Printable(cell)
 	}
 	fmt.Fprintln(p.w, strings.Join(cells, "\t"))
 }

@@ -19,9 +19,9 @@ import (
 
 	"github.com/poolgate/poolgate"
 	"github.com/poolgate/poolgate/admin"
+	"github.com/poolgate/poolgate/cmd/poolgate/internal/command/ctl"
 	"github.com/poolgate/poolgate/config"
-	"github.com/poolgate/poolgate/internal/cli/ctl"
-	"github.com/poolgate/poolgate/internal/testdb"
+	"github.com/poolgate/poolgate/lab/testdb"
 )
 
 const token = "0123456789abcdef"

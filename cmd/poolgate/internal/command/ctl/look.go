@@ -13,8 +13,9 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/poolgate/poolgate"
+	"github.com/poolgate/poolgate/cmd/poolgate/internal/adminclient"
 	"github.com/poolgate/poolgate/config"
-	"github.com/poolgate/poolgate/internal/adminapi"
+	"github.com/poolgate/poolgate/internal/control/adminapi"
 )
 
 const operationsShown = 10
@@ -23,7 +24,7 @@ func (c *ctl) status() *cobra.Command {
 	return &cobra.Command{
 		Use: "status", Short: "Say what the bottleneck is, with the figures of the last five seconds", Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			return ask(c, cmd, noAnswer, (*adminapi.Client).Status, func(p *page, results []adminapi.Result[adminapi.Status]) {
+			return ask(c, cmd, noAnswer, (*adminclient.Client).Status, func(p *page, results []adminclient.Result[adminapi.Status]) {
 				if len(results) == 1 {
 					showOne(p, &results[0].Value)
 					return
@@ -140,10 +141,10 @@ func listing[T any](c *ctl, use, short string, headings []string, items func(*ad
 	return &cobra.Command{
 		Use: use, Short: short, Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			return ask(c, cmd, noAnswer, func(client *adminapi.Client, ctx context.Context) (list, error) {
+			return ask(c, cmd, noAnswer, func(client *adminclient.Client, ctx context.Context) (list, error) {
 				s, err := client.Status(ctx)
 				return list{s.Now, items(&s), &s}, err
-			}, func(p *page, results []adminapi.Result[list]) {
+			}, func(p *page, results []adminclient.Result[list]) {
 				p.row(append([]string{"INSTANCE"}, headings...)...)
 				for _, r := range results {
 					for _, item := range r.Value.Items {
@@ -190,7 +191,7 @@ func (c *ctl) fleet() *cobra.Command {
 	return &cobra.Command{
 		Use: "fleet", Short: "List a fleet's members with their shares and demand", Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			return ask(c, cmd, noAnswer, func(client *adminapi.Client, ctx context.Context) (*config.FleetStatus, error) {
+			return ask(c, cmd, noAnswer, func(client *adminclient.Client, ctx context.Context) (*config.FleetStatus, error) {
 				s, err := client.Status(ctx)
 				if err == nil && s.Fleet == nil {
 					return nil, fmt.Errorf("%s is in no fleet", s.Instance)
@@ -201,7 +202,7 @@ func (c *ctl) fleet() *cobra.Command {
 	}
 }
 
-func showFleets(p *page, results []adminapi.Result[*config.FleetStatus]) {
+func showFleets(p *page, results []adminclient.Result[*config.FleetStatus]) {
 	// Every member sees the same store, so one that can reach it speaks for its fleet.
 	fleets := map[string]*config.FleetStatus{}
 	for _, r := range results {
@@ -229,12 +230,12 @@ func (c *ctl) report() *cobra.Command {
 	return &cobra.Command{
 		Use: "report", Short: "Say what observe mode would have refused", Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			return ask(c, cmd, noAnswer, (*adminapi.Client).Report, showReports)
+			return ask(c, cmd, noAnswer, (*adminclient.Client).Report, showReports)
 		},
 	}
 }
 
-func showReports(p *page, results []adminapi.Result[adminapi.Report]) {
+func showReports(p *page, results []adminclient.Result[adminapi.Report]) {
 	percent := func(part, whole uint64) string {
 		return fmt.Sprintf("%d (%.1f%%)", part, 100*float64(part)/float64(max(whole, 1)))
 	}

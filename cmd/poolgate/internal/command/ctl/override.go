@@ -13,9 +13,10 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/poolgate/poolgate/cmd/poolgate/internal/adminclient"
 	"github.com/poolgate/poolgate/config"
-	"github.com/poolgate/poolgate/internal/adminapi"
-	"github.com/poolgate/poolgate/internal/strictyaml"
+	"github.com/poolgate/poolgate/internal/control/adminapi"
+	"github.com/poolgate/poolgate/internal/control/strictyaml"
 )
 
 // duration is a flag that reads as a duration in the config file does.
@@ -79,7 +80,7 @@ func (c *ctl) override(kind config.Kind, use, short string, complete cobra.Compl
 		request := adminapi.OverrideRequest{
 			ID: o.ID, Kind: kind, Target: o.Target, Conns: o.Conns, For: adminapi.SecondsOf(time.Duration(lasts)), Publish: publish, Author: c.by,
 		}
-		return c.change(cmd, func(client *adminapi.Client, ctx context.Context) (adminapi.Change, error) {
+		return c.change(cmd, func(client *adminclient.Client, ctx context.Context) (adminapi.Change, error) {
 			return client.Override(ctx, request)
 		}, func(adminapi.Change) string {
 			return fmt.Sprintf("%v for %v (to end it sooner: ctl clear %s)", o, &lasts, o.ID)
@@ -95,7 +96,7 @@ func (c *ctl) clear() *cobra.Command {
 			// An instance that never had it, or has just heard of its end from the
 			// fleet, is as it should be. If none had it, the ID is wrong.
 			var found atomic.Bool
-			err := c.change(cmd, func(client *adminapi.Client, ctx context.Context) (adminapi.Change, error) {
+			err := c.change(cmd, func(client *adminclient.Client, ctx context.Context) (adminapi.Change, error) {
 				change, err := client.Clear(ctx, adminapi.ClearRequest{ID: args[0], Author: c.by})
 				if refusal, ok := errors.AsType[*adminapi.Error](err); ok && refusal.Status == http.StatusNotFound {
 					return adminapi.Change{}, nil
@@ -121,7 +122,7 @@ func (c *ctl) phase() *cobra.Command {
 	cmd := c.changing(&cobra.Command{
 		Use: "phase NAME", Short: `Enter a phase, or "normal" to end one`, Args: cobra.ExactArgs(1), ValidArgsFunction: c.complete(phaseNames),
 		RunE: func(cmd *cobra.Command, args []string) error {
-			return c.change(cmd, func(client *adminapi.Client, ctx context.Context) (adminapi.Change, error) {
+			return c.change(cmd, func(client *adminclient.Client, ctx context.Context) (adminapi.Change, error) {
 				return client.EnterPhase(ctx, adminapi.PhaseRequest{Phase: args[0], For: adminapi.SecondsOf(time.Duration(lasts)), Author: c.by})
 			}, func(adminapi.Change) string { return "phase " + args[0] })
 		},
@@ -148,7 +149,7 @@ func (c *ctl) complete(names func(*adminapi.Status) []string) cobra.CompletionFu
 		status, _ := clients[0].Status(ctx) // with no answer there is nothing to offer
 		// Bash's completion expands the words that it is given.
 		return slices.DeleteFunc(names(&status), func(name string) bool {
-			return adminapi.Printable(name) != name || strings.ContainsAny(name, "$`<>")
+			return adminclient.Printable(name) != name || strings.ContainsAny(name, "$`<>")
 		}), cobra.ShellCompDirectiveNoFileComp
 	}
 }

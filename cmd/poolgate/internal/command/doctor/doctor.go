@@ -14,10 +14,10 @@ import (
 	"github.com/dustin/go-humanize"
 	"github.com/spf13/cobra"
 
-	"github.com/poolgate/poolgate/internal/adminapi"
-	"github.com/poolgate/poolgate/internal/inspect"
-	"github.com/poolgate/poolgate/internal/plan"
-	"github.com/poolgate/poolgate/internal/strictyaml"
+	"github.com/poolgate/poolgate/cmd/poolgate/internal/adminclient"
+	"github.com/poolgate/poolgate/cmd/poolgate/internal/inspect"
+	"github.com/poolgate/poolgate/cmd/poolgate/internal/plan"
+	"github.com/poolgate/poolgate/internal/control/strictyaml"
 )
 
 // The codes let a script tell a sick system from one that could not be examined.
@@ -176,7 +176,7 @@ func (o options) write(w io.Writer, r *report) error {
 	}
 	var lines []string
 	say := func(format string, args ...any) {
-		lines = append(lines, adminapi.Printable(fmt.Sprintf(format, args...)))
+		lines = append(lines, adminclient.Printable(fmt.Sprintf(format, args...)))
 	}
 	list := func(indent string, items []string) {
 		for _, item := range inspect.Bullets(items) {

@@ -5,7 +5,7 @@ import (
 
 	"github.com/dustin/go-humanize"
 
-	"github.com/poolgate/poolgate/internal/inspect"
+	"github.com/poolgate/poolgate/cmd/poolgate/internal/inspect"
 )
 
 // raise answers "may I raise max_connections?".

@@ -7,8 +7,8 @@ import (
 	"slices"
 	"time"
 
-	"github.com/poolgate/poolgate/internal/inspect"
-	"github.com/poolgate/poolgate/internal/plan"
+	"github.com/poolgate/poolgate/cmd/poolgate/internal/inspect"
+	"github.com/poolgate/poolgate/cmd/poolgate/internal/plan"
 )
 
 type severity string

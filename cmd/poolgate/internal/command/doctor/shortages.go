@@ -5,9 +5,9 @@ import (
 	"fmt"
 	"slices"
 
-	"github.com/poolgate/poolgate/internal/adminapi"
-	"github.com/poolgate/poolgate/internal/inspect"
-	"github.com/poolgate/poolgate/internal/plan"
+	"github.com/poolgate/poolgate/cmd/poolgate/internal/inspect"
+	"github.com/poolgate/poolgate/cmd/poolgate/internal/plan"
+	"github.com/poolgate/poolgate/internal/control/adminapi"
 )
 
 // A pool in transaction mode queues briefly when all is well.

@@ -17,9 +17,9 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/poolgate/poolgate/internal/drill"
-	"github.com/poolgate/poolgate/internal/load"
-	"github.com/poolgate/poolgate/internal/scenario"
+	"github.com/poolgate/poolgate/cmd/poolgate/internal/drill"
+	"github.com/poolgate/poolgate/lab/load"
+	"github.com/poolgate/poolgate/lab/scenario"
 )
 
 // mostConns keeps the load within what one process can send on time.

@@ -11,9 +11,9 @@ import (
 	"testing"
 	"time"
 
-	"github.com/poolgate/poolgate/internal/drill"
-	"github.com/poolgate/poolgate/internal/scenario"
-	"github.com/poolgate/poolgate/internal/testdb"
+	"github.com/poolgate/poolgate/cmd/poolgate/internal/drill"
+	"github.com/poolgate/poolgate/lab/scenario"
+	"github.com/poolgate/poolgate/lab/testdb"
 )
 
 func execute(ctx context.Context, stdin string, args ...string) (stdout, stderr string, err error) {
@@ -34,7 +34,7 @@ func scratchSchemas(t *testing.T, db *testdb.DB) int {
 
 func TestUsersServerIsLeftAsItWas(t *testing.T) {
 	t.Parallel()
-	for name, open := range map[string]func(testing.TB) *testdb.DB{"PostgreSQL": testdb.Postgres, "MariaDB": testdb.MariaDB} {
+	for name, open := range map[string]func(testing.TB) *testdb.DB{"PostgreSQL": testdb.Postgres, "MariaDB": testdb.MySQL} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
 			db := open(t)

@@ -7,8 +7,8 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/poolgate/poolgate/internal/drill"
-	"github.com/poolgate/poolgate/internal/scenario"
+	"github.com/poolgate/poolgate/cmd/poolgate/internal/drill"
+	"github.com/poolgate/poolgate/lab/scenario"
 )
 
 func (f *flags) addServe(cmd *cobra.Command) {

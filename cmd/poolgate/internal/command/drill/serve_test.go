@@ -7,8 +7,8 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/poolgate/poolgate/internal/adminapi"
-	"github.com/poolgate/poolgate/internal/testdb"
+	"github.com/poolgate/poolgate/cmd/poolgate/internal/adminclient"
+	"github.com/poolgate/poolgate/lab/testdb"
 )
 
 func TestServeShowsAPoolUnderLoadUntilItIsStopped(t *testing.T) {
@@ -33,7 +33,7 @@ func TestServeShowsAPoolUnderLoadUntilItIsStopped(t *testing.T) {
 	if !found {
 		t.Fatalf("no link: %v", <-done)
 	}
-	clients, err := adminapi.Targets{URLs: []string{url}, Token: token}.Clients(ctx)
+	clients, err := adminclient.Targets{URLs: []string{url}, Token: token}.Clients(ctx)
 	if err != nil {
 		t.Fatal(err)
 	}

@@ -8,7 +8,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/poolgate/poolgate/internal/inspect"
+	"github.com/poolgate/poolgate/cmd/poolgate/internal/inspect"
 )
 
 // One that has blocked others for this long is more than a busy row's present holder.

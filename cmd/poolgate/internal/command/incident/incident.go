@@ -15,9 +15,9 @@ import (
 	"github.com/spf13/cobra"
 	"golang.org/x/term"
 
+	"github.com/poolgate/poolgate/cmd/poolgate/internal/adminclient"
+	"github.com/poolgate/poolgate/cmd/poolgate/internal/inspect"
 	"github.com/poolgate/poolgate/config"
-	"github.com/poolgate/poolgate/internal/adminapi"
-	"github.com/poolgate/poolgate/internal/inspect"
 )
 
 type options struct {
@@ -78,7 +78,7 @@ Exits with 1 if an action or a check failed.`,
 }
 
 func (o *options) validate() error {
-	o.by.Owner = adminapi.Owner(o.by.Owner)
+	o.by.Owner = adminclient.Owner(o.by.Owner)
 	switch {
 	case o.lasts < time.Second || o.lasts > config.MaxDuration:
 		return fmt.Errorf("--for is %v; want from 1s to %v", o.lasts, config.MaxDuration)
@@ -137,12 +137,12 @@ type console struct {
 }
 
 func (c console) say(format string, args ...any) {
-	fmt.Fprintln(c.out, adminapi.Printable(fmt.Sprintf(format, args...)))
+	fmt.Fprintln(c.out, adminclient.Printable(fmt.Sprintf(format, args...)))
 }
 
 // confirm takes anything but a yes, and the end of ctx, for a no.
 func (c console) confirm(ctx context.Context, question string) bool {
-	fmt.Fprint(c.out, adminapi.Printable(question), " [y/N] ")
+	fmt.Fprint(c.out, adminclient.Printable(question), " [y/N] ")
 	answer := make(chan string, 1)
 	go func() {
 		line, _ := c.keyboard.ReadString('\n') // a read that fails is a no

@@ -14,11 +14,11 @@ import (
 	"time"
 
 	"github.com/poolgate/poolgate"
+	"github.com/poolgate/poolgate/cmd/poolgate/internal/inspect"
 	"github.com/poolgate/poolgate/config"
 	"github.com/poolgate/poolgate/fleet"
-	"github.com/poolgate/poolgate/internal/inspect"
-	"github.com/poolgate/poolgate/internal/inspect/stage"
-	"github.com/poolgate/poolgate/internal/testdb"
+	"github.com/poolgate/poolgate/lab/stage"
+	"github.com/poolgate/poolgate/lab/testdb"
 	"github.com/poolgate/poolgate/sqlgate"
 )
 

@@ -10,9 +10,10 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/poolgate/poolgate/cmd/poolgate/internal/adminclient"
+	"github.com/poolgate/poolgate/cmd/poolgate/internal/inspect"
 	"github.com/poolgate/poolgate/config"
-	"github.com/poolgate/poolgate/internal/adminapi"
-	"github.com/poolgate/poolgate/internal/inspect"
+	"github.com/poolgate/poolgate/internal/control/adminapi"
 )
 
 // idPrefix marks our overrides. Their ids are the same in every run, so that a
@@ -20,14 +21,14 @@ import (
 const idPrefix = "incident-"
 
 // everywhere adds an action that calls the instances side by side.
-func (s *step) everywhere(what string, instances []*inspect.Instance, call func(*adminapi.Client, context.Context) (adminapi.Change, error)) {
-	clients := make([]*adminapi.Client, len(instances))
+func (s *step) everywhere(what string, instances []*inspect.Instance, call func(*adminclient.Client, context.Context) (adminapi.Change, error)) {
+	clients := make([]*adminclient.Client, len(instances))
 	for i, instance := range instances {
 		clients[i] = instance.Client
 	}
 	s.Actions = append(s.Actions, &action{What: what, Result: planned, do: func(ctx context.Context) error {
 		var errs []error
-		for _, r := range adminapi.Each(ctx, clients, call) {
+		for _, r := range adminclient.Each(ctx, clients, call) {
 			if r.Err != nil {
 				errs = append(errs, fmt.Errorf("%s: %w", r.Client.Name, r.Err))
 			}
@@ -62,14 +63,14 @@ func (w *walk) override(s *step, needs func(*inspect.Instance) []config.Override
 	w.overrides = append(w.overrides, order...)
 }
 
-func (w *walk) set(o config.Override, publish bool) func(*adminapi.Client, context.Context) (adminapi.Change, error) {
+func (w *walk) set(o config.Override, publish bool) func(*adminclient.Client, context.Context) (adminapi.Change, error) {
 	// A class's name may hold what an id may not.
 	kind, _, _ := strings.Cut(string(o.Kind), "_")
 	request := adminapi.OverrideRequest{
 		ID: fmt.Sprintf("%s%s-%08x", idPrefix, kind, crc32.ChecksumIEEE([]byte(o.Target))), Kind: o.Kind, Target: o.Target, Conns: o.Conns,
 		For: adminapi.SecondsOf(w.lasts), Publish: publish, Author: w.by,
 	}
-	return func(c *adminapi.Client, ctx context.Context) (adminapi.Change, error) {
+	return func(c *adminclient.Client, ctx context.Context) (adminapi.Change, error) {
 		return c.Override(ctx, request)
 	}
 }
@@ -135,7 +136,7 @@ func (w *walk) planUndo(s *step) error {
 	for _, o := range order {
 		name := strings.TrimSpace(string(o.Kind) + " " + o.Target)
 		what := fmt.Sprintf("clear %s on %s, set by %s", name, inspect.Count(len(where[o]), "instance"), o.Owner)
-		s.everywhere(what, where[o], func(c *adminapi.Client, ctx context.Context) (adminapi.Change, error) {
+		s.everywhere(what, where[o], func(c *adminclient.Client, ctx context.Context) (adminapi.Change, error) {
 			change, err := c.Clear(ctx, adminapi.ClearRequest{ID: o.ID, Author: w.by})
 			if refusal, ok := errors.AsType[*adminapi.Error](err); ok && refusal.Status == http.StatusNotFound {
 				return change, nil // it expired, or the fleet withdrew it

@@ -7,10 +7,11 @@ import (
 	"strings"
 
 	"github.com/poolgate/poolgate"
+	"github.com/poolgate/poolgate/cmd/poolgate/internal/adminclient"
+	"github.com/poolgate/poolgate/cmd/poolgate/internal/inspect"
 	"github.com/poolgate/poolgate/config"
-	"github.com/poolgate/poolgate/internal/adminapi"
-	"github.com/poolgate/poolgate/internal/inspect"
-	"github.com/poolgate/poolgate/internal/strictyaml"
+	"github.com/poolgate/poolgate/internal/control/adminapi"
+	"github.com/poolgate/poolgate/internal/control/strictyaml"
 )
 
 // walk is one run, with the snapshot that its plan rests on.
@@ -149,7 +150,7 @@ func (w *walk) pauseClasses(s *step) error {
 	slices.Sort(known)
 	for _, name := range w.pause {
 		if name = strings.TrimSpace(name); len(known) > 0 && !slices.Contains(known, name) {
-			return fmt.Errorf("--pause: no instance has the class %q; %s", name, adminapi.Printable(strictyaml.Suggest(name, slices.Compact(known))))
+			return fmt.Errorf("--pause: no instance has the class %q; %s", name, adminclient.Printable(strictyaml.Suggest(name, slices.Compact(known))))
 		}
 	}
 	w.override(s, w.toPause)

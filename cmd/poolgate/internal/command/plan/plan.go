@@ -16,9 +16,9 @@ import (
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
-	"github.com/poolgate/poolgate/internal/anydb"
-	"github.com/poolgate/poolgate/internal/plan"
-	"github.com/poolgate/poolgate/internal/strictyaml"
+	"github.com/poolgate/poolgate/cmd/poolgate/internal/plan"
+	"github.com/poolgate/poolgate/internal/control/strictyaml"
+	"github.com/poolgate/poolgate/lab/anydb"
 )
 
 const connectTimeout = 15 * time.Second

@@ -8,10 +8,10 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/poolgate/poolgate/internal/cli"
-	"github.com/poolgate/poolgate/internal/plan"
-	"github.com/poolgate/poolgate/internal/server"
-	"github.com/poolgate/poolgate/internal/testdb"
+	"github.com/poolgate/poolgate/cmd/poolgate/cli"
+	"github.com/poolgate/poolgate/cmd/poolgate/internal/plan"
+	"github.com/poolgate/poolgate/lab/server"
+	"github.com/poolgate/poolgate/lab/testdb"
 )
 
 const shop = "../../plan/testdata/shop.yaml"
@@ -127,7 +127,7 @@ func TestLimitsComeFromTheServer(t *testing.T) {
 	})
 	t.Run("MariaDB", func(t *testing.T) {
 		t.Parallel()
-		db, _ := testdb.PrivateMariaDB(t, server.Settings{"max_connections": "40"})
+		db, _ := testdb.PrivateMySQL(t, server.Settings{"max_connections": "40"})
 		user := db.NewUser(t)
 		available(t, user.DSN(), 40)
 		db.Exec(t, "alter user "+user.User+" with max_user_connections 9")

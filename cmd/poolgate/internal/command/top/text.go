@@ -9,8 +9,8 @@ import (
 	"strings"
 	"time"
 
-	"github.com/poolgate/poolgate/internal/adminapi"
-	"github.com/poolgate/poolgate/internal/inspect"
+	"github.com/poolgate/poolgate/cmd/poolgate/internal/adminclient"
+	"github.com/poolgate/poolgate/cmd/poolgate/internal/inspect"
 )
 
 // style is the parameter of a terminal's colour sequence.
@@ -57,7 +57,7 @@ func (v *view) lines(l layout) []line {
 			lines = append(lines, line{fmt.Sprintf("not seen: %d more, which --once lists", len(v.Unseen)-i), faint})
 			break
 		}
-		lines = append(lines, line{"not seen: " + adminapi.Printable(text), faint})
+		lines = append(lines, line{"not seen: " + adminclient.Printable(text), faint})
 	}
 	for _, section := range [][]line{v.lockLines(l), v.backendLines(l), v.holderLines()} {
 		if len(section) > 0 {

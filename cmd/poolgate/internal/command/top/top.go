@@ -12,7 +12,7 @@ import (
 	"github.com/spf13/cobra"
 	"golang.org/x/term"
 
-	"github.com/poolgate/poolgate/internal/inspect"
+	"github.com/poolgate/poolgate/cmd/poolgate/internal/inspect"
 )
 
 // PostgreSQL's counters move about once a second, so rates cover a few refreshes.

@@ -11,10 +11,10 @@ import (
 	"unicode/utf8"
 
 	"github.com/poolgate/poolgate"
-	"github.com/poolgate/poolgate/internal/inspect"
-	"github.com/poolgate/poolgate/internal/inspect/stage"
-	"github.com/poolgate/poolgate/internal/server"
-	"github.com/poolgate/poolgate/internal/testdb"
+	"github.com/poolgate/poolgate/cmd/poolgate/internal/inspect"
+	"github.com/poolgate/poolgate/lab/server"
+	"github.com/poolgate/poolgate/lab/stage"
+	"github.com/poolgate/poolgate/lab/testdb"
 )
 
 func once(s *stage.Stage, flags ...string) (v view, text string) {

@@ -6,8 +6,8 @@ import (
 	"slices"
 	"time"
 
-	"github.com/poolgate/poolgate/internal/adminapi"
-	"github.com/poolgate/poolgate/internal/inspect"
+	"github.com/poolgate/poolgate/cmd/poolgate/internal/inspect"
+	"github.com/poolgate/poolgate/internal/control/adminapi"
 )
 
 // view is one refresh. Its JSON is a stable format.

@@ -12,7 +12,7 @@ import (
 	"github.com/spf13/cobra"
 	"golang.org/x/tools/go/packages"
 
-	"github.com/poolgate/poolgate/internal/vetrun"
+	"github.com/poolgate/poolgate/vet/vetrun"
 )
 
 const help = `Vet reads Go code that uses database/sql, sqlx or pgx, and reports:

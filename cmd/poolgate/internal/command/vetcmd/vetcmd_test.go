@@ -7,8 +7,8 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/poolgate/poolgate/internal/cli"
-	"github.com/poolgate/poolgate/internal/vetrun"
+	"github.com/poolgate/poolgate/cmd/poolgate/cli"
+	"github.com/poolgate/poolgate/vet/vetrun"
 )
 
 // leaky imports nothing, so that it loads quickly. It leaks on line 10.

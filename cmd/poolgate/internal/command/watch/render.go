@@ -8,8 +8,8 @@ import (
 	"text/tabwriter"
 	"time"
 
-	"github.com/poolgate/poolgate/internal/adminapi"
-	"github.com/poolgate/poolgate/internal/watch"
+	"github.com/poolgate/poolgate/cmd/poolgate/internal/adminclient"
+	"github.com/poolgate/poolgate/cmd/poolgate/internal/watch"
 )
 
 // The text shows this much; JSON has everything.
@@ -22,7 +22,7 @@ const (
 func describe(c watch.Config) string {
 	who, where := "all processes", "any destination"
 	if c.Cgroup != "" {
-		who = "cgroup " + adminapi.Printable(c.Cgroup)
+		who = "cgroup " + adminclient.Printable(c.Cgroup)
 	}
 	var to []string
 	for _, d := range c.To {
@@ -85,7 +85,7 @@ func writeRows(w io.Writer, rows []watch.Row) {
 		if r.Latency != nil {
 			latency = fmt.Sprintf("%.2f\t%.2f", r.Latency.P50, r.Latency.P99)
 		}
-		fmt.Fprintf(table, "%s\t%s\t%v\t%d\t%.1f\t%s\t%d\t%d\t%d\t%d%s\n", pid, adminapi.Printable(r.Process), r.Destination,
+		fmt.Fprintf(table, "%s\t%s\t%v\t%d\t%.1f\t%s\t%d\t%d\t%d\t%d%s\n", pid, adminclient.Printable(r.Process), r.Destination,
 			r.Open, r.ConnectsPerSecond, latency, r.Failures.Total(), r.ResetsReceived+r.ResetsSent, r.BlockedSends, r.ShortLived, remarks(r))
 	}
 	table.Flush()

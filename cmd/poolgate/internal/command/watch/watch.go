@@ -12,8 +12,8 @@ import (
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
-	"github.com/poolgate/poolgate/internal/inspect"
-	"github.com/poolgate/poolgate/internal/watch"
+	"github.com/poolgate/poolgate/cmd/poolgate/internal/inspect"
+	"github.com/poolgate/poolgate/cmd/poolgate/internal/watch"
 )
 
 const (

@@ -6,7 +6,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/poolgate/poolgate/internal/watch"
+	"github.com/poolgate/poolgate/cmd/poolgate/internal/watch"
 )
 
 func TestBadFlagsAreNamedBeforeAnythingIsAttached(t *testing.T) {
