@@ -35,6 +35,8 @@ require (
 	mvdan.cc/sh/v3 v3.14.1
 )
 
+require go.opentelemetry.io/otel/sdk/metric v1.48.0 // indirect
+
 require (
 	filippo.io/edwards25519 v1.2.0 // indirect
 	github.com/agnivade/levenshtein v1.2.2 // indirect
@@ -63,6 +65,8 @@ require (
 	github.com/mfridman/interpolate v0.2.0 // indirect
 	github.com/munnerz/goautoneg v0.0.0-20191010083416-a7dc8b61c822 // indirect
 	github.com/ncruces/go-strftime v1.1.0 // indirect
+	github.com/poolgate/poolgate/contrib/grpc v0.0.0
+	github.com/poolgate/poolgate/contrib/otel v0.0.0
 	github.com/poolgate/poolgate/vet v0.0.0 // indirect
 	github.com/prometheus/client_model v0.6.3 // indirect
 	github.com/prometheus/common v0.72.0 // indirect
@@ -100,7 +104,7 @@ require (
 	golang.org/x/tools v0.53.0 // indirect
 	google.golang.org/genproto/googleapis/api v0.0.0-20261110000943-09e21b237f2c // indirect
 	google.golang.org/genproto/googleapis/rpc v0.0.0-20261110000943-09e21b237f2c // indirect
-	google.golang.org/grpc v1.85.0 // indirect
+	google.golang.org/grpc v1.85.0
 	google.golang.org/protobuf v1.36.12 // indirect
 	mellium.im/sasl v0.3.2 // indirect
 	modernc.org/libc v1.80.2 // indirect
@@ -116,3 +120,7 @@ replace (
 	github.com/poolgate/poolgate/lab => ../lab
 	github.com/poolgate/poolgate/vet => ../vet
 )
+
+replace github.com/poolgate/poolgate/contrib/grpc => ../contrib/grpc
+
+replace github.com/poolgate/poolgate/contrib/otel => ../contrib/otel

@@ -86,15 +86,6 @@ func sender(t *testing.T, brokers kgo.Opt) func(age time.Duration, bodies ...str
 	}
 }
 
-func eventually(t *testing.T, what string, holds func() bool) {
-	t.Helper()
-	for start := time.Now(); !holds(); time.Sleep(5 * time.Millisecond) {
-		if time.Since(start) > 30*time.Second {
-			t.Fatalf("timed out waiting for %s", what)
-		}
-	}
-}
-
 func TestEveryInstanceFollowsEvenIfItStartsLate(t *testing.T) {
 	t.Parallel()
 	brokers, send := cluster(t)

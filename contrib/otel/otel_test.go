@@ -17,7 +17,6 @@ import (
 
 	"github.com/poolgate/poolgate"
 	otelgate "github.com/poolgate/poolgate/contrib/otel"
-	"github.com/poolgate/poolgate/internal/testkit/busygate"
 )
 
 // threeCalls makes one call that is admitted at once, one that is refused
@@ -108,16 +107,4 @@ func Example() {
 	err = reader.Collect(context.Background(), &collected)
 	fmt.Println(collected.ScopeMetrics[0].Metrics[0].Name, err)
 	// Output: db.client.connection.count <nil>
-}
-
-func BenchmarkOneScrape(b *testing.B) {
-	busygate.Sizes(b, func(b *testing.B, scale int) {
-		m := busygate.New(b, scale)
-		producer := otelgate.NewProducer(m.Gate(), otelgate.Config{Manager: m})
-		for b.Loop() {
-			if _, err := producer.Produce(b.Context()); err != nil {
-				b.Fatal(err)
-			}
-		}
-	})
 }

@@ -4,6 +4,7 @@ import (
 	"go/types"
 	"io/fs"
 	"os"
+	"os/exec"
 	"regexp"
 	"slices"
 	"strings"
@@ -82,6 +83,35 @@ func TestPagesAgreeWithTheCode(t *testing.T) {
 			continue
 		}
 		for _, fault := range m.check(p) {
+			t.Error(fault)
+		}
+	}
+}
+
+// released is the commit of the last release.
+const released = "954aeb2"
+
+func TestReleasedProgramsStillCompile(t *testing.T) {
+	git := func(args ...string) []byte {
+		out, err := exec.CommandContext(t.Context(), "git", append([]string{"-C", root}, args...)...).CombinedOutput()
+		if err != nil {
+			t.Fatalf("git %v: %v; this test needs a clone with its history\n%s", args, err, out)
+		}
+		return out
+	}
+	var pages []*page
+	for path := range strings.FieldsSeq(string(git("ls-tree", "--name-only", released, "README.md", "docs/"))) {
+		// The page on testing is about the project's own helpers.
+		if strings.HasSuffix(path, ".md") && path != "docs/testing.md" {
+			pages = append(pages, parsePage(released+"/"+path, git("show", released+":"+path)))
+		}
+	}
+	c, err := newCompiler(pages)
+	if err != nil || len(pages) == 0 {
+		t.Fatalf("read %d pages: %v", len(pages), err)
+	}
+	for _, p := range pages {
+		for _, fault := range c.checkSnippets(p) {
 			t.Error(fault)
 		}
 	}

@@ -58,7 +58,7 @@ func oneTransfer[T any](t *testing.T, e *Env[T]) {
 
 func TestOnlyPgxretryCompilesADriver(t *testing.T) {
 	t.Parallel()
-	deps, err := exec.Command("go", "list", "-deps", "../../../retry", "../../../idempotent", "../../../outbox", "../../../fallback").CombinedOutput()
+	deps, err := exec.Command("go", "list", "-deps", "../../retry", "../../idempotent", "../../outbox", "../../fallback").CombinedOutput()
 	if err != nil || !strings.Contains(string(deps), "poolgate/internal/write/txn") {
 		t.Fatalf("go list: %v\n%s", err, deps)
 	}

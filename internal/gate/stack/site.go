@@ -118,10 +118,11 @@ func ownPackage(f runtime.Frame) string {
 func within(pkg, root string) bool { return strings.HasPrefix(pkg+"/", root+"/") }
 
 // isOurLibrary tells this project's library from its tests and its programs,
-// which use a pool as a user does. Each program is the main module when it runs.
+// which use a pool as a user does. Each program is the main module when it runs,
+// and sends its workloads through the lab.
 func isOurLibrary(f runtime.Frame) bool {
 	pkg := ownPackage(f)
-	program := mainModule != module && within(mainModule, module) && within(pkg, mainModule)
+	program := mainModule != module && within(mainModule, module) && (within(pkg, mainModule) || within(pkg, module+"/lab"))
 	return pkg != "" && !program && !strings.HasSuffix(f.File, "_test.go")
 }
 

@@ -91,6 +91,10 @@ func TestOurOwnProgramsAreUsersOfTheLibrary(t *testing.T) {
 			t.Errorf("in %s: got %q, entry %d; want %s", program, got.Short, got.Entry, want)
 		}
 	}
+	mainModule = module + "/tool"
+	if got := describe(append([]runtime.Frame{own("lab/load", "Send")}, frames...)); !strings.HasPrefix(got.Short, "load.Send") {
+		t.Errorf("got %q; want the lab's workload", got.Short)
+	}
 }
 
 func TestALibraryIsNotTakenForAProgramOfALikeName(t *testing.T) {

@@ -1,4 +1,4 @@
-package grpcgate_test
+package contrib_test
 
 import (
 	"context"
@@ -15,6 +15,13 @@ import (
 	grpcgate "github.com/poolgate/poolgate/contrib/grpc"
 	"github.com/poolgate/poolgate/internal/testkit/versus"
 )
+
+func must[T any](v T, err error) T {
+	if err != nil {
+		panic(err)
+	}
+	return v
+}
 
 // BenchmarkLoopback makes empty calls to one server, past the interceptor and
 // through it. They have no deadline, so the interceptor gives them one.

@@ -1,4 +1,4 @@
-package promgate_test
+package contrib_test
 
 import (
 	"context"
@@ -16,6 +16,7 @@ import (
 
 	"github.com/poolgate/poolgate"
 	"github.com/poolgate/poolgate/config"
+	otelgate "github.com/poolgate/poolgate/contrib/otel"
 	promgate "github.com/poolgate/poolgate/contrib/prometheus"
 	"github.com/poolgate/poolgate/internal/testkit/busygate"
 	"github.com/poolgate/poolgate/lab/testdb"
@@ -94,7 +95,7 @@ func BenchmarkScrapeCost(b *testing.B) {
 	b.ReportMetric(math.Sqrt((squares-sum*sum/n)/n/n), "stderr-%")
 }
 
-func BenchmarkOneScrape(b *testing.B) {
+func BenchmarkOnePrometheusScrape(b *testing.B) {
 	busygate.Sizes(b, func(b *testing.B, scale int) {
 		m := busygate.New(b, scale)
 		registry := prometheus.NewRegistry()
@@ -104,6 +105,18 @@ func BenchmarkOneScrape(b *testing.B) {
 			w := httptest.NewRecorder()
 			if handler.ServeHTTP(w, httptest.NewRequest(http.MethodGet, "/", nil)); w.Code != http.StatusOK {
 				b.Fatal(w.Body)
+			}
+		}
+	})
+}
+
+func BenchmarkOneOTelCollection(b *testing.B) {
+	busygate.Sizes(b, func(b *testing.B, scale int) {
+		m := busygate.New(b, scale)
+		producer := otelgate.NewProducer(m.Gate(), otelgate.Config{Manager: m})
+		for b.Loop() {
+			if _, err := producer.Produce(b.Context()); err != nil {
+				b.Fatal(err)
 			}
 		}
 	})
