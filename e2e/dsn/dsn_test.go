@@ -119,11 +119,11 @@ func FuzzAPasswordArrivesWholeAndIsInNoError(f *testing.F) {
 		f.Add(seed)
 	}
 	f.Fuzz(func(t *testing.T, middle string) {
+		typed := "Qzx" + middle + "Jvk"
 		decoded, err := url.PathUnescape(typed)
 		if err != nil {
 			decoded = typed
 		}
-		typed := "Qzx" + middle + "Jvk"
 		quoted := strings.NewReplacer(`\`, `\\`, `'`, `\'`).Replace(typed)
 		postgres, my := []parser{pgxParser, pqParser}, []parser{mysqlParser}
 		for _, c := range []struct {

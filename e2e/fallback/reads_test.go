@@ -15,6 +15,8 @@ import (
 	"github.com/poolgate/poolgate/lab/testdb"
 )
 
+var errBroken = errors.New("broken")
+
 func TestOnPostgresReplica(t *testing.T) { onCluster(t, postgresCluster, false) }
 func TestOnMariaDBReplica(t *testing.T)  { onCluster(t, mariaDBCluster, true) }
 

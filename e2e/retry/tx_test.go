@@ -14,6 +14,7 @@ import (
 
 	"github.com/jackc/pgx/v5/pgconn"
 
+	. "github.com/poolgate/poolgate/e2e/txntest"
 	"github.com/poolgate/poolgate/internal/pool/dialect"
 	. "github.com/poolgate/poolgate/internal/testkit/expect"
 	"github.com/poolgate/poolgate/lab/server"

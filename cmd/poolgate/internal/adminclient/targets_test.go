@@ -38,7 +38,7 @@ func TestRedirectIsNotFollowed(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	if _, err := clients[0].Override(t.Context(), OverrideRequest{}); err == nil || !strings.Contains(err.Error(), "302") {
+	if _, err := clients[0].Override(t.Context(), adminapi.OverrideRequest{}); err == nil || !strings.Contains(err.Error(), "302") {
 		t.Error(err)
 	}
 }
