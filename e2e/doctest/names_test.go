@@ -49,5 +49,5 @@ func exists(pkg *types.Package, name []string) bool {
 
 // isPublic reports whether pkg is one that poolgate offers its users.
 func isPublic(pkg *types.Package) bool {
-	return strings.HasPrefix(pkg.Path(), "github.com/poolgate/poolgate") && !strings.Contains(pkg.Path(), "/internal/")
+	return strings.HasPrefix(pkg.Path(), "github.com/poolgate/poolgate") && !strings.Contains(pkg.Path(), "/lab/")
 }

@@ -119,10 +119,10 @@ func within(pkg, root string) bool { return strings.HasPrefix(pkg+"/", root+"/")
 
 // isOurLibrary tells this project's library from its tests and its programs,
 // which use a pool as a user does. Each program is the main module when it runs,
-// and sends its workloads through the lab.
+// but for the load generator. A helper such as handletest stands for a driver.
 func isOurLibrary(f runtime.Frame) bool {
 	pkg := ownPackage(f)
-	program := mainModule != module && within(mainModule, module) && (within(pkg, mainModule) || within(pkg, module+"/lab"))
+	program := mainModule != module && within(mainModule, module) && (within(pkg, mainModule) || pkg == module+"/lab/load") && !strings.HasSuffix(pkg, "test")
 	return pkg != "" && !program && !strings.HasSuffix(f.File, "_test.go")
 }
 
