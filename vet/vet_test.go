@@ -14,6 +14,7 @@ import (
 // would refuse to download. A line with "// want CHECK: TEXT" must have that
 // finding, and no other line may have one.
 func TestFindsTheMarkedLinesAndNoOthers(t *testing.T) {
+	t.Setenv("GOWORK", "off") // testdata is a module outside the workspace
 	pkgs, err := vetrun.Load(packages.Config{Dir: "testdata"}, "./...")
 	if err != nil {
 		t.Fatal(err)
