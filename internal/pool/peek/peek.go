@@ -108,7 +108,11 @@ func as[T any](in Inside) (t T, ok bool) {
 
 // PID returns the pid that PostgreSQL gave the session, or 0.
 func (in Inside) PID() uint64 {
-	switch pid := in.field("pid"); {
+	pid := in.field("pid")
+	if !pid.IsValid() {
+		pid = in.field("processID") // lib/pq 1.10
+	}
+	switch {
 	case pid.CanUint():
 		return pid.Uint()
 	case pid.CanInt():

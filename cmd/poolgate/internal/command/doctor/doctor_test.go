@@ -419,7 +419,7 @@ func TestTheDSNOfTheEnvironmentIsUsedAndNotShown(t *testing.T) {
 		t.Error(usage)
 	}
 	cmd.SetContext(t.Context())
-	stage.Want(t, fmt.Sprint(cmd.RunE(cmd, nil)), "port: want a number")
+	stage.Want(t, fmt.Sprint(cmd.RunE(cmd, nil)), "invalid port")
 }
 
 func TestBadInputNamesItsCause(t *testing.T) {
