@@ -8,7 +8,7 @@ import (
 	"sync"
 	"testing"
 
-	. "github.com/poolgate/poolgate/internal/testkit/expect"
+	"github.com/poolgate/poolgate/internal/testkit/expect"
 	"github.com/poolgate/poolgate/retry"
 )
 
@@ -29,19 +29,19 @@ func CheckMigrations[T any](t *testing.T, e *Env[T], files fs.FS, table string, 
 		})
 	}
 	wg.Wait()
-	Must(t, use(ctx))
+	expect.Must(t, use(ctx))
 
 	// Another tool sends each file as it is.
 	names, err := fs.Glob(files, e.Flavor.Name+"/*.sql")
-	Must(t, err)
+	expect.Must(t, err)
 	tool := e.On(t, e.Server.DSN()+e.Pick("", "&multiStatements=true"), 1)
 	for _, name := range names {
 		text, err := fs.ReadFile(files, name)
-		Must(t, err)
-		Must(t, tool.ExecOnPool(ctx, string(text)))
+		expect.Must(t, err)
+		expect.Must(t, tool.ExecOnPool(ctx, string(text)))
 	}
 	_, use = open(e.DB, "")
-	Must(t, use(ctx))
+	expect.Must(t, use(ctx))
 
 	// On a table that is current, or from a later release, Migrate runs no DDL.
 	// A session that may not write would reject it.
@@ -51,16 +51,16 @@ func CheckMigrations[T any](t *testing.T, e *Env[T], files fs.FS, table string, 
 	}
 	readOnly := e.On(t, e.Server.DSN()+setting, 1)
 	migrate, _ = open(readOnly.DB, "")
-	Must(t, migrate(ctx))
+	expect.Must(t, migrate(ctx))
 	e.Server.Exec(t, e.Pick("COMMENT ON TABLE "+table+" IS ", "ALTER TABLE "+table+" COMMENT ")+"'poolgate schema 99'")
-	Must(t, migrate(ctx))
-	Must(t, use(ctx))
+	expect.Must(t, migrate(ctx))
+	expect.Must(t, use(ctx))
 }
 
 // Restore loads a database from the package's testdata, in this server's flavor.
 func (e *Env[T]) Restore(t *testing.T, name string) {
 	t.Helper()
 	text, err := os.ReadFile("testdata/" + name + "." + e.Flavor.Name + ".sql")
-	Must(t, err)
-	Must(t, e.On(t, e.Server.DSN()+e.Pick("", "&multiStatements=true"), 1).ExecOnPool(t.Context(), string(text)))
+	expect.Must(t, err)
+	expect.Must(t, e.On(t, e.Server.DSN()+e.Pick("", "&multiStatements=true"), 1).ExecOnPool(t.Context(), string(text)))
 }

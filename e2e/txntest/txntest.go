@@ -17,7 +17,7 @@ import (
 
 	"github.com/poolgate/poolgate"
 	"github.com/poolgate/poolgate/internal/pool/dialect"
-	. "github.com/poolgate/poolgate/internal/testkit/expect"
+	"github.com/poolgate/poolgate/internal/testkit/expect"
 	"github.com/poolgate/poolgate/internal/write/txn"
 	"github.com/poolgate/poolgate/lab/relay"
 	"github.com/poolgate/poolgate/lab/server"
@@ -90,21 +90,21 @@ func (h Handle) Open(t testing.TB, dsn string, size int) (p Pool) {
 	t.Helper()
 	if h.Gated {
 		gate, err := poolgate.New(poolgate.Config{MaxConns: size, Logger: Quiet})
-		Must(t, err)
+		expect.Must(t, err)
 		t.Cleanup(gate.Close)
 		return h.OpenOn(t, gate, dsn)
 	}
 	if h.Driver == "pgxpool" {
 		cfg, err := pgxpool.ParseConfig(dsn)
-		Must(t, err)
+		expect.Must(t, err)
 		cfg.MaxConns = int32(size)
 		p.Pgx, err = pgxpool.NewWithConfig(context.Background(), cfg)
-		Must(t, err)
+		expect.Must(t, err)
 		t.Cleanup(p.Pgx.Close)
 		return p
 	}
 	db, err := sql.Open(h.Driver, dsn)
-	Must(t, err)
+	expect.Must(t, err)
 	db.SetMaxOpenConns(size)
 	db.SetMaxIdleConns(size)
 	t.Cleanup(func() { _ = db.Close() }) // fails on connections that the test has cut
@@ -116,12 +116,12 @@ func (h Handle) OpenOn(t testing.TB, gate *poolgate.Gate, dsn string) Pool {
 	t.Helper()
 	if h.Driver == "postgres" || h.Driver == "mysql" {
 		pool, err := sqlgate.OpenOn(gate, h.Driver, dsn)
-		Must(t, err)
-		t.Cleanup(func() { Must(t, pool.Close()) })
+		expect.Must(t, err)
+		t.Cleanup(func() { expect.Must(t, pool.Close()) })
 		return Pool{SQL: pool.DB(), Gate: gate}
 	}
 	pool, err := pgxgate.OpenOn(context.Background(), gate, dsn)
-	Must(t, err)
+	expect.Must(t, err)
 	t.Cleanup(pool.Close)
 	if h.Driver == "pgx" {
 		return Pool{SQL: pool.DB(), Gate: gate}
@@ -230,7 +230,7 @@ func (e *Env[T]) NewDB(t testing.TB, cfg retry.Config) *retry.DB[T] {
 	} else {
 		made, err = retry.New(e.SQL, cfg)
 	}
-	Must(t, err)
+	expect.Must(t, err)
 	db, ok := made.(*retry.DB[T])
 	if !ok {
 		t.Fatalf("%v has transactions of another type than %T", e.Handle, db)
