@@ -208,7 +208,6 @@ func TestPinnedConnectionKeepsItsAdvisoryLock(t *testing.T) {
 func TestManySmallHoldsOutrankOneSlowQuery(t *testing.T) {
 	each(t, handletest.Servers, func(t *testing.T, r *rig) {
 		h := r.Open(t, r.db.DSN(), poolgate.Config{MaxConns: 8})
-		h.Warm(t, 8)
 		// What the callers time themselves is the yardstick, since a busy
 		// machine makes BEGIN and COMMIT slow.
 		var mu sync.Mutex

@@ -103,7 +103,7 @@ func bouncerFails[T any](t *testing.T, e *Env[T]) {
 	leave := occupy(t, full.Endpoint)
 	outlasts(t, notes[T]{e.On(t, full.DSN()+e.Unprepared(), 1)}, leave)
 
-	login := impatient.Endpoint
+	login := e.Server.PgBouncer(t, server.PgBouncerOptions{}).Endpoint
 	login.Password = "wrong"
 	stranger := e.On(t, login.DSN(), 1).DB
 	if err := stranger.Tx(t.Context(), fail); err == nil || errors.Is(err, errBusiness) || stranger.Stats().Retries > 0 {
