@@ -15,6 +15,7 @@ import (
 
 	"github.com/poolgate/poolgate"
 	. "github.com/poolgate/poolgate/e2e/handletest"
+	"github.com/poolgate/poolgate/lab/server"
 	"github.com/poolgate/poolgate/lab/testdb"
 )
 
@@ -102,7 +103,11 @@ var mysqlSettings = settings{
 
 func (s subject) settings(dsn string) (settings, string) {
 	if s.Kind == MySQL {
-		return mysqlSettings, dsn + "&multiStatements=true"
+		set := mysqlSettings
+		if server.IsMySQL() {
+			set.state = strings.Replace(set.state, "@@tx_isolation", "@@transaction_isolation", 1)
+		}
+		return set, dsn + "&multiStatements=true"
 	}
 	return postgresSettings, dsn
 }

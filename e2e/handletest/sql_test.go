@@ -163,16 +163,21 @@ func TestPreparedStatementIsBoundOncePerConnectionAndFreed(t *testing.T) {
 		if k == SQLite {
 			return
 		}
-		count := "select count(*) from pg_prepared_statements where statement like 'select 41%'"
-		if k == MySQL {
-			const status = "select variable_value from information_schema.session_status where variable_name = "
-			wantInt(t, h.Session, 2, status+"'com_stmt_prepare'")
-			count = "select 1 - (" + status + "'com_stmt_close')"
+		status := func(name string) (n int) {
+			must(t, h.DB.QueryRowContext(ctx, "show session status like '"+name+"'").Scan(&name, &n))
+			return n
 		}
-		wantInt(t, h.Session, 1, count)
+		wantOpen := func(want int) {
+			if k != MySQL {
+				wantInt(t, h.Session, want, "select count(*) from pg_prepared_statements where statement like 'select 41%'")
+			} else if prepared, closed := status("Com_stmt_prepare"), status("Com_stmt_close"); prepared != 2 || closed != 1-want {
+				t.Errorf("%d statements prepared and %d closed; want 2, counting the bad SQL, and %d", prepared, closed, 1-want)
+			}
+		}
+		wantOpen(1)
 		must(t, stmt.Close())
 		must(t, h.DB.PingContext(ctx))
-		wantInt(t, h.Session, 0, count)
+		wantOpen(0)
 	})
 }
 
