@@ -120,7 +120,8 @@ func twin(t *testing.T, other *testdb.DB, e server.Endpoint) {
 	t.Helper()
 	if e.Protocol == server.MySQLProtocol {
 		other.Exec(t, "create database "+e.Database)
-		other.Exec(t, fmt.Sprintf("grant all on %s.* to %s identified by '%s'", e.Database, e.User, e.Password))
+		other.Exec(t, fmt.Sprintf("create user %s identified by '%s'", e.User, e.Password))
+		other.Exec(t, fmt.Sprintf("grant all on %s.* to %s", e.Database, e.User))
 		return
 	}
 	other.Exec(t, fmt.Sprintf("create role %s login password '%s'", e.User, e.Password))

@@ -24,7 +24,9 @@ func show(ctx context.Context, t *testing.T, h *handle, query string) (value str
 func TestClassLimitsLeaveNothingInTheSession(t *testing.T) {
 	each(t, handletest.Servers, func(t *testing.T, r *rig) {
 		settings := "select string_agg(name || '=' || setting, ' ' order by name) from pg_settings"
-		if r.Kind == handletest.MySQL {
+		if r.db.IsMySQL() {
+			settings = "select concat_ws(' ', @@max_execution_time, @@innodb_lock_wait_timeout, @@wait_timeout)"
+		} else if r.db.IsMariaDB() {
 			settings = "select concat_ws(' ', @@max_statement_time, @@innodb_lock_wait_timeout, @@wait_timeout, @@idle_transaction_timeout)"
 		}
 		h := r.open(t, poolgate.Config{MaxConns: 1, Classes: map[poolgate.Class]poolgate.ClassConfig{

@@ -2,6 +2,7 @@ package faults
 
 import (
 	"context"
+	"database/sql"
 	"errors"
 	"flag"
 	"fmt"
@@ -64,7 +65,13 @@ func (s *soaker) write(ctx context.Context, id, way int) error {
 	case 0:
 		return s.h.Exec(ctx, insert, id)
 	case 1:
-		_, err := s.h.Int(ctx, insert+" returning id", id)
+		if !s.db.IsMySQL() { // it has no RETURNING
+			insert += " returning id"
+		}
+		_, err := s.h.Int(ctx, insert, id)
+		if s.db.IsMySQL() && errors.Is(err, sql.ErrNoRows) {
+			return nil
+		}
 		return err
 	case 2:
 		return s.h.Exec(ctx, fmt.Sprintf("insert into %s select %d from (%s) slept", s.table, id, s.Sleep(20*time.Millisecond)))
