@@ -65,7 +65,8 @@ func readDials[T any](t *testing.T, e *Env[T]) {
 	for name, fault := range map[string]func(){"reset": func() { e.Relay.Refuse(true) }, "silent": e.Relay.FreezeAll} {
 		cold, runs := e.On(t, e.RelayDSN+e.Pick("&connect_timeout=2", "&readTimeout=2s"), 1), 0
 		fault()
-		err := cold.NewDB(t, retry.Config{MaxDelay: 5 * time.Second}).With(retry.Options{ReadOnly: true}).Do(t.Context(), func(ctx context.Context) error {
+		// The waits outlast the login that finds the server back, which is slow under the race detector.
+		err := cold.NewDB(t, retry.Config{BaseDelay: time.Second, MaxDelay: 5 * time.Second, MaxAttempts: 8}).With(retry.Options{ReadOnly: true}).Do(t.Context(), func(ctx context.Context) error {
 			runs++
 			defer e.Relay.Thaw()
 			defer e.Relay.Refuse(false)
