@@ -26,6 +26,9 @@ type Request struct {
 	// At is the scheduled arrival. A worker's loop sets it.
 	At   time.Duration
 	Site int
+	// Instance says which pool gets the request, from zero.
+	Instance int
+	Key      int
 	// Dice is a random number from which the request's other draws follow.
 	Dice uint64
 }
@@ -62,7 +65,18 @@ func (s Scenario) Worker(stream, worker int, seed uint64) func(now time.Duration
 
 func (s *Scenario) draw(stream int, at time.Duration, rng *rand.Rand) Request {
 	st := &s.Streams[stream]
-	return Request{Stream: stream, At: at, Site: st.Site + rng.IntN(max(st.Sites, 1)), Dice: rng.Uint64()}
+	r := Request{Stream: stream, At: at, Site: st.Site + rng.IntN(max(st.Sites, 1)), Dice: rng.Uint64()}
+	if s.Instances > 1 {
+		r.Instance = rng.IntN(s.Instances)
+	}
+	switch st.Key {
+	case AnyKey:
+		r.Key = 1 + rng.IntN(Keys)
+	case OneKey:
+		r.Key = HotKey
+	case NoKey:
+	}
+	return r
 }
 
 func source(seed uint64, stream, worker int) *rand.Rand {

@@ -29,6 +29,9 @@ type Outcome struct {
 	Result Result
 	// Started is true if a statement of its last attempt completed.
 	Started bool
+	// Failed is true if the call returned an error, however late. Refused and
+	// Errored imply it.
+	Failed bool
 }
 
 // Figures is what a pool made of a scenario.
@@ -65,6 +68,8 @@ type StreamFigures struct {
 	TimedOut   int    `json:"timed_out"`
 	Errored    int    `json:"errored"`
 	Unfinished int    `json:"unfinished"`
+	// Errors counts the calls that returned an error or a refusal.
+	Errors int `json:"errors"`
 	// Started requests completed a statement; HalfDone ones then failed.
 	Started  int `json:"started"`
 	HalfDone int `json:"half_done"`
@@ -113,9 +118,14 @@ type Recorder struct {
 // NewRecorder returns an empty recorder.
 func NewRecorder(s Scenario) *Recorder { return &Recorder{scenario: s} }
 
-// Record adds an outcome. Give it every request, in the window or not.
+// Record adds an outcome. Give it every request, in the window or not. Where the
+// deadline only judges, a request that is past it timed out, answered or not.
 func (r *Recorder) Record(o Outcome) {
 	const chunk = 4096
+	o.Failed = o.Failed || o.Result == Refused || o.Result == Errored
+	if st := &r.scenario.Streams[o.Stream]; (st.NoContext || st.Timeout > 0) && st.Deadline > 0 && o.End-o.At >= st.Deadline {
+		o.Result = TimedOut
+	}
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if len(r.chunks) == 0 || len(r.chunks[len(r.chunks)-1]) == chunk {
@@ -166,6 +176,9 @@ func (r *Recorder) Over(stream string, window Span) StreamFigures {
 			return
 		}
 		*counts[o.Result]++
+		if o.Failed {
+			f.Errors++
+		}
 		switch o.Result {
 		case Unfinished:
 		case Served:
@@ -181,7 +194,7 @@ func (r *Recorder) Over(stream string, window Span) StreamFigures {
 	})
 	seconds := window.Length().Seconds()
 	f.Goodput = float64(completed) / seconds
-	f.UsefulBusy = busy.Seconds() / seconds / float64(r.scenario.Pool)
+	f.UsefulBusy = busy.Seconds() / seconds / float64(r.scenario.Conns())
 	f.P50, f.P99 = percentiles(latencies)
 	f.RefusalP50, f.RefusalP99 = percentiles(refusals)
 	return f

@@ -9,9 +9,9 @@ import (
 
 // Scale holds factors by which to change a scenario. Zero means 1.
 type Scale struct {
-	// Pool multiplies the pool, and with it the workers and the rates of Sleep
-	// streams, so that the pool is as full as before. Other work is bound by a
-	// lock or by cores, and keeps its rate.
+	// Pool multiplies the pool, and with it the workers and the rates, so that
+	// the pool is as full as before. Work that is bound by one row's lock or by
+	// cores keeps its rate.
 	Pool float64 `json:"pool,omitempty"`
 	// Time stretches holds, deadlines and the whole timeline, and slows the
 	// rates to match.
@@ -33,10 +33,10 @@ func (s Scenario) Scaled(by Scale) Scenario {
 	}
 	s = s.clone()
 	s.Pool = pool
-	stretch(&s.Freeze.From, &s.Freeze.Until, &s.Window.From, &s.Window.Until, &s.Tail)
+	stretch(&s.Freeze.From, &s.Freeze.Until, &s.Lock.From, &s.Lock.Until, &s.Window.From, &s.Window.Until, &s.Tail)
 	for i := range s.Streams {
 		st := &s.Streams[i]
-		stretch(&st.Deadline, &st.CancelAfter, &st.Pause)
+		stretch(&st.Deadline, &st.Timeout, &st.CancelAfter, &st.Pause)
 		st.Workers = count(st.Workers, wider*busier)
 		for j := range st.Hold {
 			stretch(&st.Hold[j].From, &st.Hold[j].Value)
@@ -44,7 +44,7 @@ func (s Scenario) Scaled(by Scale) Scenario {
 		for j := range st.Rate {
 			stretch(&st.Rate[j].From)
 			st.Rate[j].Value *= busier / slower
-			if st.Work == Sleep {
+			if st.Work == Sleep || st.Work == Locked || st.Work == HotRow && st.Key == AnyKey {
 				st.Rate[j].Value *= wider
 			}
 		}
@@ -61,7 +61,7 @@ func (s Scenario) Scaled(by Scale) Scenario {
 		case t.Metric == Dials:
 			t.Bound *= wider
 		case t.Metric == PeakBackends:
-			*t = withinCap(pool)
+			*t = withinCap(s)
 		}
 	}
 	return s

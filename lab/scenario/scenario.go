@@ -6,6 +6,7 @@
 package scenario
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 	"strings"
@@ -20,14 +21,23 @@ type Scenario struct {
 	// NoHarm marks a workload that a plain pool handles well or fairly, and
 	// that a careless limiter makes worse.
 	NoHarm bool
+	// Incident marks trouble in the shape that applications give it.
+	Incident bool
 	// SimulatorOnly marks one that takes too long in real time.
 	SimulatorOnly bool
 
 	// Pool is the number of connections. They are open before the run starts.
-	Pool    int
+	Pool int
+	// Instances is how many separate pools of that size share the server. Zero
+	// means one. HandLimit is the size that an expert would give each instead,
+	// and zero if there is no better one.
+	Instances, HandLimit int
+
 	Streams []Stream
 	// Freeze is a time in which no statement makes progress.
 	Freeze Span
+	// Lock is a time in which the table that [Locked] work reads is locked.
+	Lock Span
 
 	// Window is the time that the figures cover.
 	Window Span
@@ -41,6 +51,9 @@ type Scenario struct {
 
 // End returns the time at which the load stops.
 func (s Scenario) End() time.Duration { return s.Window.Until + s.Tail }
+
+// Conns returns the number of connections in all instances together.
+func (s Scenario) Conns() int { return s.Pool * max(s.Instances, 1) }
 
 // Span is the time from From up to Until.
 type Span struct{ From, Until time.Duration }
@@ -69,6 +82,18 @@ type Stream struct {
 	Pause   time.Duration
 
 	Work Work
+	// SQL numbers the statement's text. Streams with the same Work and SQL send
+	// the same text, whatever their call site.
+	SQL int
+	// Key says how a request's key is drawn. It is the statement's argument, or
+	// with Inline is written into the SQL.
+	Key    Key
+	Inline bool
+	// InTx runs the statement inside BEGIN and COMMIT.
+	InTx bool
+	// Lookup starts each request with "select 1", from a call site that all
+	// streams share, with its own acquire and the same context.
+	Lookup bool
 	// Hold is the mean time that a statement takes, by when it is issued.
 	Hold   Schedule[time.Duration]
 	Spread Spread
@@ -79,6 +104,10 @@ type Stream struct {
 	// Deadline is that of each attempt's context, and zero for none. The first
 	// attempt starts at the scheduled arrival.
 	Deadline time.Duration
+	// NoContext makes the calls with context.Background(), and Timeout with a
+	// context that lasts that long. With either, Deadline only judges them.
+	NoContext bool
+	Timeout   time.Duration
 	// AcquireOnly applies Deadline to the acquire and not to the statement.
 	AcquireOnly bool
 	// CancelAfter is when the caller cancels, without having said so ahead.
@@ -86,6 +115,15 @@ type Stream struct {
 	// Retries is how often a failed attempt is repeated, at once and with a
 	// new context.
 	Retries int
+}
+
+// ContextTimeout returns how long an attempt's context lasts, or zero if it has
+// no deadline.
+func (s Stream) ContextTimeout() time.Duration {
+	if s.NoContext {
+		return 0
+	}
+	return cmp.Or(s.Timeout, s.Deadline)
 }
 
 // Patience returns how long an attempt may take and still count as served, or
@@ -107,9 +145,26 @@ type Work int
 // simulator: a real server takes as long as it takes.
 const (
 	Sleep     Work = iota // holds the connection for Hold
-	HotRow                // waits for the lock on one row, then keeps it for Hold
+	HotRow                // waits for the lock on its key's row, then keeps it for Hold
 	CPU                   // hashes 10,000 rows, on cores shared with every other statement
 	PointRead             // reads one of 100,000 rows by its primary key
+	Locked                // waits until Scenario.Lock is over, then is like Sleep
+)
+
+// Key is how a stream's requests choose their key.
+type Key int
+
+// The ways to choose a key.
+const (
+	NoKey  Key = iota // always zero, and not sent
+	AnyKey            // at random, from 1 to Keys
+	OneKey            // always HotKey
+)
+
+// Keys is how many values AnyKey draws from, and HotKey is none of them.
+const (
+	Keys   = 100_000
+	HotKey = Keys + 1
 )
 
 // Schedule is a value that changes in steps, in order of time. It is zero

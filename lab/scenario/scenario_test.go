@@ -95,7 +95,7 @@ func TestFiguresCoverTheWindow(t *testing.T) {
 		r.Record(o)
 	}
 	want := StreamFigures{
-		Name: "a", Served: 2, Refused: 1, TimedOut: 1, Unfinished: 1, Started: 3, HalfDone: 1,
+		Name: "a", Served: 2, Refused: 1, TimedOut: 1, Unfinished: 1, Errors: 1, Started: 3, HalfDone: 1,
 		Goodput: 1, UsefulBusy: 0.175, P50: 100 * ms, P99: 300 * ms, RefusalP50: 2 * ms, RefusalP99: 500 * ms,
 	}
 	if f := r.Figures(); f.Stream("a") != want || f.Total.Failures() != 3 {

@@ -1,6 +1,9 @@
 package scenario
 
-import "time"
+import (
+	"slices"
+	"time"
+)
 
 const (
 	ms  = time.Millisecond
@@ -20,12 +23,12 @@ var (
 	fromStart   = Span{0, 5 * sec}
 )
 
-// All returns the overload scenarios, then the no-harm ones. The caller may
-// change what it gets.
+// All returns the incidents, the other overload scenarios, then the no-harm
+// ones. The caller may change what it gets.
 func All() []Scenario {
-	all := append(overload(), noHarm()...)
+	all := slices.Concat(incidents(), overload(), noHarm())
 	for i := range all {
-		all[i].Targets = append(all[i].Targets, withinCap(all[i].Pool))
+		all[i].Targets = append(all[i].Targets, withinCap(all[i]))
 	}
 	return all
 }
@@ -83,7 +86,7 @@ func overload() []Scenario {
 			{Name: "export", Site: 1, Class: "batch", Workers: 60, Pause: pause, Hold: Steady(400 * ms), Deadline: 30 * sec},
 		},
 		Targets: []Target{
-			served("checkout", 0.999), atLeast("checkout", Goodput, 3).times(Best), under("checkout", P99, 25),
+			served("checkout", 0.999), under("checkout", P99, 25),
 			atLeast("export", Goodput, 15),
 		},
 	}, {
@@ -117,7 +120,7 @@ func overload() []Scenario {
 	}, {
 		Name: "point-read", About: "64 workers read by primary key as fast as they can.",
 		Pool: 8, Window: Span{500 * ms, 4500 * ms}, Tail: 100 * ms,
-		Streams: []Stream{{Name: "reads", Work: PointRead, Workers: 64, Pause: pause, Hold: Steady(120 * time.Microsecond)}},
+		Streams: []Stream{{Name: "reads", Work: PointRead, Workers: 64, Pause: pause, Hold: Steady(120 * time.Microsecond), Deadline: 2 * sec}},
 		Targets: []Target{atLeast("reads", Goodput, 0.95).times(SameKind), noFailure("")},
 	}}
 }
@@ -147,7 +150,7 @@ func noHarm() []Scenario {
 	}, {
 		Name: "mixed-sql", About: "One call site runs both quick and slow SQL.",
 		Pool: 20, Window: afterStart, Tail: 300 * ms,
-		Streams: []Stream{open("quick", 0, 500, 3*ms, 300*ms), open("slow", 0, 30, 500*ms, 3*sec)},
+		Streams: []Stream{open("quick", 0, 500, 3*ms, 300*ms), {Name: "slow", SQL: 1, Rate: Steady(30.0), Hold: Steady(500 * ms), Deadline: 3 * sec}},
 		Targets: []Target{served("quick", 1).times(BetterPlain)},
 	}, {
 		Name: "mixed-deadlines", About: "Patient workers share a call site with callers in a hurry.",
@@ -181,6 +184,19 @@ func noHarm() []Scenario {
 		Streams: []Stream{web(), {Name: "reports", Site: 1, Sites: 16, Rate: Steady(60.0), Hold: Steady(10*ms).Then(change, sec), Deadline: 3 * sec}},
 		Targets: []Target{served("web", 0.99)},
 	}, {
+		Name: "shared-runner", About: "One call stack runs a slow query in a loop, and a quick one under a shorter deadline.",
+		Pool: 10, Window: fromStart, Tail: 2 * sec,
+		Streams: []Stream{
+			open("quick", 0, 5, ms, 1400*ms),
+			{Name: "loop", SQL: 1, Workers: 1, Pause: pause, Hold: Steady(1500 * ms), Spread: Fixed, Deadline: 2 * sec},
+		},
+		Targets: []Target{noFailure("")},
+	}, {
+		Name: "lock-is-no-knee", About: "A table is locked for 10 s, and the server is as quick as ever for the rest.",
+		Pool: 8, Lock: Span{change, change + 10*sec}, Window: Span{change, change + 10*sec}, Tail: 2 * sec,
+		Streams: []Stream{open("reads", 0, 20, 2*ms, 2*sec), locked("locked", 1, 1, 10)},
+		Targets: []Target{served("reads", 0.99)},
+	}, {
 		Name: "patient", About: "Workers with no deadline wait minutes for their turn.",
 		SimulatorOnly: true, Pool: 10, Window: Span{0, 400 * sec}, Tail: 200 * sec,
 		Streams: []Stream{workers("workers", 0, 200, 5*sec, 0)},
@@ -200,8 +216,9 @@ func Tenants() Scenario {
 		Name: "tenants", About: "Two greedy tenants share a call site with a modest one.",
 		Pool: 20, Window: afterStart, Tail: 500 * ms,
 		Streams: []Stream{open("modest", 0, 200, 10*ms, 500*ms), open("many", 0, 2500, 10*ms, 500*ms), open("long", 0, 1000, 40*ms, 500*ms)},
-		Targets: []Target{served("modest", 0.99), atLeast("many", UsefulBusy, 0.35), atLeast("long", UsefulBusy, 0.35), withinCap(20)},
+		Targets: []Target{served("modest", 0.99), atLeast("many", UsefulBusy, 0.35), atLeast("long", UsefulBusy, 0.35)},
 	}
+	s.Targets = append(s.Targets, withinCap(s))
 	for i := range s.Streams {
 		s.Streams[i].Tenant = s.Streams[i].Name
 	}

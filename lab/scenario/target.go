@@ -17,6 +17,7 @@ const (
 	Goodput      Metric = "goodput"
 	ServedShare  Metric = "served"
 	Failures     Metric = "failures"
+	Errors       Metric = "calls that failed"
 	P99          Metric = "p99"
 	RefusalP99   Metric = "p99 time to refusal"
 	HalfDone     Metric = "started requests left half done"
@@ -35,6 +36,8 @@ func (m Metric) Of(f Figures, stream string) float64 {
 		return s.ServedShare()
 	case Failures:
 		return float64(s.Failures())
+	case Errors:
+		return float64(s.Errors)
 	case P99:
 		return float64(s.P99) / float64(time.Millisecond)
 	case RefusalP99:
@@ -107,6 +110,7 @@ const (
 	SameKind    Versus = "the same kind of plain pool's"
 	BetterPlain Versus = "the better plain pool's"
 	PlainPgx    Versus = "pgxpool's"
+	ByHand      Versus = "that of the limit set by hand"
 )
 
 // Target is a bound on one figure.
@@ -143,8 +147,10 @@ func served(stream string, share float64) Target {
 
 func noFailure(stream string) Target { return atMost(stream, Failures, 0).mandatory() }
 
-// withinCap allows for the control connection.
-func withinCap(pool int) Target { return atMost("", PeakBackends, float64(pool+1)).mandatory() }
+// withinCap allows for each instance's control connection.
+func withinCap(s Scenario) Target {
+	return atMost("", PeakBackends, float64(s.Conns()+max(s.Instances, 1))).mandatory()
+}
 
 func (t Target) times(v Versus) Target { t.Versus = v; return t }
 func (t Target) mandatory() Target     { t.Mandatory = true; return t }
@@ -155,6 +161,8 @@ func (t Target) String() string {
 	switch {
 	case t.Metric == Failures && t.Bound == 0:
 		return strings.TrimPrefix(t.Stream+": no failure", ": ")
+	case t.Metric == Errors && t.Bound == 0:
+		return strings.TrimPrefix(t.Stream+": no call fails", ": ")
 	case t.Versus != "" && t.Bound == 1:
 		bound = string(t.Versus)
 	case t.Versus != "":
@@ -170,6 +178,8 @@ type Rivals struct {
 	// Pgx and SQL are the plain pools, and Same is the one of them with the
 	// same kind of handle as the pool being judged.
 	Pgx, SQL, Same *Figures
+	// ByHand is a plain pool limited to Scenario.HandLimit.
+	ByHand *Figures
 }
 
 // Verdict is a target and the figure that it was judged on.
@@ -239,6 +249,8 @@ func (t Target) base(r Rivals) (float64, bool) {
 		field = append(field, r.Same)
 	case PlainPgx:
 		field = append(field, r.Pgx)
+	case ByHand:
+		field = append(field, r.ByHand)
 	case BetterPlain:
 		field = append(field, r.Pgx, r.SQL)
 	case Best, MostGoodput:
