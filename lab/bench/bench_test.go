@@ -2,6 +2,7 @@ package main
 
 import (
 	"errors"
+	"maps"
 	"os"
 	"path/filepath"
 	"strings"
@@ -14,9 +15,9 @@ import (
 	"github.com/poolgate/poolgate/lab/testdb"
 )
 
-// The shared run starts this binary as its processes.
+// The shared and the starved runs start this binary as their processes.
 func TestMain(m *testing.M) {
-	if len(os.Args) == 2 && os.Args[1] == "process" {
+	if len(os.Args) == 2 && (os.Args[1] == "process" || os.Args[1] == "spin") {
 		main()
 		return
 	}
@@ -58,10 +59,10 @@ func TestLimitersServeSomeAndRefuseSome(t *testing.T) {
 	defer db.Close()
 	// More workers than the longest backlog, with labels of both kinds.
 	stream := scenario.Stream{Workers: 60, Pause: 50 * time.Millisecond, Hold: scenario.Steady(100 * time.Millisecond), Deadline: time.Minute}
-	s := scenario.Scenario{Pool: 2, Window: scenario.Span{Until: 600 * time.Millisecond}, Streams: []scenario.Stream{stream, stream}}
+	s := scenario.Scenario{Pool: 2, HandLimit: 1, Window: scenario.Span{Until: 600 * time.Millisecond}, Streams: []scenario.Stream{stream, stream}}
 	s.Streams[0].Class, s.Streams[1].Class, s.Streams[0].Tenant, s.Streams[1].Tenant = "critical", "batch", "a", "b"
 	s.Streams[0].Name, s.Streams[1].Name, s.Tail = "a", "b", time.Minute
-	limiters, err := pickContenders([]string{"semaphores", "adaptive"}, postgres)
+	limiters, err := pickContenders([]string{"semaphores", "adaptive", "site-sem", "by-hand"}, postgres)
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -87,6 +88,33 @@ func TestMeasurementResumesWhereItStopped(t *testing.T) {
 	}
 	if all, err := readResults(file); err != nil || len(all) != 2 || all[0].Run.Contender == all[1].Run.Contender {
 		t.Errorf("got %+v, %v; want one run of each handle", all, err)
+	}
+	if out, err := bench(t, append(args, "--replace", "--seed", "2")...); !errors.Is(err, errMore) {
+		t.Fatalf("got %v after\n%s", err, out)
+	}
+	if all, err := readResults(file); err != nil || len(all) != 1 || all[0].Run.Seed != 2 {
+		t.Errorf("got %+v, %v; want only the new run", all, err)
+	}
+}
+
+func TestStarvedRunIsJudgedAgainstTheBestRival(t *testing.T) {
+	t.Parallel()
+	out, err := bench(t, "run", "-s", "workers", "-c", "timeout,poolgate-db", "--time", "0.05", "--pool", "0.2", "--starve")
+	if err != nil || !strings.Contains(out, "served at least the best rival's: got") {
+		t.Errorf("got %v after\n%s", err, out)
+	}
+}
+
+func TestSemaphoresAreSizedByTheUsualLoad(t *testing.T) {
+	for name, want := range map[string]map[int]int{
+		"no-context-lock": {0: 10, 1: 3},
+		"batch":           {0: 14, 1: 6},
+		"workers":         {0: 10},
+		"auth-first":      {0: 20, load.LookupSite: 2},
+	} {
+		if s, err := scenario.Find(name); err != nil || !maps.Equal(sitePermits(s), want) {
+			t.Errorf("%s: got %v, %v; want %v", name, sitePermits(s), err, want)
+		}
 	}
 }
 

@@ -68,7 +68,7 @@ func costCommand() *cobra.Command {
 		if err != nil {
 			return err
 		}
-		if slices.ContainsFunc(picked, func(c contender) bool { return c.group != gatedPools }) {
+		if slices.ContainsFunc(picked, func(c contender) bool { return !c.gated() }) {
 			return errors.New("--contender must be poolgate-pgx, poolgate-db or poolgate")
 		}
 		if pairs < 1 || slice < 10*time.Millisecond || slices.ContainsFunc(callers, func(n int) bool { return n < 1 }) {
@@ -98,7 +98,7 @@ func costCommand() *cobra.Command {
 	flags.IntSliceVar(&callers, "callers", []int{1, 64}, "numbers of callers")
 	flags.IntVar(&pairs, "pairs", 100, "pairs of slices")
 	flags.DurationVar(&slice, "slice", 50*time.Millisecond, "length of a slice")
-	flags.DurationVar(&deadline, "deadline", 0, "give each read a context with this deadline")
+	flags.DurationVar(&deadline, "deadline", 2*time.Second, "give each read a context with this deadline, or 0 for none")
 	flags.StringVar(&out, "out", "", "append the results to this file")
 	return cmd
 }

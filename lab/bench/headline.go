@@ -6,6 +6,7 @@ import (
 	"html/template"
 	"math"
 	"os"
+	"slices"
 	"time"
 
 	"github.com/poolgate/poolgate/lab/scenario"
@@ -14,21 +15,20 @@ import (
 //go:embed headline.svg.tmpl
 var headlineTemplate string
 
-// headlines are the chart's scenarios: four where plain pools fail, one where
-// the pool is too large, and one where limiters do harm.
+// headlines are the chart's incidents.
 var headlines = []struct{ scenario, title string }{
-	{"surge", "Traffic at 3x capacity"},
-	{"slow-query", "Web, beside a slow query"},
-	{"hot-row", "Web, beside a hot row"},
-	{"batch", "Checkout, beside a batch job"},
-	{"cpu-bound", "A server out of CPU"},
-	{"burst", "Bursts that fit in a queue"},
+	{"table-lock", "Web, beside a locked table"},
+	{"no-context-lock", "A lock, and no deadlines"},
+	{"one-site", "Slow SQL on the same call stack"},
+	{"hot-key", "Other rows, beside a hot row"},
+	{"whale", "Others, beside a huge customer"},
+	{"no-context-surge", "2x capacity, and no deadlines"},
 }
 
 // The chart's measures, in pixels.
 const (
 	chartColumns           = 3
-	chartLeft, chartTop    = 160, 84
+	chartLeft, chartTop    = 180, 84
 	panelWidth, panelTitle = 250, 26
 	barLength, barPitch    = 112, 20
 	panelGap               = 22
@@ -50,21 +50,23 @@ type bar struct {
 }
 
 // writeHeadline draws each contender's goodput and p99 for the first stream of
-// the headline scenarios.
+// the headline scenarios. It leaves the file alone until one of them has a run.
 func writeHeadline(path string, all results) error {
-	panelHeight := panelTitle + barPitch*len(contenders) + panelGap
+	shown := slices.DeleteFunc(slices.Clone(contenders), func(c contender) bool { return c.id == idByHand })
+	anyRun := false
+	panelHeight := panelTitle + barPitch*len(shown) + panelGap
 	var panels []panel
 	for i, h := range headlines {
 		p := panel{X: chartLeft + i%chartColumns*panelWidth, Y: chartTop + i/chartColumns*panelHeight, Title: h.title, Named: i%chartColumns == 0}
 		measured, most := map[string]scenario.StreamFigures{}, 1.0
 		for _, e := range all.field(standard.database, standard.scale, h.scenario) {
 			if e.learn == 0 {
-				measured[e.id] = e.median.Streams[0]
+				measured[e.id], anyRun = e.median.Streams[0], true
 				most = max(most, measured[e.id].Goodput)
 			}
 		}
-		for j, c := range contenders {
-			b := bar{Y: panelTitle + j*barPitch, Name: c.Name, Gated: c.group == gatedPools}
+		for j, c := range shown {
+			b := bar{Y: panelTitle + j*barPitch, Name: c.Name, Gated: c.gated()}
 			if s, ok := measured[c.id]; !ok {
 				b.P99 = "not run"
 			} else {
@@ -76,6 +78,9 @@ func writeHeadline(path string, all results) error {
 			p.Bars = append(p.Bars, b)
 		}
 		panels = append(panels, p)
+	}
+	if !anyRun {
+		return nil
 	}
 
 	t, err := template.New("headline").Parse(headlineTemplate)

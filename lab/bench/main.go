@@ -40,6 +40,6 @@ func command() *cobra.Command {
 		SilenceUsage:      true,
 		CompletionOptions: cobra.CompletionOptions{DisableDefaultCmd: true},
 	}
-	root.AddCommand(runCommand(), costCommand(), sharedCommand(), processCommand(), reportCommand())
+	root.AddCommand(runCommand(), costCommand(), sharedCommand(), processCommand(), spinCommand(), reportCommand())
 	return root
 }

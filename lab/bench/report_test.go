@@ -38,12 +38,14 @@ func TestCostRatioSurvivesNoise(t *testing.T) {
 func TestReportPublishesLosses(t *testing.T) {
 	dir := t.TempDir()
 	in, page, chart := filepath.Join(dir, "results.jsonl"), filepath.Join(dir, "page.md"), filepath.Join(dir, "chart.svg")
-	run := func(contender string, goodput float64) record {
+	run := func(name, contender string, goodput float64) record {
 		web := scenario.StreamFigures{Served: 1, Goodput: goodput, P99: 30 * time.Millisecond}
-		return record{Run: &runRecord{runKey: runKey{Database: postgres, Scenario: "surge", Contender: contender}, Figures: figures(web)}}
+		return record{Run: &runRecord{runKey: runKey{Database: postgres, Scenario: name, Contender: contender}, Figures: figures(web)}}
 	}
 	for _, r := range []record{
-		run("sem10", 1000), run("poolgate-pgx", 990), run("poolgate-db", 900),
+		run("surge", "sem10", 1000), run("surge", "poolgate-pgx", 990), run("surge", "poolgate-db", 900),
+		// A tuned rival is shown everywhere, and sets a bound in an incident.
+		run("surge", "site-sem", 2000), run("no-context-surge", "site-sem", 2000), run("no-context-surge", "poolgate-db", 990),
 		{Cost: &costRecord{costKey{postgres, "poolgate-db", 64, 0}, []float64{100}, []float64{90}, 0}},
 		{Shared: &sharedRecord{Load: "workers", Gated: [][]float64{{20, 60}}, Plain: [][]float64{{80, 40}}}},
 	} {
@@ -63,8 +65,9 @@ func TestReportPublishesLosses(t *testing.T) {
 		t.Fatalf("got %v:\n%s", err, text)
 	}
 	for _, want := range []string{
-		"prose\n", "meets 9 of the 13 targets", "| 990/s (bound 970/s) | **900/s (bound 970/s), missed** |",
-		"**0.900x, missed**", "| **40%, missed** | 20% to 60% | **50%, missed** |", "- burst: not run",
+		"prose\n", "meets 11 of the 16 targets", "| web goodput | 990/s | 900/s | 2,000/s (semaphore per call site) |",
+		"Got 900/s (bound 970/s).", "Got 990/s (bound 1,800/s).", "| PostgreSQL | 2 | 11 of 13 |",
+		"**0.900x, missed**", "| **40%, missed** | 20% to 60% | **50%, missed** |", "poolgate was not run in no-context-lock, ",
 	} {
 		if !strings.Contains(string(text), want) {
 			t.Errorf("the page lacks %q:\n%s", want, text)

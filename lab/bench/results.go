@@ -1,6 +1,7 @@
 package main
 
 import (
+	"bytes"
 	"cmp"
 	"encoding/json"
 	"errors"
@@ -77,6 +78,20 @@ func (r record) appendTo(path string) error {
 	return errors.Join(json.NewEncoder(f).Encode(r), f.Close())
 }
 
+// writeTo replaces a results file.
+func (all results) writeTo(path string) error {
+	var lines bytes.Buffer
+	for _, r := range all {
+		if err := json.NewEncoder(&lines).Encode(r); err != nil {
+			return err
+		}
+	}
+	if err := os.WriteFile(path+".new", lines.Bytes(), 0o644); err != nil {
+		return err
+	}
+	return os.Rename(path+".new", path)
+}
+
 func (all results) has(key runKey) bool {
 	return slices.ContainsFunc(all, func(r record) bool { return r.Run != nil && r.Run.runKey == key })
 }
@@ -116,11 +131,13 @@ func (all results) field(on database, scale scenario.Scale, name string) field {
 	return f
 }
 
-// rivalsOf returns what a gated contender is judged against.
-func (f field) rivalsOf(gated contender) scenario.Rivals {
+// rivalsOf returns what a gated contender is judged against. Rivals tuned to the
+// scenario set bounds only where the target is to match the best: the others ask
+// for several times what an untuned rival does.
+func (f field) rivalsOf(gated contender, s scenario.Scenario, starved bool) scenario.Rivals {
 	var r scenario.Rivals
 	for _, e := range f {
-		if e.group == gatedPools {
+		if e.gated() || e.group == tunedByHand && !s.Incident && !starved {
 			continue
 		}
 		r.All = append(r.All, e.median)
@@ -129,6 +146,8 @@ func (f field) rivalsOf(gated contender) scenario.Rivals {
 			r.Pgx = &e.median
 		case idSQL:
 			r.SQL = &e.median
+		case idByHand:
+			r.ByHand = &e.median
 		}
 		if e.id == gated.plain {
 			r.Same = &e.median
@@ -160,6 +179,7 @@ func medianStream(runs []scenario.Figures, name string) scenario.StreamFigures {
 	m := middle(func(f scenario.Figures) float64 { return -scenario.ServedShare.Of(f, name) })
 	halfDone := middle(func(f scenario.Figures) float64 { return scenario.HalfDone.Of(f, name) })
 	m.Started, m.HalfDone = halfDone.Started, halfDone.HalfDone
+	m.Errors = middle(func(f scenario.Figures) float64 { return scenario.Errors.Of(f, name) }).Errors
 	m.Goodput = median(runs, func(f scenario.Figures) float64 { return f.Stream(name).Goodput })
 	m.UsefulBusy = median(runs, func(f scenario.Figures) float64 { return f.Stream(name).UsefulBusy })
 	m.P50 = median(runs, func(f scenario.Figures) time.Duration { return f.Stream(name).P50 })

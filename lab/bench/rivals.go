@@ -242,6 +242,7 @@ const (
 	plainPools     group = "plain"
 	semaphores     group = "semaphores"
 	adaptiveLimits group = "adaptive"
+	tunedByHand    group = "tuned"
 	gatedPools     group = "poolgate"
 )
 
@@ -260,6 +261,7 @@ type contender struct {
 const (
 	idPgxpool = "pgxpool"
 	idSQL     = "sql"
+	idByHand  = "by-hand"
 )
 
 var contenders = []contender{
@@ -269,11 +271,19 @@ var contenders = []contender{
 	{Contender: withSemaphore(100 * time.Millisecond), id: "sem100", group: semaphores},
 	{Contender: inFront("failsafe-go", withFailsafe), id: "failsafe", group: adaptiveLimits},
 	{Contender: inFront("go-concurrency-limits", withGradient), id: "gradient2", group: adaptiveLimits},
+	{Contender: withTimeout, id: "timeout", group: tunedByHand},
+	{Contender: inFront("semaphore per call site", withSiteSemaphores), id: "site-sem", group: tunedByHand},
+	{Contender: inFront("limit set by hand", withHandLimit), id: idByHand, group: tunedByHand},
 	{Contender: load.GatedPgx, id: "poolgate-pgx", group: gatedPools, needsPgx: true, plain: idPgxpool},
 	{Contender: load.GatedDB, id: "poolgate-db", group: gatedPools, plain: idSQL},
 }
 
-const contenderHelp = "pgxpool, sql, sem10, sem100, failsafe, gradient2, poolgate-pgx, poolgate-db; or the groups plain, semaphores, adaptive, rivals, poolgate, all"
+func (c contender) gated() bool { return c.group == gatedPools }
+
+// enters reports whether the contender has a setting for the scenario.
+func (c contender) enters(s scenario.Scenario) bool { return c.id != idByHand || s.HandLimit > 0 }
+
+const contenderHelp = "pgxpool, sql, sem10, sem100, failsafe, gradient2, timeout, site-sem, by-hand, poolgate-pgx, poolgate-db; or the groups plain, semaphores, adaptive, tuned, rivals, poolgate, all"
 
 // pickContenders returns those of the named contenders that run on the database.
 func pickContenders(names []string, on database) ([]contender, error) {
@@ -281,7 +291,7 @@ func pickContenders(names []string, on database) ([]contender, error) {
 	for _, name := range names {
 		before := len(picked)
 		for _, c := range contenders {
-			named := name == c.id || name == string(c.group) || name == "all" || name == "rivals" && c.group != gatedPools
+			named := name == c.id || name == string(c.group) || name == "all" || name == "rivals" && !c.gated()
 			if named && (!c.needsPgx || on == postgres) {
 				picked = append(picked, c)
 			}

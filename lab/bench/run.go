@@ -26,7 +26,7 @@ type runFlags struct {
 	runs                  int
 	learn, budget         time.Duration
 	out, rivals           string
-	trace                 bool
+	trace, replace        bool
 }
 
 func runCommand() *cobra.Command {
@@ -38,17 +38,19 @@ func runCommand() *cobra.Command {
 		RunE:  func(cmd *cobra.Command, _ []string) error { return f.run(cmd.Context(), cmd.OutOrStdout()) },
 	}
 	flags := cmd.Flags()
-	flags.StringSliceVarP(&f.scenarios, "scenario", "s", nil, "scenarios to run (default all)")
+	flags.StringSliceVarP(&f.scenarios, "scenario", "s", nil, `scenarios to run, or "incidents" (default all)`)
 	flags.StringSliceVarP(&f.contenders, "contender", "c", nil, contenderHelp+" (default all)")
 	flags.Var(&f.database, "database", "postgres or mariadb")
 	flags.Float64Var(&f.scale.Pool, "pool", 0, "multiply the pool, and the load with it")
 	flags.Float64Var(&f.scale.Time, "time", 0, "stretch holds, deadlines and the timeline, and slow the rates to match")
 	flags.Float64Var(&f.scale.Rate, "rate", 0, "multiply rates and workers alone")
+	flags.BoolVar(&f.scale.Starved, "starve", false, "keep every core busy with other processes, and judge against the best rival")
 	flags.Uint64Var(&f.seed, "seed", 1, "seed of the first run")
 	flags.IntVar(&f.runs, "runs", 1, "runs of each, with seeds counting up")
 	flags.DurationVar(&f.learn, "learn", 0, "measure this much later; by default for the adaptive rivals, in the scenarios of lasting overload")
 	flags.DurationVar(&f.budget, "budget", 0, "start no run that could end later than this, and exit with 3 if some are left")
 	flags.StringVar(&f.out, "out", "", "append each run to this file, and skip those that it has")
+	flags.BoolVar(&f.replace, "replace", false, "first drop from --out all runs of these scenarios by these contenders, on this database and scale")
 	flags.StringVar(&f.rivals, "rivals", defaultResults, "without --out, judge poolgate against the rivals in this file too")
 	flags.BoolVar(&f.trace, "trace", false, "print the course of each run, with the gate's limit")
 	return cmd
@@ -73,6 +75,9 @@ func (f *runFlags) plan() ([]job, error) {
 	if f.runs < 1 || f.learn < 0 {
 		return nil, errors.New("--runs must be 1 or more, and --learn zero or more")
 	}
+	if f.replace && f.out == "" {
+		return nil, errors.New("--replace needs --out")
+	}
 	names, who := f.scenarios, f.contenders
 	if len(names) == 0 && f.learn > 0 {
 		names = lasting
@@ -94,10 +99,15 @@ func (f *runFlags) plan() ([]job, error) {
 	for round := range uint64(f.runs) {
 		for _, s := range scenarios {
 			for _, c := range picked {
-				key := runKey{f.database, f.scale, s.Name, c.id, f.learn, f.seed + round}
-				jobs = append(jobs, job{key, s.Scaled(f.scale).Later(f.learn), c})
+				if c.enters(s) {
+					key := runKey{f.database, f.scale, s.Name, c.id, f.learn, f.seed + round}
+					jobs = append(jobs, job{key, s.Scaled(f.scale).Later(f.learn), c})
+				}
 			}
 		}
+	}
+	if len(jobs) == 0 {
+		return nil, errors.New("none of these scenarios has a limit set by hand")
 	}
 	return jobs, nil
 }
@@ -112,6 +122,17 @@ func (f *runFlags) run(ctx context.Context, w io.Writer) error {
 	if err != nil {
 		return err
 	}
+	if f.replace {
+		known = slices.DeleteFunc(known, func(r record) bool {
+			return r.Run != nil && slices.ContainsFunc(jobs, func(j job) bool {
+				j.key.Seed = r.Run.Seed
+				return j.key == r.Run.runKey
+			})
+		})
+		if err := known.writeTo(f.out); err != nil {
+			return err
+		}
+	}
 	if f.out != "" {
 		jobs = slices.DeleteFunc(jobs, func(j job) bool { return known.has(j.key) })
 	}
@@ -120,6 +141,13 @@ func (f *runFlags) run(ctx context.Context, w io.Writer) error {
 		return nil
 	}
 	return f.database.with(ctx, func(db *load.Database) error {
+		ctx, stop := context.WithCancel(ctx)
+		defer stop()
+		if f.scale.Starved {
+			if err := starve(ctx); err != nil {
+				return err
+			}
+		}
 		for i, j := range jobs {
 			if f.budget > 0 && i > 0 && time.Since(start)+j.scenario.End()+time.Second > f.budget {
 				return fmt.Errorf("%d runs are left: %w", len(jobs)-i, errMore)
@@ -162,9 +190,14 @@ func printRun(w io.Writer, j job, run *runRecord, known results) {
 	if run.Error != "" {
 		fmt.Fprintln(w, "  first error:", run.Error)
 	}
-	if j.contender.group == gatedPools {
-		for _, v := range j.scenario.Judge(f, known.field(run.Database, run.Scale, run.Scenario).rivalsOf(j.contender)) {
-			fmt.Fprintln(w, "   ", v)
+	if j.contender.gated() {
+		rivals := known.field(run.Database, run.Scale, run.Scenario).rivalsOf(j.contender, j.scenario, run.Scale.Starved)
+		for _, t := range j.scenario.Targets {
+			if v, ok := t.Judge(f, rivals); ok {
+				fmt.Fprintln(w, "   ", v)
+			} else {
+				fmt.Fprintf(w, "    not judged, since its rival has no run: %v\n", t)
+			}
 		}
 	}
 }

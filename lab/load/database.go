@@ -3,6 +3,7 @@
 package load
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 	"database/sql"
@@ -53,20 +54,23 @@ type Database struct {
 	control   *sql.DB
 	connector driver.Connector
 	pgx       *pgxpool.Config // nil except on PostgreSQL
+	mysql     *mysql.Config   // nil except on MySQL
 	queries   queries
 	engine    engine
 
-	created, seeded bool
-	dials           atomic.Int64
+	created, hasItems, hasKeys bool
+	dials                      atomic.Int64
 }
 
-// queries is the SQL that differs between databases. Each of the first five
-// takes one argument, and returns one number or no row.
+// queries is the SQL that differs between databases. [Database.text] fills in
+// the names in braces.
 type queries struct {
-	// sleep returns how many seconds it took. freezable is the same, but waits
-	// while the database is frozen.
-	sleep, freezable       string
+	// sleep returns how many seconds it took. lockable is the same, but waits
+	// while the table "ice" is locked.
+	sleep, lockable        string
 	hotRow, cpu, pointRead string
+	// param stands for a statement's one argument.
+	param string
 
 	create, drop string
 	// prefix qualifies a table's name.
@@ -79,8 +83,8 @@ type engine interface {
 	backends(ctx context.Context) (int, error)
 	// evict stops statements that a closed pool left running.
 	evict(ctx context.Context) error
-	// freeze holds up freezable statements until it returns, which is after d.
-	freeze(ctx context.Context, d time.Duration) error
+	// lock holds up lockable statements until it returns, which is after d.
+	lock(ctx context.Context, d time.Duration) error
 	close() error
 }
 
@@ -99,7 +103,7 @@ func (db *Database) connect(ctx context.Context, versionQuery string) (*Database
 // Prepare creates what the scenario needs in the scratch schema, if it is not
 // there yet.
 func (db *Database) Prepare(ctx context.Context, s scenario.Scenario) error {
-	if err := ctx.Err(); err != nil {
+	if err := cmp.Or(ctx.Err(), db.Check(s)); err != nil {
 		return err
 	}
 	in := db.queries.prefix
@@ -109,7 +113,9 @@ func (db *Database) Prepare(ctx context.Context, s scenario.Scenario) error {
 		db.created = !errors.As(err, new(*pgconn.PgError)) && !errors.As(err, new(*mysql.MySQLError))
 		if err == nil {
 			err = db.exec(ctx,
-				"create table "+in+"hot (id integer primary key, n bigint)", "insert into "+in+"hot values (1, 0)",
+				"create table "+in+"hot (id integer primary key, n bigint)", fmt.Sprintf("insert into %shot values (0, 0), (%d, 0)", in, scenario.HotKey),
+				"create table "+in+"items (id integer primary key, n integer, body varchar(100))",
+				"create table "+in+"digits (d integer)", "insert into "+in+"digits values (0), (1), (2), (3), (4), (5), (6), (7), (8), (9)",
 				"create table "+in+"ice (id integer primary key)", "insert into "+in+"ice values (1)")
 		}
 		if err != nil {
@@ -117,24 +123,32 @@ func (db *Database) Prepare(ctx context.Context, s scenario.Scenario) error {
 		}
 	}
 	for _, st := range s.Streams {
-		if db.seeded || (st.Work != scenario.CPU && st.Work != scenario.PointRead) {
-			continue
-		}
-		err := db.execWithin(ctx, fillChore,
-			"create table "+in+"digits (d integer)", "insert into "+in+"digits values (0), (1), (2), (3), (4), (5), (6), (7), (8), (9)",
-			"create table "+in+"items (id integer primary key, n integer, body varchar(100))",
-			fmt.Sprintf(`insert into %[1]sitems select id, id, concat('item ', id) from (
-				select a.d + 10*b.d + 100*c.d + 1000*d.d + 10000*e.d as id
-				from %[1]sdigits a, %[1]sdigits b, %[1]sdigits c, %[1]sdigits d, %[1]sdigits e) as ids order by id`, in))
-		if err == nil && db.Kind == PostgreSQL {
-			err = db.exec(ctx, "vacuum analyze "+in+"items")
+		var err error
+		switch {
+		case readsItems(st) && !db.hasItems:
+			err = db.fill(ctx, "items", "id, id, concat('item ', id)")
+			db.hasItems = err == nil
+		case st.Work == scenario.HotRow && st.Key == scenario.AnyKey && !db.hasKeys:
+			err = db.fill(ctx, "hot", "id + 1, 0")
+			db.hasKeys = err == nil
 		}
 		if err != nil {
 			return fmt.Errorf("cannot fill the scratch schema %s: %w", db.Schema, err)
 		}
-		db.seeded = true
 	}
 	return nil
+}
+
+// fill adds a row to a table for each id from 0 to 99,999.
+func (db *Database) fill(ctx context.Context, table, columns string) error {
+	in := db.queries.prefix
+	err := db.execWithin(ctx, fillChore, fmt.Sprintf(`insert into %[1]s%[2]s select %[3]s from (
+		select a.d + 10*b.d + 100*c.d + 1000*d.d + 10000*e.d as id
+		from %[1]sdigits a, %[1]sdigits b, %[1]sdigits c, %[1]sdigits d, %[1]sdigits e) as ids order by id`, in, table, columns))
+	if err == nil && db.Kind == PostgreSQL {
+		err = db.exec(ctx, "vacuum analyze "+in+table)
+	}
+	return err
 }
 
 // exec runs statements to their end even if ctx is cancelled, so that the drop

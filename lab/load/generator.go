@@ -3,7 +3,6 @@ package load
 import (
 	"context"
 	"errors"
-	"fmt"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -39,15 +38,6 @@ func (m *maximum) see(v int64) {
 	}
 }
 
-func checkSites(s scenario.Scenario) error {
-	for _, st := range s.Streams {
-		if need := st.Site + max(st.Sites, 1); need > len(sites) {
-			return fmt.Errorf("stream %s needs %d call sites; the generator has %d", st.Name, need, len(sites))
-		}
-	}
-	return nil
-}
-
 func (g *generator) now() time.Duration { return time.Since(g.start) }
 
 // begin starts every stream. They send until ctx ends.
@@ -74,13 +64,14 @@ func (g *generator) finished() bool {
 type caller struct {
 	*generator
 	stream *scenario.Stream
+	text   string
 	// run ends when the load stops, and base is the parent of each request.
 	run, base context.Context
 }
 
 func newCaller(run context.Context, g *generator, st *scenario.Stream) *caller {
 	base := run
-	if st.Deadline == 0 && st.CancelAfter == 0 {
+	if st.ContextTimeout() == 0 && st.CancelAfter == 0 {
 		// These requests get no context of their own, and one that they all
 		// shared would make them look like a single request.
 		base = context.Background()
@@ -91,7 +82,7 @@ func newCaller(run context.Context, g *generator, st *scenario.Stream) *caller {
 	if st.Tenant != "" {
 		base = poolgate.WithTenant(base, st.Tenant)
 	}
-	return &caller{g, st, run, base}
+	return &caller{g, st, g.db.text(g.scenario, st), run, base}
 }
 
 // dispatch starts each request at its time, however many are still open.
@@ -152,9 +143,9 @@ func (c *caller) owe(r scenario.Request, n int64) {
 }
 
 // serve makes a request and records it. The gate tells operations apart by the
-// six frames nearest the pool. From here down there are six, and only that of
-// the site differs between requests: workers, arrivals and retries that share a
-// site must look alike.
+// six frames nearest the pool. Those are all below here, and only the site's
+// differ between requests: workers, arrivals and retries that share a site must
+// look alike.
 func (c *caller) serve(r scenario.Request) scenario.Result {
 	o := c.persist(r)
 	c.recorder.Record(o)
@@ -176,9 +167,9 @@ func (c *caller) persist(r scenario.Request) scenario.Outcome {
 // attempt makes a request's nth attempt, whose time counts from began.
 func (c *caller) attempt(r scenario.Request, n int, began time.Duration) scenario.Outcome {
 	st, ctx := c.stream, c.base
-	if st.Deadline > 0 {
+	if timeout := st.ContextTimeout(); timeout > 0 {
 		var cancel context.CancelFunc
-		ctx, cancel = context.WithDeadline(ctx, c.start.Add(began+st.Deadline))
+		ctx, cancel = context.WithDeadline(ctx, c.start.Add(began+timeout))
 		defer cancel()
 	}
 	if st.CancelAfter > 0 {
@@ -193,18 +184,23 @@ func (c *caller) attempt(r scenario.Request, n int, began time.Duration) scenari
 	o := scenario.Outcome{Stream: r.Stream, At: r.At, End: c.now()}
 	statements := max(st.Statements, 1)
 	var err error
+	if st.Lookup {
+		_, err = c.issue(ctx, Statement{Stream: st, Site: LookupSite, Instance: r.Instance, sql: "select 1"})
+		o.End = c.now()
+	}
 	for i := 0; i < statements && err == nil; i++ {
 		var busy time.Duration
-		busy, err = c.issue(ctx, r, st.HoldOf(r, n*statements+i, o.End))
+		busy, err = c.issue(ctx, statement(st, c.text, r, st.HoldOf(r, n*statements+i, o.End)))
 		o.End, o.Busy, o.Started = c.now(), o.Busy+busy, o.Started || err == nil
 	}
 	o.Result = c.result(err, o.End-began)
+	o.Failed = err != nil && o.Result != scenario.Unfinished
 	return o
 }
 
 // issue sends one statement, and returns how long the server slept for it.
-func (c *caller) issue(ctx context.Context, r scenario.Request, hold time.Duration) (time.Duration, error) {
-	seconds, err := sites[r.Site](ctx, c.pool, c.db.statement(c.stream, r, hold, c.scenario.Freeze.Length() > 0))
+func (c *caller) issue(ctx context.Context, st Statement) (time.Duration, error) {
+	seconds, err := st.handler()(ctx, c.pool, st)
 	if err != nil || c.stream.Work != scenario.Sleep {
 		return 0, err
 	}

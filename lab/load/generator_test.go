@@ -3,6 +3,7 @@ package load
 import (
 	"context"
 	"errors"
+	"fmt"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -83,6 +84,46 @@ func TestAnswerAfterTheDeadlineIsNotServed(t *testing.T) {
 	}
 }
 
+func TestDeadlineThatOnlyJudgesEndsNoCall(t *testing.T) {
+	for _, st := range []scenario.Stream{{NoContext: true}, {Timeout: time.Minute}} {
+		st.Rate, st.Deadline = scenario.Steady(50.0), 100*ms
+		s := oneSecondOf(st)
+		// The last of these answers come after the run's end.
+		r, _ := replay(t, s, func(ctx context.Context, sent Statement) error {
+			if st.NoContext && ctx != context.Background() {
+				t.Errorf("the context is %v", ctx)
+			}
+			return takes(1500*ms)(ctx, sent)
+		})
+		if f := r.Figures.Total; f.TimedOut != arrivals(s) || f.Errors != 0 || f.RefusalP99 != 1500*ms {
+			t.Errorf("got %+v; want every request late after 1.5s, and no error", f)
+		}
+		r, _ = replay(t, s, func(context.Context, Statement) error { time.Sleep(200 * ms); return poolgate.ErrOverloaded })
+		if f := r.Figures.Total; f.Errors != arrivals(s) {
+			t.Errorf("got %+v; want every late refusal to count as an error", f)
+		}
+	}
+}
+
+func TestOnlyTheKeyOrTheTextTellsStreamsApart(t *testing.T) {
+	db := &Database{queries: queries{sleep: "sleep({hold}) {alias}", hotRow: "update {alias} {hold} where {key}", param: "?"}}
+	for name, want := range map[string]string{
+		"whale":          "sleep(case when ? > 100000 then 0.700000 else 0.008000 end) q [7]; sleep(case when ? > 100000 then 0.700000 else 0.008000 end) q [7]; ",
+		"hot-key":        "update q 0.008000 where ? [7]; update q 0.008000 where ? [7]; ",
+		"hot-key-inline": "update q 0.008000 where 7 []; update q 0.008000 where 7 []; ",
+		"one-site":       "sleep(?) q [1]; sleep(?) qx [1]; ",
+	} {
+		s, got := must(scenario.Find(name))(t), ""
+		for _, st := range s.Streams {
+			sent := statement(&st, db.text(s, &st), scenario.Request{Key: 7}, time.Second)
+			got += fmt.Sprintf("%s %v; ", sent.sql, sent.args)
+		}
+		if got != want {
+			t.Errorf("%s: got %q, want %q", name, got, want)
+		}
+	}
+}
+
 func TestEachRetryHasItsOwnDeadline(t *testing.T) {
 	s := oneSecondOf(scenario.Stream{Rate: scenario.Steady(50.0), Deadline: 100 * ms, Retries: 2})
 	r, _ := replay(t, s, takes(time.Hour))
@@ -132,11 +173,11 @@ func TestWorkerPausesAfterAnErrorThatIsReported(t *testing.T) {
 
 func TestEveryScenarioHasItsCallSites(t *testing.T) {
 	for _, s := range scenario.All() {
-		if err := checkSites(s); err != nil {
+		if err := new(Database).Check(s); err != nil {
 			t.Errorf("%s: %v", s.Name, err)
 		}
 	}
-	if checkSites(oneSecondOf(scenario.Stream{Sites: 1000})) == nil {
+	if new(Database).Check(oneSecondOf(scenario.Stream{Sites: 1000})) == nil {
 		t.Error("1,000 call sites were accepted")
 	}
 }
@@ -156,7 +197,7 @@ func TestGateSeesOneCallerForEachCallSite(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		rate := scenario.Steady(50.0)
 		s := oneSecondOf(scenario.Stream{Workers: 2, Pause: 100 * ms})
-		s.Streams = append(s.Streams, scenario.Stream{Rate: rate, Retries: 1}, scenario.Stream{Rate: rate, Site: 1, Sites: 3})
+		s.Streams = append(s.Streams, scenario.Stream{Rate: rate, Retries: 1}, scenario.Stream{Rate: rate, Site: 1, Sites: 3}, scenario.Stream{Rate: scenario.Steady(1000.0), Site: 4, Sites: 40}, scenario.Stream{Rate: rate, Lookup: true})
 		pool := pathPool{paths: new(sync.Map)}
 		if _, err := Send(t.Context(), new(Database), pool, s, Options{}); err != nil {
 			t.Fatal(err)
@@ -165,8 +206,8 @@ func TestGateSeesOneCallerForEachCallSite(t *testing.T) {
 		for range pool.paths.Range {
 			paths++
 		}
-		if paths != 4 {
-			t.Errorf("got %d callers; want 4, with workers, arrivals and retries alike at site 0", paths)
+		if paths != 45 {
+			t.Errorf("got %d callers; want 44 sites and the lookup, with workers, arrivals and retries alike at site 0", paths)
 		}
 	})
 }

@@ -29,16 +29,19 @@ func OpenMySQL(ctx context.Context, config *mysql.Config) (*Database, error) {
 		return nil, err
 	}
 
-	const took = "select sleep(?) + timestampdiff(microsecond, now(6), sysdate(6)) / 1e6"
+	// MySQL reports no error for a sleep that it cuts short; the null makes one.
+	const took = "select if(sleep({hold}) = 0, timestampdiff(microsecond, now(6), sysdate(6)) / 1e6, null) as {alias}"
 	db := &Database{
 		Kind: MySQL, Schema: schema, Address: config.Addr,
 		control: sql.OpenDB(control),
+		mysql:   config,
 		queries: queries{
 			sleep:     took,
-			freezable: took + " from ice",
-			hotRow:    "update hot set n = n + 1 + sleep(?) where id = 1",
-			cpu:       "select count(sha2(body, 256)) from items where id < ?", // MySQL 9.6 has no md5
-			pointRead: "select n from items where id = ?",
+			lockable:  took + " from ice",
+			hotRow:    "update hot as {alias} set n = n + 1 + sleep({hold}) where id = {key}",
+			cpu:       "select count(sha2(body, 256)) from items as {alias} where id < {arg}", // MySQL 9.6 has no md5
+			pointRead: "select n from items as {alias} where id = {arg}",
+			param:     "?",
 			create:    "create schema " + schema,
 			drop:      "drop schema if exists " + schema,
 			prefix:    schema + ".",
@@ -106,7 +109,7 @@ func (m mySQL) evict(ctx context.Context) error {
 	return nil
 }
 
-func (m mySQL) freeze(ctx context.Context, d time.Duration) error {
+func (m mySQL) lock(ctx context.Context, d time.Duration) error {
 	conn, err := m.control.Conn(ctx)
 	if err != nil {
 		return err

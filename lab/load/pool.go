@@ -3,10 +3,17 @@ package load
 import (
 	"context"
 	"database/sql"
-	"errors"
+	"database/sql/driver"
+	"fmt"
+	"maps"
+	"strconv"
+	"strings"
+	"sync"
 	"time"
 
+	"github.com/go-sql-driver/mysql"
 	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/jackc/pgx/v5/pgxpool"
 
 	"github.com/poolgate/poolgate"
@@ -23,7 +30,7 @@ type Contender struct {
 
 // Pool is what the generator sends statements through.
 type Pool interface {
-	// Query runs a statement and returns its number, or zero if it has no row.
+	// Query runs a statement and returns its number, or zero if it goes through Exec.
 	// An error that matches [poolgate.ErrOverloaded] counts as a refusal.
 	Query(ctx context.Context, st Statement) (float64, error)
 	// Warm opens n connections by holding that many at once.
@@ -33,50 +40,56 @@ type Pool interface {
 	Close()
 }
 
-// Statement is one statement of a request.
-type Statement struct {
-	Stream *scenario.Stream
-
-	sql string
-	// arg is an int64 or a float64, as the drivers take it.
-	arg any
-}
-
-// statement returns the SQL for a request's next statement.
-func (db *Database) statement(st *scenario.Stream, r scenario.Request, hold time.Duration, freezable bool) Statement {
-	switch {
-	case st.Work == scenario.HotRow:
-		return Statement{st, db.queries.hotRow, hold.Seconds()}
-	case st.Work == scenario.CPU:
-		return Statement{st, db.queries.cpu, int64(hashedItems)}
-	case st.Work == scenario.PointRead:
-		return Statement{st, db.queries.pointRead, int64(r.Dice % itemCount)}
-	case freezable:
-		return Statement{st, db.queries.freezable, hold.Seconds()}
-	}
-	return Statement{st, db.queries.sleep, hold.Seconds()}
-}
-
 // PlainPgx is pgxpool with its default settings, apart from the size.
 var PlainPgx = Contender{"pgxpool", func(ctx context.Context, db *Database, s scenario.Scenario) (Pool, error) {
-	config, err := db.pgxConfig(s.Pool)
+	return db.openPgx(ctx, s.Pool, nil)
+}}
+
+// PlainSQL is database/sql, with as many idle connections as open ones.
+var PlainSQL = Contender{"database/sql", func(_ context.Context, db *Database, s scenario.Scenario) (Pool, error) {
+	return openSQL(db.connector, s.Pool), nil
+}}
+
+// OpenWithTimeout returns a plain pool whose statements the server stops after
+// d: pgxpool on PostgreSQL, and database/sql on MariaDB and MySQL. MySQL stops
+// only reads.
+func (db *Database) OpenWithTimeout(ctx context.Context, size int, d time.Duration) (Pool, error) {
+	millis := strconv.FormatInt(d.Milliseconds(), 10)
+	if db.mysql == nil {
+		return db.openPgx(ctx, size, map[string]string{"statement_timeout": millis})
+	}
+	config := db.mysql.Clone()
+	config.Params = map[string]string{"max_execution_time": millis}
+	if strings.HasSuffix(db.Version, "MariaDB") {
+		config.Params = map[string]string{"max_statement_time": fmt.Sprint(d.Seconds())}
+	}
+	maps.Copy(config.Params, db.mysql.Params)
+	connector, err := mysql.NewConnector(config)
 	if err != nil {
 		return nil, err
 	}
+	return openSQL(dialCounter{connector, &db.dials}, size), nil
+}
+
+func (db *Database) openPgx(ctx context.Context, size int, settings map[string]string) (Pool, error) {
+	config, err := db.pgxConfig(size)
+	if err != nil {
+		return nil, err
+	}
+	maps.Copy(config.ConnConfig.RuntimeParams, settings)
 	pool, err := pgxpool.NewWithConfig(ctx, config)
 	if err != nil {
 		return nil, err
 	}
 	return &pgxPool{pool, owner{close: pool.Close}}, nil
-}}
+}
 
-// PlainSQL is database/sql, with as many idle connections as open ones.
-var PlainSQL = Contender{"database/sql", func(_ context.Context, db *Database, s scenario.Scenario) (Pool, error) {
-	pool := sql.OpenDB(db.connector)
-	pool.SetMaxOpenConns(s.Pool)
-	pool.SetMaxIdleConns(s.Pool)
-	return &sqlPool{pool, owner{close: func() { _ = pool.Close() }}}, nil
-}}
+func openSQL(connector driver.Connector, size int) Pool {
+	pool := sql.OpenDB(connector)
+	pool.SetMaxOpenConns(size)
+	pool.SetMaxIdleConns(size)
+	return &sqlPool{pool, owner{close: func() { _ = pool.Close() }}}
+}
 
 // owner is what stands behind a handle.
 type owner struct {
@@ -93,17 +106,35 @@ type pgxPool struct {
 }
 
 func (p *pgxPool) Query(ctx context.Context, st Statement) (n float64, err error) {
-	if !st.Stream.AcquireOnly {
-		err = p.pool.QueryRow(ctx, st.sql, st.arg).Scan(&n)
-		return n, ignore(err, pgx.ErrNoRows)
+	var on interface {
+		Exec(context.Context, string, ...any) (pgconn.CommandTag, error)
+		QueryRow(context.Context, string, ...any) pgx.Row
+	} = p.pool
+	var tx pgx.Tx
+	switch {
+	case st.inTx:
+		if tx, err = p.pool.Begin(ctx); err != nil {
+			return 0, err
+		}
+		defer func() { _ = tx.Rollback(ctx) }() // it does nothing after a commit
+		on = tx
+	case st.acquireOnly:
+		conn, err := p.pool.Acquire(ctx)
+		if err != nil {
+			return 0, err
+		}
+		defer conn.Release()
+		on, ctx = conn, context.WithoutCancel(ctx)
 	}
-	conn, err := p.pool.Acquire(ctx)
-	if err != nil {
-		return 0, err
+	if st.exec {
+		_, err = on.Exec(ctx, st.sql, st.args...)
+	} else {
+		err = on.QueryRow(ctx, st.sql, st.args...).Scan(&n)
 	}
-	defer conn.Release()
-	err = conn.QueryRow(context.WithoutCancel(ctx), st.sql, st.arg).Scan(&n)
-	return n, ignore(err, pgx.ErrNoRows)
+	if err == nil && st.inTx {
+		err = tx.Commit(ctx)
+	}
+	return n, err
 }
 
 func (p *pgxPool) Warm(ctx context.Context, n int) error {
@@ -119,17 +150,35 @@ type sqlPool struct {
 }
 
 func (p *sqlPool) Query(ctx context.Context, st Statement) (n float64, err error) {
-	if !st.Stream.AcquireOnly {
-		err = p.pool.QueryRowContext(ctx, st.sql, st.arg).Scan(&n)
-		return n, ignore(err, sql.ErrNoRows)
+	var on interface {
+		ExecContext(context.Context, string, ...any) (sql.Result, error)
+		QueryRowContext(context.Context, string, ...any) *sql.Row
+	} = p.pool
+	var tx *sql.Tx
+	switch {
+	case st.inTx:
+		if tx, err = p.pool.BeginTx(ctx, nil); err != nil {
+			return 0, err
+		}
+		defer func() { _ = tx.Rollback() }() // it does nothing after a commit
+		on = tx
+	case st.acquireOnly:
+		conn, err := p.pool.Conn(ctx)
+		if err != nil {
+			return 0, err
+		}
+		defer conn.Close()
+		on, ctx = conn, context.WithoutCancel(ctx)
 	}
-	conn, err := p.pool.Conn(ctx)
-	if err != nil {
-		return 0, err
+	if st.exec {
+		_, err = on.ExecContext(ctx, st.sql, st.args...)
+	} else {
+		err = on.QueryRowContext(ctx, st.sql, st.args...).Scan(&n)
 	}
-	defer conn.Close()
-	err = conn.QueryRowContext(context.WithoutCancel(ctx), st.sql, st.arg).Scan(&n)
-	return n, ignore(err, sql.ErrNoRows)
+	if err == nil && st.inTx {
+		err = tx.Commit()
+	}
+	return n, err
 }
 
 func (p *sqlPool) Warm(ctx context.Context, n int) error {
@@ -144,9 +193,20 @@ func (p *sqlPool) Warm(ctx context.Context, n int) error {
 	return p.Warm(ctx, n-1)
 }
 
-func ignore(err, harmless error) error {
-	if errors.Is(err, harmless) {
-		return nil
+// instances is several pools on one server. Its gate is that of the first.
+type instances struct {
+	Pool
+	all []Pool
+}
+
+func (p instances) Query(ctx context.Context, st Statement) (float64, error) {
+	return p.all[st.Instance].Query(ctx, st)
+}
+
+func (p instances) Close() {
+	var closing sync.WaitGroup
+	for _, pool := range p.all {
+		closing.Go(pool.Close)
 	}
-	return err
+	closing.Wait()
 }

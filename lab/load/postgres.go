@@ -21,7 +21,7 @@ func OpenPostgres(ctx context.Context, config *pgxpool.Config) (*Database, error
 	control.RuntimeParams["application_name"] = "poolgate drill monitor"
 
 	// The seconds are the server's own count, so they leave out the round trip.
-	const took = "select date_part('epoch', clock_timestamp() - statement_timestamp()) from pg_sleep($1)"
+	const took = "select date_part('epoch', clock_timestamp() - statement_timestamp()) from pg_sleep({hold}) as {alias}"
 	db := &Database{
 		Kind: PostgreSQL, Schema: schema,
 		Address: net.JoinHostPort(control.Host, strconv.Itoa(int(control.Port))) + "/" + control.Database,
@@ -29,10 +29,11 @@ func OpenPostgres(ctx context.Context, config *pgxpool.Config) (*Database, error
 		pgx:     config.Copy(),
 		queries: queries{
 			sleep:     took,
-			freezable: took + ", " + schema + ".ice",
-			hotRow:    "update " + schema + ".hot set n = n + 1 where id = 1 returning length(pg_sleep($1)::text)",
-			cpu:       "select count(md5(body)) from " + schema + ".items where id < $1",
-			pointRead: "select n from " + schema + ".items where id = $1",
+			lockable:  took + ", " + schema + ".ice",
+			hotRow:    "update " + schema + ".hot as {alias} set n = n + 1 where id = {key} returning length(pg_sleep({hold})::text)",
+			cpu:       "select count(md5(body)) from " + schema + ".items as {alias} where id < {arg}",
+			pointRead: "select n from " + schema + ".items as {alias} where id = {arg}",
+			param:     "$1",
 			create:    "create schema " + schema,
 			drop:      "drop schema if exists " + schema + " cascade",
 			prefix:    schema + ".",
@@ -83,7 +84,7 @@ func (p postgres) evict(ctx context.Context) error {
 	return err
 }
 
-func (p postgres) freeze(ctx context.Context, d time.Duration) error {
+func (p postgres) lock(ctx context.Context, d time.Duration) error {
 	tx, err := p.control.BeginTx(context.WithoutCancel(ctx), nil)
 	if err != nil {
 		return err

@@ -1,6 +1,7 @@
 package load
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -53,7 +54,8 @@ func Run(ctx context.Context, db *Database, c Contender, s scenario.Scenario, op
 	if err != nil {
 		return Result{}, err
 	}
-	defer pool.Close()
+	closePool := sync.OnceFunc(pool.Close)
+	defer closePool()
 	// The last run's garbage is not this one's to collect.
 	runtime.GC()
 
@@ -64,7 +66,12 @@ func Run(ctx context.Context, db *Database, c Contender, s scenario.Scenario, op
 	defer stopCounting()
 	counting.Go(func() { peak, censusErr = db.peakBackends(countCtx) })
 
-	result, err := send(ctx, db, pool, s, opts, stopCounting)
+	result, err := send(ctx, db, pool, s, opts, func(cancel func()) {
+		stopCounting()
+		cancel()
+		// Nothing else ends the wait of callers who have no context.
+		closePool()
+	})
 	counting.Wait()
 	result.Figures.PeakBackends = peak
 	return result, errors.Join(err, censusErr)
@@ -76,6 +83,23 @@ func Warm(ctx context.Context, db *Database, c Contender, s scenario.Scenario) (
 	if err := db.Prepare(ctx, s); err != nil {
 		return nil, err
 	}
+	if s.Instances <= 1 {
+		return warm(ctx, db, c, s)
+	}
+	var many instances
+	for range s.Instances {
+		pool, err := warm(ctx, db, c, s)
+		if err != nil {
+			many.Close()
+			return nil, fmt.Errorf("instance %d of %d: %w", len(many.all)+1, s.Instances, err)
+		}
+		many.all = append(many.all, pool)
+	}
+	many.Pool = many.all[0]
+	return many, nil
+}
+
+func warm(ctx context.Context, db *Database, c Contender, s scenario.Scenario) (Pool, error) {
 	pool, err := c.Open(ctx, db, s)
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", c.Name, err)
@@ -89,27 +113,24 @@ func Warm(ctx context.Context, db *Database, c Contender, s scenario.Scenario) (
 	return pool, nil
 }
 
-// Send sends the scenario through a pool that stays open. Unlike Run it does
-// not count backends.
+// Send sends a prepared scenario through a pool that stays open. Unlike Run it
+// does not count backends.
 func Send(ctx context.Context, db *Database, pool Pool, s scenario.Scenario, opts Options) (Result, error) {
-	return send(ctx, db, pool, s, opts, func() {})
+	return send(ctx, db, pool, s, opts, func(cancel func()) { cancel() })
 }
 
-// send calls stopping just before it cancels the requests that are still open.
-func send(ctx context.Context, db *Database, pool Pool, s scenario.Scenario, opts Options, stopping func()) (Result, error) {
-	if err := checkSites(s); err != nil {
-		stopping()
-		return Result{}, err
-	}
+// send ends the load with halt, which must cancel the requests that are still
+// open.
+func send(ctx context.Context, db *Database, pool Pool, s scenario.Scenario, opts Options, halt func(cancel func())) (Result, error) {
 	run, stop := context.WithCancel(ctx)
 	defer stop()
 	warmDials := db.dials.Load()
 	g := &generator{db: db, pool: pool, scenario: s, seed: opts.Seed, recorder: scenario.NewRecorder(s), start: time.Now()}
 	g.begin(run)
-	var freezeErr error
+	var lockErr error
 	g.callers.Go(func() {
-		if s.Freeze.Length() > 0 && sleep(run, s.Freeze.From) {
-			freezeErr = db.engine.freeze(run, s.Freeze.Length())
+		if span := cmp.Or(s.Freeze, s.Lock); span.Length() > 0 && sleep(run, span.From) {
+			lockErr = db.engine.lock(run, span.Length())
 		}
 	})
 
@@ -126,15 +147,14 @@ func send(ctx context.Context, db *Database, pool Pool, s scenario.Scenario, opt
 		}
 	}
 	dials := db.dials.Load() - warmDials
-	stopping()
-	stop()
+	halt(stop)
 	g.callers.Wait()
 
 	if err := ctx.Err(); err != nil {
 		return Result{}, err
 	}
-	if freezeErr != nil {
-		return Result{}, fmt.Errorf("cannot freeze the scratch table: %w", freezeErr)
+	if lockErr != nil {
+		return Result{}, fmt.Errorf("cannot lock the scratch table: %w", lockErr)
 	}
 	result := Result{Figures: g.recorder.Figures(), Recorder: g.recorder, Lag: time.Duration(g.lag.Load())}
 	result.Figures.Dials = int(dials)

@@ -1,6 +1,8 @@
 package load
 
 import (
+	"context"
+	"strings"
 	"testing"
 	"time"
 
@@ -63,7 +65,9 @@ func TestEveryKindOfWorkRunsThroughEveryPool(t *testing.T) {
 	onEachKind(t, func(t *testing.T, db *Database) {
 		acquire := worker("acquire", scenario.Sleep)
 		acquire.AcquireOnly = true
-		s := brief(5, worker("sleep", scenario.Sleep), worker("lock", scenario.HotRow), acquire, worker("cpu", scenario.CPU), worker("read", scenario.PointRead))
+		lock, whale := worker("lock", scenario.HotRow), worker("whale", scenario.Sleep)
+		lock.InTx, whale.Lookup, whale.Key = true, true, scenario.OneKey
+		s := brief(5, whale, lock, acquire, worker("cpu", scenario.CPU), worker("read", scenario.PointRead))
 		contenders := []Contender{PlainSQL, GatedDB}
 		if db.Kind == PostgreSQL {
 			contenders = append(contenders, PlainPgx, GatedPgx)
@@ -88,7 +92,7 @@ func TestServerSaysHowLongItSlept(t *testing.T) {
 		pool := must(Warm(t.Context(), db, PlainSQL, s))(t)
 		defer pool.Close()
 		start := time.Now()
-		seconds := must(pool.Query(t.Context(), db.statement(&s.Streams[0], scenario.Request{}, 50*ms, false)))(t)
+		seconds := must(pool.Query(t.Context(), statement(&s.Streams[0], db.text(s, &s.Streams[0]), scenario.Request{}, 50*ms)))(t)
 		if took := time.Since(start); seconds < 0.049 || seconds > took.Seconds() {
 			t.Errorf("the server reports %v s for a sleep of 50ms that took %v", seconds, took)
 		}
@@ -101,6 +105,65 @@ func TestFreezeHoldsUpStatements(t *testing.T) {
 		s.Window.Until, s.Freeze = 1200*ms, scenario.Span{From: 10 * ms, Until: 710 * ms}
 		if f := must(Run(t.Context(), db, PlainSQL, s, Options{}))(t).Figures.Total; f.P99 < 500*ms || f.Failures() > 0 {
 			t.Errorf("got %+v; want a statement held up for most of 700ms", f)
+		}
+	})
+}
+
+func TestKeysChooseRowsAndTransactionsCommit(t *testing.T) {
+	onEachKind(t, func(t *testing.T, db *Database) {
+		others, hot := worker("others", scenario.HotRow), worker("hot", scenario.HotRow)
+		others.Key, others.Inline, hot.Key, hot.InTx = scenario.AnyKey, true, scenario.OneKey, true
+		s := brief(2, others, hot)
+		if db.Kind == SQLite {
+			if _, err := Run(t.Context(), db, PlainSQL, s, Options{}); err == nil || !strings.Contains(err.Error(), "needs PostgreSQL or MySQL") {
+				t.Errorf("got %v, want a refusal", err)
+			}
+			return
+		}
+		r := must(Run(t.Context(), db, plainest(db), s, Options{}))(t)
+		for name, rows := range map[string]string{"others": "id between 1 and 100000", "hot": "id = 100001"} {
+			var updates int
+			err := db.control.QueryRowContext(t.Context(), "select sum(n) from "+db.queries.prefix+"hot where "+rows).Scan(&updates)
+			if f := r.Figures.Stream(name); err != nil || f.Served == 0 || updates < f.Served || f.P50 < 30*ms {
+				t.Errorf("%s: %d updates, %v, after %+v, %v", name, updates, err, f, r.Err)
+			}
+		}
+	})
+}
+
+func plainest(db *Database) Contender {
+	if db.Kind == PostgreSQL {
+		return PlainPgx
+	}
+	return PlainSQL
+}
+
+func TestLockHoldsUpOnlyItsReadersOnEveryInstance(t *testing.T) {
+	onEachKind(t, func(t *testing.T, db *Database) {
+		if db.Kind == SQLite {
+			t.Skip("it has no table locks")
+		}
+		s := brief(2, worker("web", scenario.Sleep), worker("locked", scenario.Locked))
+		s.Instances, s.Lock, s.Streams[1].NoContext = 3, scenario.Span{Until: time.Hour}, true
+		s.Streams[1].Deadline, s.Window = time.Hour, scenario.Span{Until: time.Second}
+		r := must(Run(t.Context(), db, PlainSQL, s, Options{}))(t)
+		if f := r.Figures; f.Stream("web").Served <= 2*f.Stream("locked").Served || f.Stream("locked").Unfinished != 1 || f.Total.Failures() > 0 || f.PeakBackends != 6 {
+			t.Errorf("got %+v, %v; want web served, one reader waiting, and 6 backends", f, r.Err)
+		}
+	})
+}
+
+func TestServerStopsAStatementAtItsTimeout(t *testing.T) {
+	onEachKind(t, func(t *testing.T, db *Database) {
+		if db.Kind == SQLite {
+			t.Skip("it has no statement timeout")
+		}
+		s := brief(1, scenario.Stream{Name: "slow", Workers: 1, Hold: scenario.Steady(time.Hour), Deadline: time.Minute})
+		timed := Contender{"timed", func(ctx context.Context, db *Database, s scenario.Scenario) (Pool, error) {
+			return db.OpenWithTimeout(ctx, s.Pool, 200*ms)
+		}}
+		if r := must(Run(t.Context(), db, timed, s, Options{}))(t); r.Figures.Total.Errored == 0 || r.Figures.Total.Served > 0 {
+			t.Errorf("got %+v, %v; want only errors", r.Figures.Total, r.Err)
 		}
 	})
 }

@@ -30,18 +30,19 @@ func OpenSQLite(ctx context.Context) (*Database, error) {
 	}
 	// SQLite looks for an interrupt only between function calls, so a sleep is
 	// a row of short naps. Each returns the time that is left.
-	const naps = "with recursive naps(rest) as (select ?1 union all select nap(rest) from naps where rest > 0) "
-	const took = naps + "select ?1 - min(rest) from naps"
+	const naps = "with recursive naps(rest) as (select {hold} union all select nap(rest) from naps where rest > 0) "
+	const took = naps + "select {hold} - min(rest) from naps as {alias}"
 	db := &Database{
 		Kind: SQLite, Schema: "main", Address: "a temporary file",
 		control: sql.OpenDB(sqliteConnector{e, new(atomic.Int64)}),
 		engine:  e,
 		queries: queries{
 			sleep:     took,
-			freezable: took,
-			hotRow:    naps + "update hot set n = n + (select count(*) from naps) where id = 1",
-			cpu:       "select count(digest(body)) from items where id < ?1",
-			pointRead: "select n from items where id = ?1",
+			lockable:  took,
+			hotRow:    naps + "update hot as {alias} set n = n + (select count(*) from naps) where id = {key}",
+			cpu:       "select count(digest(body)) from items as {alias} where id < {arg}",
+			pointRead: "select n from items as {alias} where id = {arg}",
+			param:     "?1",
 			create:    "pragma journal_mode = wal",
 		},
 	}
@@ -75,7 +76,7 @@ func (e *embedded) backends(context.Context) (int, error) { return int(e.open.Lo
 func (e *embedded) evict(context.Context) error           { return nil }
 func (e *embedded) close() error                          { return os.RemoveAll(e.dir) }
 
-func (e *embedded) freeze(ctx context.Context, d time.Duration) error {
+func (e *embedded) lock(ctx context.Context, d time.Duration) error {
 	e.frozen.Lock()
 	defer e.frozen.Unlock()
 	sleep(ctx, d)

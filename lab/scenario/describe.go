@@ -6,6 +6,14 @@ import (
 	"time"
 )
 
+// DescribePool returns the scenario's pools in words.
+func (s Scenario) DescribePool() string {
+	if s.Instances > 1 {
+		return fmt.Sprintf("%d pools of %d", s.Instances, s.Pool)
+	}
+	return fmt.Sprintf("a pool of %d", s.Pool)
+}
+
 // Describe returns the stream's load in words.
 func (s Stream) Describe() string {
 	var parts []string

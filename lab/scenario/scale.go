@@ -19,6 +19,9 @@ type Scale struct {
 	// Rate multiplies rates and workers alone, which makes the pool fuller or
 	// emptier. The targets do not follow it.
 	Rate float64 `json:"rate,omitempty"`
+	// Starved is for a run on a host whose cores are kept busy. The one target
+	// then is to serve the healthy stream no worse than the best rival.
+	Starved bool `json:"starved,omitempty"`
 }
 
 // Scaled returns a changed copy, with its targets' bounds in proportion. A
@@ -63,6 +66,9 @@ func (s Scenario) Scaled(by Scale) Scenario {
 		case t.Metric == PeakBackends:
 			*t = withinCap(s)
 		}
+	}
+	if by.Starved {
+		s.Targets = []Target{served(s.Targets[0].Stream, 1).times(Best)}
 	}
 	return s
 }

@@ -212,13 +212,14 @@ func Find(name string) (Scenario, error) {
 }
 
 // Real returns the named scenarios, each once, for a run in real time. With no
-// name, or with "all", it returns every one that suits such a run.
+// name, or with "all", it returns every one that suits such a run. The name
+// "incidents" stands for all of those.
 func Real(names ...string) ([]Scenario, error) {
 	if len(names) == 0 || slices.Contains(names, "all") {
 		return slices.DeleteFunc(append(All(), Tenants()), func(s Scenario) bool { return s.SimulatorOnly }), nil
 	}
 	var picked []Scenario
-	for _, name := range names {
+	for _, name := range expand(names) {
 		s, err := Find(name)
 		if err != nil {
 			return nil, err
@@ -231,4 +232,18 @@ func Real(names ...string) ([]Scenario, error) {
 		}
 	}
 	return picked, nil
+}
+
+func expand(names []string) []string {
+	var all []string
+	for _, name := range names {
+		if name != "incidents" {
+			all = append(all, name)
+			continue
+		}
+		for _, s := range incidents() {
+			all = append(all, s.Name)
+		}
+	}
+	return all
 }

@@ -218,25 +218,29 @@ func (v Verdict) Figure() string {
 func (s Scenario) Judge(f Figures, rivals Rivals) []Verdict {
 	var verdicts []Verdict
 	for _, t := range s.Targets {
-		base, ok := t.base(rivals)
-		if !ok {
-			continue
+		if v, ok := t.Judge(f, rivals); ok {
+			verdicts = append(verdicts, v)
 		}
-		v := Verdict{Target: t, Got: t.Metric.Of(f, t.Stream), Want: t.Bound * base}
-		switch t.Relation {
-		case AtLeast:
-			v.Met = v.Got >= v.Want
-		case AtMost:
-			v.Met = v.Got <= v.Want
-		case Under:
-			v.Met = v.Got < v.Want
-		}
-		if t.Relation != AtLeast && t.Metric != PeakBackends && f.Stream(t.Stream).Served == 0 {
-			v.Met, v.Idle = false, true
-		}
-		verdicts = append(verdicts, v)
 	}
 	return verdicts
+}
+
+// Judge returns a verdict on the target, or false if its rival is missing.
+func (t Target) Judge(f Figures, rivals Rivals) (Verdict, bool) {
+	base, ok := t.base(rivals)
+	v := Verdict{Target: t, Got: t.Metric.Of(f, t.Stream), Want: t.Bound * base}
+	switch t.Relation {
+	case AtLeast:
+		v.Met = v.Got >= v.Want
+	case AtMost:
+		v.Met = v.Got <= v.Want
+	case Under:
+		v.Met = v.Got < v.Want
+	}
+	if t.Relation != AtLeast && t.Metric != PeakBackends && f.Stream(t.Stream).Served == 0 {
+		v.Met, v.Idle = false, true
+	}
+	return v, ok
 }
 
 // base returns the figure that the bound multiplies.

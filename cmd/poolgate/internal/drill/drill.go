@@ -41,9 +41,10 @@ type Report struct {
 
 // Comparison is one scenario through both pools.
 type Comparison struct {
-	Name     string `json:"name"`
-	About    string `json:"about"`
-	MaxConns int    `json:"max_conns"`
+	Name      string `json:"name"`
+	About     string `json:"about"`
+	MaxConns  int    `json:"max_conns"`
+	Instances int    `json:"instances"`
 	// From and Until bound the time that the figures cover, in seconds.
 	From     float64 `json:"from_s"`
 	Until    float64 `json:"until_s"`
@@ -121,7 +122,7 @@ func (d Drill) Run(ctx context.Context, results, progress io.Writer) (Report, er
 			}
 			sides[i] = newSide(c.Name, s, result)
 		}
-		c := Comparison{s.Name, s.About, s.Pool, s.Window.From.Seconds(), s.Window.Until.Seconds(), sides[0], sides[1]}
+		c := Comparison{s.Name, s.About, s.Pool, max(s.Instances, 1), s.Window.From.Seconds(), s.Window.Until.Seconds(), sides[0], sides[1]}
 		report.Scenarios = append(report.Scenarios, c)
 		if err := c.writeText(results); err != nil {
 			return Report{}, err

@@ -51,7 +51,8 @@ func (d Drill) Serve(ctx context.Context, listener net.Listener, out io.Writer) 
 			return err
 		}
 	}
-	pool, err := load.Warm(ctx, d.Target.db, gated, d.Scenarios[0])
+	// One pool takes the load of all instances.
+	pool, err := load.Warm(ctx, d.Target.db, gated, scenario.Scenario{Pool: d.Scenarios[0].Pool})
 	if err != nil {
 		return err
 	}

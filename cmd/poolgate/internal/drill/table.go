@@ -41,7 +41,8 @@ func (c Comparison) sections() []section {
 		rows = append(rows, both("time to refusal p50 / p99", plain, gated, func(s Stream) string { return times(s.RefusalP50, s.RefusalP99) }))
 		sections = append(sections, section{plain.Name, plain.Load, rows})
 	}
-	return append(sections, section{"connections", fmt.Sprintf("a warm pool of %d", c.MaxConns), []row{
+	pools := scenario.Scenario{Pool: c.MaxConns, Instances: c.Instances}.DescribePool()
+	return append(sections, section{"connections", pools + ", warm", []row{
 		both("dials", c.Plain, c.Poolgate, func(s Side) string { return scenario.Number(float64(s.Dials)) }),
 		both("peak backends", c.Plain, c.Poolgate, func(s Side) string { return scenario.Number(float64(s.PeakBackends)) }),
 	}})

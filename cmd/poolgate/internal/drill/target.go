@@ -25,7 +25,7 @@ type Target struct {
 	server *server.Postgres
 }
 
-// Local starts a throwaway PostgreSQL for pools of up to maxConns, or uses
+// Local starts a throwaway PostgreSQL for up to maxConns connections, or uses
 // SQLite if none can be started. It clears the process's PG* variables: they
 // describe some other server, and pgx would apply them to this one.
 func Local(ctx context.Context, maxConns int) (*Target, error) {
@@ -87,6 +87,9 @@ func Connect(ctx context.Context, connString string) (*Target, error) {
 // Kind returns the kind of database.
 func (t *Target) Kind() load.Kind { return t.db.Kind }
 
+// Check says why the scenario cannot run on the target, or returns nil.
+func (t *Target) Check(s scenario.Scenario) error { return t.db.Check(s) }
+
 // Throwaway reports whether the drill made the database for itself.
 func (t *Target) Throwaway() bool { return t.origin != "" }
 
@@ -110,11 +113,13 @@ func (t *Target) Close() error {
 func (d Drill) WritePlan(w io.Writer) {
 	fmt.Fprintln(w, "\nThe drill will send this load twice, through a plain pool and through poolgate:")
 	for _, s := range d.Scenarios {
-		fmt.Fprintf(w, "\n  %s: a pool of %d for up to %s\n", s.Name, s.Pool, scenario.Duration(s.End()))
+		fmt.Fprintf(w, "\n  %s: %s for up to %s\n", s.Name, s.DescribePool(), scenario.Duration(s.End()))
 		for _, st := range s.Streams {
 			fmt.Fprintf(w, "    %s: %s\n", st.Name, st.Describe())
 		}
-		if slices.ContainsFunc(s.Streams, func(st scenario.Stream) bool { return st.Work == scenario.CPU || st.Work == scenario.PointRead }) {
+		if slices.ContainsFunc(s.Streams, func(st scenario.Stream) bool {
+			return st.Work == scenario.CPU || st.Work == scenario.PointRead || st.Work == scenario.HotRow && st.Key == scenario.AnyKey
+		}) {
 			fmt.Fprintln(w, "    This one writes 100,000 rows, and can use all of the server's CPU.")
 		}
 	}

@@ -12,6 +12,7 @@ import (
 	"io/fs"
 	"os"
 	"os/signal"
+	"slices"
 	"strings"
 	"syscall"
 
@@ -60,7 +61,7 @@ are installed, and otherwise uses embedded SQLite.`,
 	}
 	set := cmd.Flags()
 	set.SortFlags = false
-	set.StringSliceVarP(&f.scenarios, "scenario", "s", []string{"surge", "slow-query", "burst"}, "scenarios to run, or \"all\"")
+	set.StringSliceVarP(&f.scenarios, "scenario", "s", []string{"surge", "slow-query", "burst"}, "scenarios to run, \"incidents\" or \"all\"")
 	set.BoolVar(&f.list, "list", false, "list the scenarios")
 	set.StringVar(&f.dsn, "dsn", "", "run on your PostgreSQL or MySQL, in a scratch schema, after asking")
 	set.BoolVarP(&f.yes, "yes", "y", false, "with --dsn, do not ask")
@@ -129,7 +130,7 @@ func (f *flags) plan(cmd *cobra.Command) (drill.Drill, error) {
 		return d, fmt.Errorf("--scenario: %w", err)
 	}
 	for i, s := range d.Scenarios {
-		d.Scenarios[i] = s.Scaled(scenario.Scale{Pool: float64(f.maxConns) / float64(s.Pool)})
+		d.Scenarios[i] = s.Scaled(scenario.Scale{Pool: float64(f.maxConns) / float64(s.Conns())})
 	}
 	return d, nil
 }
@@ -159,7 +160,7 @@ func (f *flags) target(ctx context.Context, d drill.Drill) (*drill.Target, error
 	}
 	largest := 0
 	for _, s := range d.Scenarios {
-		largest = max(largest, s.Pool)
+		largest = max(largest, s.Conns())
 	}
 	return drill.Local(ctx, largest)
 }
@@ -181,6 +182,9 @@ func (f *flags) drill(cmd *cobra.Command, d drill.Drill) (drill.Report, error) {
 	}
 
 	fmt.Fprintf(intro, "Database: %v\n", d.Target)
+	if err := f.keepRunnable(&d, log); err != nil {
+		return drill.Report{}, err
+	}
 	if !d.Target.Throwaway() {
 		d.WritePlan(log)
 		if !f.yes {
@@ -195,6 +199,25 @@ func (f *flags) drill(cmd *cobra.Command, d drill.Drill) (drill.Report, error) {
 	fmt.Fprintf(intro, "The same requests go through a plain pool, then through poolgate with no tuning.\n"+
 		"A hold is the time that a request keeps its connection. This takes about %v.\n", d.Length())
 	return d.Run(cmd.Context(), tables, log)
+}
+
+// keepRunnable leaves out of a group the scenarios that the database cannot
+// run. If one was asked for by name, that is an error.
+func (f *flags) keepRunnable(d *drill.Drill, log io.Writer) error {
+	group := slices.Contains(f.scenarios, "all") || slices.Contains(f.scenarios, "incidents")
+	var runnable []scenario.Scenario
+	for _, s := range d.Scenarios {
+		switch err := d.Target.Check(s); {
+		case err == nil:
+			runnable = append(runnable, s)
+		case group:
+			fmt.Fprintf(log, "Left out: %v.\n", err)
+		default:
+			return err
+		}
+	}
+	d.Scenarios = runnable
+	return nil
 }
 
 func confirm(ctx context.Context, in io.Reader) error {
@@ -254,7 +277,7 @@ func (f *flags) publish(report drill.Report, out, log io.Writer) error {
 func list(w io.Writer) error {
 	scenarios, err := scenario.Real()
 	for _, s := range scenarios {
-		fmt.Fprintf(w, "%-16s %s\n", s.Name, s.About)
+		fmt.Fprintf(w, "%-22s %s\n", s.Name, s.About)
 	}
 	return err
 }

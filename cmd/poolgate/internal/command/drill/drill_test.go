@@ -105,6 +105,22 @@ func TestReportsAreJSONAndOnePage(t *testing.T) {
 	}
 }
 
+func TestGroupLeavesOutWhatSQLiteCannotRun(t *testing.T) {
+	t.Parallel()
+	f, log := flags{scenarios: []string{"incidents"}, sqlite: true}, new(strings.Builder)
+	d, err := f.plan(Command())
+	if err == nil {
+		d.Target, err = f.target(t.Context(), d)
+	}
+	if err != nil {
+		t.Fatal(err)
+	}
+	err = errors.Join(f.keepRunnable(&d, log), d.Target.Close())
+	if err != nil || d.Scenarios[0].Name != "onset" || !strings.Contains(log.String(), "Left out: hot-key needs PostgreSQL") {
+		t.Errorf("got %v and %v after\n%s", err, d.Scenarios, log)
+	}
+}
+
 func TestBadInputIsNamedBeforeAnyLoad(t *testing.T) {
 	t.Parallel()
 	kept := filepath.Join(t.TempDir(), "old.html")
@@ -115,10 +131,11 @@ func TestBadInputIsNamedBeforeAnyLoad(t *testing.T) {
 		"--dsn is empty":        {"--dsn", " "},
 		"give one":              {"--dsn", "x", "--sqlite"},
 		"port":                  {"--dsn", "postgres://app:hunter2@127.0.0.1:port/shop", "--html", kept},
-		"there are surge":       {"--scenario", "serge"},
+		"whale, no-context":     {"--scenario", "serge"},
 		"only in the simulator": {"--scenario", "patient"},
 		"want pgx or sql":       {"--handle", "gorm"},
 		"needs PostgreSQL":      {"--handle", "pgx", "--sqlite"},
+		"cannot lock one table": {"--scenario", "surge,table-lock", "--sqlite"},
 		"[json list]":           {"--list", "--json"},
 		"--max-conns is 0":      {"--max-conns", "0"},
 		"--html: open":          {"--html", filepath.Join(kept, "report.html")},

@@ -36,5 +36,8 @@ func (f *flags) runServe(cmd *cobra.Command, d drill.Drill) error {
 		return err
 	}
 	fmt.Fprintf(cmd.OutOrStdout(), "Database: %v\n", d.Target)
-	return errors.Join(d.Serve(cmd.Context(), listener, cmd.OutOrStdout()), d.Target.Close())
+	if err = f.keepRunnable(&d, cmd.ErrOrStderr()); err == nil {
+		err = d.Serve(cmd.Context(), listener, cmd.OutOrStdout())
+	}
+	return errors.Join(err, d.Target.Close())
 }
