@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/poolgate/poolgate/internal/gate"
+	"github.com/poolgate/poolgate/internal/gate/sched"
 )
 
 // compile returns the engine's part of a config that is valid and filled.
@@ -36,9 +37,9 @@ func (c Config) compile() gate.Config {
 		out.Breaker = gate.BreakerConfig{Wait: b.Wait, For: b.For, ForcedOpen: b.Force == BreakerOpen}
 	}
 	if c.OnWait != nil {
-		out.OnWait = func(ctx context.Context, class, operation string, waited time.Duration, err error) {
+		out.OnWait = func(ctx context.Context, class, operation string, waited time.Duration, why sched.Why, err error) {
 			refusal, _ := errors.AsType[*Refusal](err)
-			c.OnWait(ctx, Wait{Class: Class(class), Operation: operation, Waited: waited, Refusal: refusal})
+			c.OnWait(ctx, Wait{Class: Class(class), Operation: operation, Waited: waited, Bound: boundOf(why), Refusal: refusal})
 		}
 	}
 	return out

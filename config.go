@@ -70,6 +70,8 @@ type Wait struct {
 	Operation string
 	// Waited is the time in the gate's queue, which has just ended.
 	Waited time.Duration
+	// Bound is the limit that the call waited for.
+	Bound Bound
 	// Refusal is nil if the call was admitted.
 	Refusal *Refusal
 }

@@ -33,9 +33,9 @@ const (
 	ReasonInFlight    Reason = "in_flight"   // the middleware's bound on requests in flight was reached
 )
 
-// Refusal is the error of a call that got no connection. Nothing was sent to
-// the database, so that call is safe to repeat, though the request around it
-// may not be.
+// Refusal is the error of a call that the gate turned away. Nothing of it was sent
+// to the database, so that call is safe to repeat, though the request around it
+// may not be. A transaction in which a statement is refused can only roll back.
 //
 // It matches [ErrOverloaded]. If the caller's context ended the wait it also
 // matches that context's error, and one that its deadline caused matches
@@ -52,6 +52,8 @@ type Refusal struct {
 	RetryAfter time.Duration
 	// Running, Limit and Waiting are the gate's counts at the refusal.
 	Running, Limit, Waiting int
+	// Bound is the limit that held the call back, if one did.
+	Bound Bound
 	// Holders lists the oldest leases, as of a moment before the refusal. For
 	// [ReasonDeadlock] it is the caller's own.
 	Holders []Holder
@@ -71,6 +73,9 @@ func (r *Refusal) Error() string {
 	}
 	fmt.Fprintf(&b, "refused after %v: %s (%d/%d in use, %d waiting)",
 		r.Waited.Round(time.Millisecond), r.Reason, r.Running, r.Limit, r.Waiting)
+	if r.Bound.Kind != "" {
+		fmt.Fprintf(&b, "; %v", r.Bound)
+	}
 	if r.Reason == ReasonDeadlock {
 		b.WriteString("; the caller asked for a connection while holding one")
 	}

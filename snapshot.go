@@ -49,7 +49,7 @@ func (g *Gate) Stats() Stats {
 	}
 	for i := range s.Operations {
 		op := &s.Operations[i]
-		stats.Operations[i] = OperationStats{Name: op.Name, Class: Class(op.Class), Site: op.Site, Usage: usageOf(&op.Totals)}
+		stats.Operations[i] = OperationStats{Name: op.Name, Class: Class(op.Class), Site: op.Site, HeldBack: op.HeldBack, Usage: usageOf(&op.Totals)}
 		if classes[op.Class] == nil { // it has since left the config
 			classes[op.Class] = &gate.Totals{Times: new(gate.Times)}
 		}
@@ -57,7 +57,8 @@ func (g *Gate) Stats() Stats {
 		all.Add(&op.Totals)
 	}
 	for class, t := range classes {
-		stats.Classes[Class(class)] = ClassStats{Usage: usageOf(t), Paused: s.Classes[class].Paused, Shedding: s.Classes[class].Shedding}
+		c := s.Classes[class]
+		stats.Classes[Class(class)] = ClassStats{Usage: usageOf(t), Paused: c.Paused, Shedding: c.Shedding, SlowLimit: c.SlowLimit}
 	}
 	stats.Usage = usageOf(&all)
 	return stats
@@ -120,6 +121,6 @@ func errorOf(r *gate.Refusal) error {
 	return &Refusal{
 		Reason: reasons[r.Reason], Class: Class(r.Class), Operation: r.Operation, Site: r.Site, named: r.Named,
 		Waited: r.Waited, RetryAfter: r.RetryAfter, Running: r.Running, Limit: r.Limit, Waiting: r.Waiting,
-		Holders: holdersOf(r.Holders), Cause: r.Cause,
+		Bound: boundOf(r.Why), Holders: holdersOf(r.Holders), Cause: r.Cause,
 	}
 }

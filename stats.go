@@ -63,6 +63,9 @@ type ClassStats struct {
 	Paused bool
 	// Shedding is true while lasting overload keeps a queue of the class short.
 	Shedding bool
+	// SlowLimit is how many connections the class's slow or stuck work may hold. It
+	// is below Stats.Limit while room is kept for quick work.
+	SlowLimit int
 }
 
 // OperationStats describes one operation within one class.
@@ -72,6 +75,8 @@ type OperationStats struct {
 	Class Class
 	// Site is the function, file and line where it was first seen.
 	Site string
+	// HeldBack is true while some of its work is held to [ClassStats.SlowLimit].
+	HeldBack bool
 	Usage
 }
 

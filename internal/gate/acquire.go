@@ -55,6 +55,7 @@ func (gr *Group) Acquire(ctx context.Context) (*Lease, error) {
 	}
 	if t.State == sched.Waiting {
 		g.queueLocked(l)
+		l.countWouldLocked()
 	}
 	g.setTimerLocked()
 	misnamed := l.tags.Class != "" && g.misnamedLocked(now, l)
@@ -68,11 +69,7 @@ func (gr *Group) Acquire(ctx context.Context) (*Lease, error) {
 		g.wait(ctx, l)
 	}
 	if l.ready != nil || l.refusal != nil {
-		err := l.refused(ctx)
-		if onWait := l.policy.OnWait; onWait != nil {
-			onWait(ctx, l.class.Name, l.name(), g.now()-t.Arrived, err)
-		}
-		if err != nil {
+		if err := l.answer(ctx); err != nil {
 			return nil, err
 		}
 	}
@@ -85,6 +82,15 @@ func (gr *Group) Acquire(ctx context.Context) (*Lease, error) {
 	return l, nil
 }
 
+// answer tells OnWait of a call that queued or was refused, and returns its refusal.
+func (l *Lease) answer(ctx context.Context) error {
+	err := l.refused(ctx)
+	if onWait := l.policy.OnWait; onWait != nil {
+		onWait(ctx, l.class.Name, l.name(), l.gate.now()-l.ticket.Arrived, l.ticket.Why, err)
+	}
+	return err
+}
+
 // arrive describes a call by its context, its stack and the policy, and counts
 // it as waiting. It returns with mu held.
 func (gr *Group) arrive(ctx context.Context) *Lease {
@@ -93,7 +99,7 @@ func (gr *Group) arrive(ctx context.Context) *Lease {
 	l.deadline = g.timeOf(l.tags.Deadline(ctx))
 	t := &l.ticket
 	t.Owner, t.Group, t.Tenant, t.Cancellable = l, &gr.sched, l.tags.Tenant, l.done != nil
-	t.Keys[1] = sched.Key{Name: l.tags.Key, Limit: l.tags.KeyLimit}
+	t.Keys[1], t.Statement = sched.Key{Name: l.tags.Key, Limit: l.tags.KeyLimit}, l.tags.Statement
 	l.request = g.requests.slotOf(l.requestID())
 	fingerprint := stack.Fingerprint()
 	g.mu.Lock()
@@ -252,6 +258,7 @@ func (l *Lease) Decided(t *sched.Ticket) {
 	}
 	l.op.Running++
 	g.holders.add(l)
+	l.declared.expects, l.declared.watched = t.Expects(), t.Watched()
 	if l.policy.breaks {
 		g.inspector.breaker.granted(l)
 	}
@@ -259,6 +266,14 @@ func (l *Lease) Decided(t *sched.Ticket) {
 		if limit, code := l.waitLimit(); t.Would == sched.None && t.Granted > limit {
 			t.Would = code
 		}
-		l.op.WouldRefuse[t.Would]++
+		l.countWouldLocked()
+	}
+}
+
+// countWouldLocked counts, once, a call that enforce mode would have refused.
+func (l *Lease) countWouldLocked() {
+	if would := l.ticket.Would; would != sched.None && l.policy.Observe && !l.counted {
+		l.counted = true
+		l.op.WouldRefuse[would]++
 	}
 }

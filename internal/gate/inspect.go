@@ -1,23 +1,18 @@
 package gate
 
 import (
-	"cmp"
-	"slices"
 	"time"
 
 	"github.com/poolgate/poolgate/internal/gate/sched"
+	"github.com/poolgate/poolgate/internal/gate/stack"
 )
 
 const (
 	inspectEvery = 100 * time.Millisecond
-	// A lease is dormant once it has been unused for this long, and for four of
-	// its usual holds. The scheduler then leaves it out of its operation's speed.
-	dormantAfter = 2 * time.Second
+	// The scheduler stops expecting a pinned connection back once it has been unused for this long.
+	parkedAfter = time.Second
 	// A pinned connection is often kept on purpose.
 	pinnedLeakFactor = 6
-	// A goroutine may have handed its lease to another that will release it,
-	// so a deadlock must last this long. One that recurs is broken at once.
-	deadlockAfter, deadlockRecurs = time.Second, 10 * time.Second
 	// Reports come in a burst of this many, and then one at this interval.
 	reportBurst, reportEvery = 10, 5 * time.Second
 )
@@ -28,9 +23,8 @@ type inspector struct {
 	timer  *time.Timer
 	period time.Duration // zero while it is stopped
 
-	inspected  sched.Time
-	nested     int // waiters that hold a lease
-	deadlocked sched.Time
+	inspected sched.Time
+	deadlocks
 	reportDebt sched.Time // each report moves it reportEvery further ahead of now
 	breaker    waitBreaker
 }
@@ -63,18 +57,25 @@ func (g *Gate) tick() {
 	g.mu.Lock()
 	now := g.now()
 	var leaks []Holder
-	tripped := false
+	tripped, frozen := false, false
 	if now-g.inspector.inspected >= inspectEvery {
 		g.inspector.inspected = now
 		leaks, tripped = g.inspectLocked(now), g.inspectBreakerLocked(now)
 		if g.inspector.nested > 0 && g.policy.Load().Enforce {
-			g.breakDeadlockLocked(now)
+			g.breakDeadlockLocked(now, nil)
 		}
+		frozen = g.waiters.head != nil && g.policy.Load().Enforce && g.frozenLocked(now)
 	}
 	g.sched.Tick(now)
 	g.inspector.period = 0
 	g.setTimerLocked()
 	g.unlock()
+	if frozen {
+		all := stack.Family()
+		g.mu.Lock()
+		g.breakDeadlockLocked(g.now(), all)
+		g.unlock()
+	}
 	if tripped {
 		g.policy.Load().Logger().Warn("poolgate: " + errBreakerOpen.Error())
 	}
@@ -109,56 +110,12 @@ func (g *Gate) inspectLocked(now sched.Time) []Holder {
 			unused /= pinnedLeakFactor
 		}
 		l.leaked = unused >= leakAfter
-		direct := l.direct()
-		g.sched.SetDormant(&l.ticket, !direct && l.unusedFor(now) > max(dormantAfter, 4*l.ticket.UsualHold()) ||
-			direct && l.leaked && unused > 4*l.ticket.UsualHold())
+		// A direct caller does not say when it works, so its long holds may be all work.
+		g.sched.SetParked(&l.ticket, state == Pinned && l.unusedFor(now) >= parkedAfter || l.leaked && (!l.direct() || unused > 4*l.ticket.UsualHold()))
 		if l.leaked && !l.reported && !p.off() && g.inspector.mayReport(now) {
 			l.reported = true
 			leaks = append(leaks, l.holder(now))
 		}
 	}
 	return leaks
-}
-
-// origin is a call stack on one goroutine.
-type origin struct {
-	goroutine uint64
-	site      *site
-}
-
-func (l *Lease) origin() origin { return origin{l.goroutine, l.site} }
-
-// breakDeadlockLocked looks for waiters that each hold a connection and wait
-// for one of the others'. It refuses the newest, which lets the rest finish.
-func (g *Gate) breakDeadlockLocked(now sched.Time) {
-	minAge := deadlockAfter
-	if g.inspector.deadlocked > 0 && now-g.inspector.deadlocked < deadlockRecurs {
-		minAge = inspectEvery / 2
-	}
-	waiting, taken := map[uint64]*sched.Ticket{}, map[origin]int{}
-	for w := g.waiters.head; w != nil && now-w.ticket.Arrived >= minAge; w = w.next {
-		if w.ticket.Nested {
-			waiting[w.goroutine] = &w.ticket
-			taken[w.origin()]++
-		}
-	}
-	for l := g.holders.head; l != nil; l = l.next {
-		taken[l.origin()]++
-	}
-	holding := map[*sched.Ticket][]*sched.Ticket{}
-	var lost []*sched.Ticket
-	for l := g.holders.head; l != nil; l = l.next {
-		// A loop that takes one lease after another is likely handing them to workers.
-		handedOn := l.direct() || taken[l.origin()] > 1
-		if w := waiting[l.goroutine]; w != nil && l.unusedFor(now) >= minAge && (l.leaked || !handedOn) {
-			holding[w] = append(holding[w], &l.ticket)
-		} else if l.leaked {
-			lost = append(lost, &l.ticket)
-		}
-	}
-	if stuck := g.sched.Deadlocked(holding, lost); len(stuck) > 0 {
-		g.inspector.deadlocked = now
-		newest := slices.MaxFunc(stuck, func(a, b *sched.Ticket) int { return cmp.Compare(a.Arrived, b.Arrived) })
-		g.sched.Leave(now, newest, CodeDeadlock)
-	}
 }

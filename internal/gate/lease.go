@@ -39,6 +39,7 @@ type Lease struct {
 	rolledBack atomic.Bool
 	bound      atomic.Bool // a statement ran under the deadline of the wait
 	unbound    atomic.Bool // one ran under a later deadline, or none
+	declared   declared
 
 	// Guarded by the gate's mu.
 	ticket     sched.Ticket
@@ -46,6 +47,7 @@ type Lease struct {
 	holdLimit  *time.Timer
 	leaked     bool
 	reported   bool
+	counted    bool // in WouldRefuse
 }
 
 // Backend converts to poolgate.Backend.
@@ -186,7 +188,7 @@ func (l *Lease) Release() {
 	outcome := l.outcome(now)
 	if outcome == sched.Cut {
 		op.Abandoned++
-	} else {
+	} else if outcome != sched.Unused {
 		l.noteRequestLocked(now)
 	}
 	l.endLocked(now, outcome)
@@ -194,6 +196,8 @@ func (l *Lease) Release() {
 
 func (l *Lease) outcome(now sched.Time) sched.Outcome {
 	switch {
+	case l.declared.withdrawn:
+		return sched.Unused
 	case l.abandoned.Load(), now >= l.deadline && l.direct(): // a direct caller does not say that it gave up
 		return sched.Cut
 	case l.unbound.Load() && !l.rolledBack.Load() && (!l.bound.Load() || now > l.deadline):

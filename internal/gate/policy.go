@@ -25,7 +25,7 @@ type Config struct {
 	Logger func() *slog.Logger
 	Report func(message string, h Holder)
 	Error  func(*Refusal) error // makes the error that a refused caller gets
-	OnWait func(ctx context.Context, class, operation string, waited time.Duration, refusal error)
+	OnWait func(ctx context.Context, class, operation string, waited time.Duration, why sched.Why, refusal error)
 }
 
 // ClassConfig converts to and from poolgate.ClassConfig.

@@ -27,6 +27,7 @@ type Refusal struct {
 	Named                   bool // Operation was given by the caller, and is no call site
 	Waited, RetryAfter      time.Duration
 	Running, Limit, Waiting int
+	Why                     sched.Why
 	Holders                 []Holder
 	Cause                   error
 }
@@ -54,15 +55,10 @@ func (g *Gate) refuseLocked(l *Lease, code sched.Reason) {
 	if code >= sched.Other || code == sched.Paused || code == sched.Stalled {
 		l.refusal.RetryAfter = max(l.refusal.RetryAfter, lastingRetryAfter)
 	}
-	if code != CodeDeadlock {
-		l.refusal.Holders = g.holders.oldest(now)
-		return
+	if code < sched.Other || code == CodeDeadlock {
+		l.refusal.Why = l.ticket.Why
 	}
-	for held := g.holders.head; held != nil; held = held.next {
-		if held.goroutine == l.goroutine {
-			l.refusal.Holders = append(l.refusal.Holders, held.holder(now))
-		}
-	}
+	l.refusal.Holders = g.holders.oldest(now)
 }
 
 // refused returns the error for the refusal of l, if it has one. It runs on the caller's goroutine.

@@ -65,9 +65,10 @@ func (l *Lease) noteRequestLocked(now sched.Time) {
 		return
 	}
 	if id := l.requestID(); l.request.id != id {
-		*l.request = requestSlot{id: id, first: now, progress: l.ticket.Progress()}
+		*l.request = requestSlot{id: id, first: now}
 	}
 	l.request.calls++
+	l.request.progress = l.ticket.Progress()
 }
 
 // recallRequestLocked tells the scheduler how far the request of l has come.

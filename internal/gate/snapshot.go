@@ -22,11 +22,15 @@ type Snapshot struct {
 }
 
 // ClassStatus is what a class is doing now.
-type ClassStatus struct{ Paused, Shedding bool }
+type ClassStatus struct {
+	Paused, Shedding bool
+	SlowLimit        int
+}
 
 // OperationTotals is the totals of one operation in one class.
 type OperationTotals struct {
 	Name, Class, Site string
+	HeldBack          bool
 	Totals
 }
 
@@ -63,7 +67,7 @@ func (g *Gate) Snapshot() Snapshot {
 	}
 	s.Conns.Breaker = g.breakerStateLocked()
 	for name, c := range p.classes {
-		s.Classes[name] = ClassStatus{c.Paused, c.state.Shedding()}
+		s.Classes[name] = ClassStatus{c.Paused, c.state.Shedding(), c.state.SlowLimit(s.Limit)}
 	}
 	g.unlock()
 	for chunk := range slices.Chunk(s.Operations, operationsPerLock) {
@@ -81,6 +85,7 @@ func (g *Gate) Snapshot() Snapshot {
 
 func (g *Gate) totalsLocked() []OperationTotals {
 	g.operations.flush()
+	p := g.policy.Load()
 	// A lease counts as admitted once it is used, when it can no longer be refused.
 	inUse := map[*operation]uint64{}
 	for l := g.holders.head; l != nil; l = l.next {
@@ -92,7 +97,7 @@ func (g *Gate) totalsLocked() []OperationTotals {
 	for _, op := range g.operations.byKey {
 		// The middleware's question about a request makes an operation with no call.
 		if op.Totals != (Totals{Times: op.Times}) {
-			ops = append(ops, OperationTotals{op.name, op.class, op.site, op.Totals})
+			ops = append(ops, OperationTotals{op.name, op.class, op.site, p.Enforce && op.sched.HeldBack(), op.Totals})
 			ops[len(ops)-1].Admitted += inUse[op]
 		}
 	}

@@ -13,16 +13,18 @@ type statement struct {
 	hold    time.Duration
 	done    func()
 	stopped bool
+	row     int
 	finish  float64 // on the cores' clock
 }
 
-// database models sleeping, one row's lock, and cores that statements share.
+// database models sleeping, a table's lock, rows' locks, and cores that statements share.
 type database struct {
 	*clock
 	opts   Options
 	freeze scenario.Span
+	lock   scenario.Span
 
-	locked []*statement // the first holds the lock
+	rows map[int][]*statement // the first of each holds its lock
 
 	onCores  []*statement // by finish
 	progress float64      // the work that each of them has had, in nanoseconds
@@ -30,8 +32,8 @@ type database struct {
 	version  int
 }
 
-func (db *database) start(work scenario.Work, hold time.Duration, done func()) *statement {
-	st := &statement{hold: hold}
+func (db *database) start(work scenario.Work, row int, hold time.Duration, done func()) *statement {
+	st := &statement{hold: hold, row: row}
 	st.done = func() {
 		finish := db.now + db.opts.RoundTrip.At(db.now)
 		if db.freeze.Contains(finish) {
@@ -45,9 +47,14 @@ func (db *database) start(work scenario.Work, hold time.Duration, done func()) *
 	}
 	switch work {
 	case scenario.HotRow:
-		if db.locked = append(db.locked, st); len(db.locked) == 1 {
-			db.holdLock()
+		if db.rows[row] = append(db.rows[row], st); len(db.rows[row]) == 1 {
+			db.holdLock(row)
 		}
+	case scenario.Locked:
+		if db.lock.Contains(db.now) {
+			hold += db.lock.Until - db.now
+		}
+		db.after(hold, st.done)
 	case scenario.CPU:
 		db.advance()
 		st.finish = db.progress + float64(hold)
@@ -62,9 +69,9 @@ func (db *database) start(work scenario.Work, hold time.Duration, done func()) *
 
 func (db *database) stop(st *statement) {
 	st.stopped = true
-	if i := slices.Index(db.locked, st); i >= 0 {
-		if db.locked = slices.Delete(db.locked, i, i+1); i == 0 {
-			db.holdLock()
+	if i := slices.Index(db.rows[st.row], st); i >= 0 {
+		if db.rows[st.row] = slices.Delete(db.rows[st.row], i, i+1); i == 0 {
+			db.holdLock(st.row)
 		}
 	}
 	if i := slices.Index(db.onCores, st); i >= 0 {
@@ -74,16 +81,17 @@ func (db *database) stop(st *statement) {
 	}
 }
 
-func (db *database) holdLock() {
-	if len(db.locked) == 0 {
+func (db *database) holdLock(row int) {
+	if len(db.rows[row]) == 0 {
+		delete(db.rows, row)
 		return
 	}
-	st := db.locked[0]
+	st := db.rows[row][0]
 	db.after(st.hold, func() {
 		if !st.stopped {
-			db.locked = db.locked[1:]
+			db.rows[row] = db.rows[row][1:]
 			st.done()
-			db.holdLock()
+			db.holdLock(row)
 		}
 	})
 }

@@ -3,7 +3,8 @@ package sched
 import (
 	"cmp"
 	"slices"
-	"time"
+
+	"github.com/poolgate/poolgate/internal/gate/knee"
 )
 
 const (
@@ -13,8 +14,6 @@ const (
 	// long, so that a short queue is served strictly by priority.
 	passesBeforeTurn = 8
 	waitBeforeTurn   = StallLimit / 3
-	// Regrouping visits every waiter, so it is spaced out to cost each the same.
-	regroupTimePerWaiter = 10 * time.Microsecond
 )
 
 // ClassPolicy holds the limits of a class. A zero Cap means no cap.
@@ -33,19 +32,16 @@ type Class struct {
 	running int
 	waiters list
 	lanes   []*lane // those with waiters, or a verdict on overload to keep
+	longest *queue  // about the longest queue
 
 	passed   int  // how often it was passed over since it began to wait
 	nextTurn Time // when it has paid for its last turn
+	turns    int  // picks while its oldest waiter was very old
 
-	mainRunning int
-	room        int  // connections that its main lanes leave to quicker work
-	mainCap     int  // the most leases in its main lanes, if room is kept
-	mainLosing  Time // until when its main lanes count as overloaded
-	misplaced   bool // some waiters are in the lane that their flow has left
-	regrouped   Time
-	quickBelow  Time
-	finder      finder
-	flows       []*flow // scratch space for planning
+	shares
+	room
+	leeway
+	finder knee.Finder // for its slow work
 }
 
 // Shedding reports whether a lane of the class is in lasting overload.
@@ -53,11 +49,29 @@ func (c *Class) Shedding() bool {
 	return slices.ContainsFunc(c.lanes, func(l *lane) bool { return l.shedding })
 }
 
-func compareClasses(a, b *Class) int {
-	return cmp.Or(cmp.Compare(b.Priority, a.Priority), cmp.Compare(a.Name, b.Name))
+func (s *Scheduler) setClasses(policies map[*Class]ClassPolicy) {
+	s.classes = slices.DeleteFunc(s.classes, func(c *Class) bool {
+		_, kept := policies[c]
+		if !kept {
+			c.Reserve, c.Paused = 0, false
+		}
+		return !kept && c.running+c.waiters.len == 0
+	})
+	for c, policy := range policies {
+		c.ClassPolicy = policy
+		if !slices.Contains(s.classes, c) {
+			s.classes = append(s.classes, c)
+		}
+	}
+	slices.SortFunc(s.classes, func(a, b *Class) int {
+		return cmp.Or(cmp.Compare(b.Priority, a.Priority), cmp.Compare(a.Name, b.Name))
+	})
+	s.reserved, s.beyondReserve = 0, 0
+	for _, c := range s.classes {
+		s.reserved += c.Reserve
+		s.beyondReserve += max(0, c.running-c.Reserve)
+	}
 }
-
-func (c *Class) wait(t *Ticket) { c.waiters.push(inClass, t) }
 
 func (c *Class) stopWaiting(t *Ticket) {
 	c.waiters.remove(inClass, t)
@@ -81,25 +95,27 @@ func (c *Class) owed(now Time, limit int) bool {
 	return c.running*guaranteedShare < limit && now >= c.nextTurn
 }
 
-// regroup moves waiters to the lanes of their flows. Requeueing them all, oldest
-// first, keeps every lane in arrival order.
-func (c *Class) regroup(now Time) {
-	if !c.misplaced || now-c.regrouped < Time(c.waiters.len)*regroupTimePerWaiter {
-		return
+// leastDeserving picks who leaves a queue that the arrival of t has overfilled,
+// so that a flood cannot lock out a higher class or other work.
+func (s *Scheduler) leastDeserving(t *Ticket) *Ticket {
+	if s.passive {
+		return t
 	}
-	c.misplaced, c.regrouped = false, now
-	for t := c.waiters.head; t != nil; t = t.links[inClass].next {
-		if t.lane != nil {
-			t.requeue()
+	for _, c := range slices.Backward(s.classes) {
+		// Its last waiter stays, or the class would never get its turn.
+		if c.waiters.len > 1 && (c.Priority < t.Class.Priority || c != t.Class && c.waiters.len > 2*t.Class.waiters.len+1 && c.Priority == t.Class.Priority) {
+			return c.waiters.tail
 		}
 	}
-}
-
-func (c *Class) dropIdleLanes(now Time) {
-	c.lanes = slices.DeleteFunc(c.lanes, func(l *lane) bool {
-		l.listed = l.waiting > 0 || l.shedding || l.lost > 0 || l.badWindows > 0 || now < l.pressedUntil
-		return !l.listed
-	})
+	switch q := t.Class.longest; {
+	case t.queue == nil:
+	case q.lane.newestFirst:
+		q.lane.flat = 0 // it would have grown
+		return q.head
+	case q.len > t.queue.len+1:
+		return q.tail
+	}
+	return t
 }
 
 // Group is a pool or handle that may have a cap of its own.
@@ -107,7 +123,7 @@ type Group struct {
 	Parent *Group
 
 	limit, running int
-	shelves        map[*Class]*shelf
+	lanes          map[laneKey]*lane
 }
 
 // SetGroupLimit caps a group's leases. Zero lifts the cap.

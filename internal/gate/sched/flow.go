@@ -1,291 +1,256 @@
 package sched
 
 import (
+	"cmp"
 	"slices"
 	"time"
 )
 
 const (
-	// Enough holds for a steady median, and few enough to follow a change.
-	holdsKept = 15
-	// Fewer holds than this condemn nobody.
-	holdsToJudge = 3
-	// A flow that cannot finish in time is tried again this long after its
-	// last lease ended, or it would never be measured again.
-	trialPause = 200 * time.Millisecond
 	// Rates are averaged over this time, or two holds if that is longer.
 	rateWindow = 500 * time.Millisecond
-	// A young flow's rate is averaged over its life, which over time counts its
-	// first arrival 1 + ln 11 times. It is weighted to count once, or a service
-	// with many rare operations would seem to need three times the connections.
-	firstArrival = 0.3
-	// One lease that outlives its deadline unharmed speaks for this many more.
-	outlivedFor = 64
+	// A flow is idle after this long with no call. Room is kept for it until then.
+	idleAfter = 10 * time.Second
+	// A lease is overdue at this many times its flow's mean hold. At less, work
+	// whose holds vary looks stuck; at more, stuck work takes the pool first.
+	overdueAt = 3
 	// The usual hold follows a lasting rise by this share a second.
 	usualRise = 0.03
-	// An Op remembers this many idle flows.
-	idleFlowsKept = 8
+	// An Op remembers this many call stacks that have fallen idle.
+	idleSitesKept = 8
 )
 
-// flowKey includes patience because one call site often runs quick SQL under
-// a short deadline and slow SQL under a long one.
-type flowKey struct {
+type siteKey struct {
 	class *Class
 	group *Group
 	path  uint32
-	band  uint8
 }
 
-// flow learns the arrival rate and hold time of one kind of call.
-type flow struct {
-	flowKey
-	history
+// site is one call stack of an operation. It has one flow, and more if its
+// statements or their arguments differ.
+type site struct {
+	siteKey
 	op    *Op
-	shelf *shelf
-
-	running  list // in order of their start
-	waiting  int
-	arrivals float64 // since the last plan
-	active   bool
-	tenanted bool
-	borrowed bool // its history is that of another flow of its Op
-
-	firstSeen   Time // since it was last idle
-	lastSeen    Time
-	lookedQuick Time
-	lastEnd     Time
-	lastStart   Time // of the latest-started lease that has ended
-	patience    Time
-	// span is about the longest that requests which begin here have taken.
-	span Time
-
-	rate    float64 // arrivals a second
-	aged    Time    // the age of the oldest lease that no later one has overtaken
-	load    float64 // connections that its arrivals would keep busy
-	quick   bool
-	light   bool // it asks for much less than the heaviest flow beside it
-	modest  bool // it is among the lightest, which together ask for half the pool or less
-	outlive int  // above zero if its deadlines cover only the wait
-
-	usual       Time // its hold when all is well
-	inherited   bool // usual began as that of another flow
-	fixedWeight Time
-	weightEpoch int
+	flows []*flow
+	lobby *flow // takes the calls whose statement is not yet known
+	hot   int   // its flows that stand for one argument
+	pricing
 }
 
-// history sums up recent holds.
-type history struct {
-	holds   [holdsKept]Time
-	count   int
-	changed bool
+// flow learns the arrival rate and hold time of one kind of work.
+type flow struct {
+	site      *site
+	statement uint64 // zero until one is known
+	mark      Mark   // set if it stands for one argument
+	tables    uint64
+	recent    [recentKept]Marks // of its latest leases that ended quickly
+	quickEnds uint
+	warm      Time // when its argument last made a difference
 
-	mean, least, median, high Time
-	// settled follows the median, but takes a sharp rise only after a lease
-	// that started later has borne it out. A stall passes without a trace.
-	settled Time
-	roseAt  Time
-	risen   bool
+	account account
+	running list // in order of their start
+	held    int  // the same without the parked
+	waiting int
+	queues  map[queueKey]*queue
+	queue   *queue // the latest in use, and the only one kept when empty
+	lane    *lane  // the latest in use
+
+	active    bool
+	arrivals  float64 // since the last plan
+	rate      float64 // arrivals a second
+	load      float64 // connections that its arrivals would keep busy
+	firstSeen Time    // since it was last idle
+	lastSeen  Time
+	gap       Time // between arrivals
+	patience  Time // of the latest caller
+
+	history
+	overdue               int  // leases that are stuck
+	age                   Time // of those, or of any that is older than its history explains
+	tier                  tier
+	lastShed, sparedUntil Time
+}
+
+// history sums up the leases that have ended.
+type history struct {
+	count       int
+	mean, usual Time
+	settled     bool    // usual is known
+	least       [2]Time // of the last few holds, and of the few before
+	outlive     int     // above zero if its deadlines cover only the wait
+	lastStart   Time    // of the latest-started lease that was no surprise
+	lastEnd     Time
+	finished    Time // when a lease last ended without being cut
+	failed      bool // the latest one was cut
+
+	// A sharp rise counts only once a lease that began after it bears it out,
+	// so that a stall passes without a trace.
+	surprise, surprisedAt Time
 }
 
 func (s *Scheduler) flowOf(now Time, t *Ticket) *flow {
-	k := flowKey{t.Class, t.Group, t.Path, bandOf(now, t)}
-	f := t.Op.latest
-	if f == nil || f.flowKey != k {
-		if f = t.Op.flows[k]; f == nil {
-			f = t.Op.newFlow(k)
-			// Its own first holds would take a busy database for the usual one.
-			if t.Op.latest != nil && s.running >= s.Limit() {
-				f.usual, f.inherited = t.Op.latest.usual, true
-			}
-		}
-		t.Op.latest = f
+	at := t.Op.siteOf(siteKey{t.Class, t.Group, t.Path})
+	f := at.lobby
+	if t.Statement != nil {
+		f = s.flowFor(at, t.Statement)
 	}
-	if !f.active {
-		f.active, f.firstSeen, f.arrivals = true, now, firstArrival-1
-		f.quick = f.class.quickBelow > 0 && f.mean < f.class.quickBelow
-		f.light, f.modest = true, true
-		s.flows = append(s.flows, f)
+	s.see(now, f, t)
+	if t.Statement == nil { // or Declare has counted it
+		f.arrivals++
 	}
-	f.lastSeen = now
-	f.patience = t.Deadline - now
 	return f
 }
 
-func (op *Op) newFlow(k flowKey) *flow {
-	f := &flow{flowKey: k, op: op, shelf: k.group.shelf(k.class)}
-	if op.latest != nil {
-		f.history, f.outlive, f.borrowed = op.latest.history, op.latest.outlive, true
+func (op *Op) siteOf(k siteKey) *site {
+	if op.latest == nil || op.latest.siteKey != k {
+		if op.sites[k] == nil {
+			if op.sites == nil {
+				op.sites = map[siteKey]*site{}
+			}
+			at := &site{siteKey: k, op: op}
+			at.lobby = at.newFlow(0, 0)
+			op.sites[k] = at
+		}
+		op.latest = op.sites[k]
 	}
-	if op.flows == nil {
-		op.flows = map[flowKey]*flow{}
-	}
-	op.flows[k] = f
+	return op.latest
+}
+
+func (at *site) newFlow(statement uint64, mark Mark) *flow {
+	f := &flow{site: at, statement: statement, mark: mark, tier: slow}
+	at.flows = append(at.flows, f)
 	return f
+}
+
+// see notes that a call has come for f.
+func (s *Scheduler) see(now Time, f *flow, t *Ticket) {
+	if f.active {
+		f.gap = average(f.gap, now-f.lastSeen)
+	} else {
+		f.active, f.firstSeen, f.gap, f.rate = true, now, 0, 0
+		f.arrivals-- // one call shows no rate
+		s.setTier(now, f, s.tierOf(f))
+		s.flows = append(s.flows, f)
+	}
+	f.lastSeen, f.patience = now, t.Deadline-t.Arrived
+}
+
+func (f *flow) addHeld(delta int) {
+	if f.held += delta; f.tier != quick {
+		f.site.class.slowRunning += delta
+	}
 }
 
 func (f *flow) record(now Time, t *Ticket, hold Time, outcome Outcome) {
-	overtaken := t.Granted < f.lastStart
-	f.lastEnd, f.lastStart = now, max(f.lastStart, t.Granted)
-	if first := t.Request.first; first != nil && t.Started {
-		first.span = max(now-t.Request.began, first.span-first.span/128)
-	}
+	overtaken, statement := t.Granted < f.lastStart, t.Owner.Statement()
+	// The mean looks back a fixed time, but over no fewer holds than show a typical one.
+	weight := min(max(float64(now-f.lastEnd)/float64(rateWindow/2), 1.0/memory/memory), 2.0/memory)
+	f.lastEnd = now
+	f.tables |= statement.Tables
 	if f.outlive = max(f.outlive-1, 0); outcome == Outlived {
-		f.outlive = outlivedFor
+		f.outlive = 4 * memory
 	}
-	if outcome == Cut {
-		if hold < f.median {
-			f.borrowed = f.borrowed && now < t.Deadline
-			return
-		}
+	if f.failed = outcome == Cut && hold >= f.mean && !overtaken; outcome != Cut {
+		f.finished = now
+	} else if hold < f.mean {
+		return
+	} else {
 		hold += hold / 2 // all that is known is that it needed longer
 	}
-	if f.borrowed {
-		f.history, f.borrowed = history{}, false
+	if hold <= 2*f.quickest() {
+		f.recent[f.quickEnds%recentKept] = statement.Marks
+		f.quickEnds++
 	}
-	f.holds[f.count%holdsKept] = hold
-	f.count++
-	f.changed = true
-	// The mean looks back about as far in time for a rare call as for a common one.
-	weight := min(f.count, max(3, int(2*f.rate*f.window().Seconds())), 16)
-	if !overtaken && hold > 8*f.mean {
-		weight = 1 // not one slow call among quick ones, but a change
-	}
-	f.mean = average(f.mean, hold, Time(weight))
-	f.least = min(f.least, hold)
-	f.risen = f.risen || f.roseAt > 0 && t.Granted >= f.roseAt && hold > 2*f.settled
-}
-
-func (h *history) summarise(now Time) {
-	h.changed = false
-	sorted := h.holds
-	holds := sorted[:min(h.count, holdsKept)]
-	slices.Sort(holds)
-	h.least, h.median = holds[0], holds[(len(holds)-1)/2]
-	h.high = min(holds[len(holds)*9/10], 2*h.median)
-	// The mean is what counts for load, but it must not outlast its samples.
-	h.mean = min(h.mean, holds[len(holds)-1])
 	switch {
-	case h.median <= 2*h.settled || h.risen:
-		h.settled, h.roseAt, h.risen = h.median, 0, false
-	case h.roseAt == 0:
-		h.roseAt = now
+	case overtaken:
+	case hold <= overdueAt*f.mean || f.count == 0:
+		f.lastStart, f.surprise = t.Granted, 0
+	case f.surprise == 0 || t.Granted < f.surprisedAt:
+		f.surprise, f.surprisedAt = hold, now
+		return
+	default:
+		f.lastStart, f.count, f.surprise = t.Granted, 0, 0
 	}
+	if f.count%(memory/2) == 0 {
+		f.least = [2]Time{hold, f.least[0]}
+	}
+	f.count++
+	f.least[0] = min(f.least[0], hold)
+	f.mean += scale(hold-f.mean, max(weight, 1/float64(f.count)))
 }
 
-// hold is the best guess at the next hold. Leases that have not come back
+// quickest returns the shortest of the last 8 to 16 holds.
+func (h *history) quickest() Time {
+	if h.count <= memory/2 {
+		return h.least[0]
+	}
+	return min(h.least[0], h.least[1])
+}
+
+// expected is the best guess at the next hold. Leases that have not come back
 // count, since a query that turns slow fills the pool before the first one ends.
-func (f *flow) hold() Time {
-	if f.aged > 2*f.mean {
-		return f.aged
-	}
-	return f.mean
-}
+func (f *flow) expected() Time { return max(f.mean, f.surprise, f.age) }
 
-func (f *flow) window() Time { return max(rateWindow, 2*f.hold()) }
+// rising reports whether its holds have lately grown far past the usual.
+func (f *flow) rising() bool { return f.mean > overdueAt*f.usual }
 
-// overdue reports whether the flow's leases have run far past anything known.
-func (f *flow) overdue() bool { return f.aged > 3*f.mean }
-
-// cannotFinish reports whether t would miss its deadline after waiting that
-// long, even with the shortest recent hold.
-func (f *flow) cannotFinish(now Time, t *Ticket, wait Time) bool {
-	var need Time
-	if f.count >= holdsToJudge && f.outlive == 0 {
-		need = min(f.least, f.settled)
-	}
-	return now+wait+need >= t.Deadline
-}
-
-// hopeless reports whether a free connection would be wasted on t.
-func (f *flow) hopeless(now Time, t *Ticket) bool {
-	if !f.cannotFinish(now, t, 0) {
-		return false
-	}
-	// Only a caller with most of its time left makes a fair trial.
-	fresh := t.Deadline-now > now-t.Arrived
-	return !fresh || !f.borrowed && (f.running.len > 0 || now-f.lastEnd < trialPause)
-}
-
-// tight reports whether a lease, or the request that it begins, may well take
-// longer than the time left.
-func (f *flow) tight(left Time) bool {
-	need := max(f.high, f.span+f.span/4)
-	if f.aged > f.high {
-		need = max(need, f.aged+f.aged/2)
-	}
-	return f.outlive == 0 && left < need
-}
-
-// weight is the worth of one lease to a finder. It is fixed for an epoch, which
-// lasts as long as an overload does, so that a long one cannot shift it.
-func (f *flow) weight(epoch int) Time {
-	if f.weightEpoch != epoch || f.fixedWeight == 0 {
-		f.weightEpoch, f.fixedWeight = epoch, f.usual
-	}
-	return f.fixedWeight
-}
+func (f *flow) window() Time { return max(rateWindow, 2*f.expected()) }
 
 func (s *Scheduler) reviseFlows(now Time) {
 	elapsed := now - s.planned
 	s.demand = 0
+	// A flow that splits adds one to the list.
+	for i := 0; i < len(s.flows); i++ {
+		f := s.flows[i]
+		s.findHotArgument(now, f)
+		s.reviseAge(now, f)
+		f.reviseLoad(now, elapsed)
+		s.demand += f.load
+		f.reviseUsual(now, elapsed, s.pressed)
+		f.site.chooseLobby(f)
+	}
 	s.flows = slices.DeleteFunc(s.flows, func(f *flow) bool {
-		f.revise(now, elapsed)
-		if f.active {
-			s.demand += f.load
-		} else if len(f.op.flows) > idleFlowsKept {
-			delete(f.op.flows, f.flowKey)
+		if f.active = f.running.len+f.waiting > 0 || now-f.lastSeen < idleAfter; !f.active {
+			f.site.forget(f)
 		}
 		return !f.active
 	})
+	slices.SortFunc(s.flows, func(a, b *flow) int { return cmp.Compare(a.expected(), b.expected()) })
 }
 
-func (f *flow) revise(now, elapsed Time) {
-	if f.changed {
-		f.summarise(now)
-	}
-	if f.usual == 0 || f.count <= holdsToJudge*holdsToJudge && !f.inherited {
+// reviseUsual follows what the work takes when all is well. A finder compares with
+// that, so it stands still while one is pressed.
+func (f *flow) reviseUsual(now, elapsed Time, pressed bool) {
+	// Of leases that began together, the quickest end first.
+	f.settled = f.settled || f.count > 0 && now-f.firstSeen > memory/2*f.mean
+	switch {
+	case !f.settled || f.count < memory && f.mark == 0 && !f.rising() && !pressed:
 		f.usual = f.mean
-	} else if f.mean < f.usual {
+	case pressed:
+	case f.mean < f.usual:
 		f.usual -= scale(f.usual-f.mean, min(1, elapsed.Seconds()))
-	} else {
+	default:
 		f.usual = min(f.mean, f.usual+scale(f.usual, usualRise*elapsed.Seconds()))
 	}
-	f.aged = 0
-	for t := f.running.head; t != nil; t = t.links[inQueue].next {
-		if t.Granted >= f.lastStart && !t.dormant {
-			f.aged = now - t.Granted
-			break
+}
+
+func (at *site) forget(f *flow) {
+	if f != at.lobby {
+		at.flows = slices.DeleteFunc(at.flows, func(other *flow) bool { return other == f })
+		if f.mark != 0 {
+			at.hot--
 		}
 	}
-	window := f.window()
-	// A young flow is averaged over its life, or it would look too light.
-	life := now - f.firstSeen
-	past, elapsed := min(window, max(0, life-elapsed)+rateWindow/10), min(elapsed, life)
-	f.rate = (f.rate*past.Seconds() + f.arrivals) / (past + elapsed).Seconds()
-	f.arrivals = 0
-	f.load = f.rate * f.hold().Seconds()
-	if f.active = f.running.len+f.waiting > 0 || now-f.lastSeen < 10*window; !f.active {
-		f.rate = 0
+	if len(at.flows) == 1 && !at.lobby.active && len(at.op.sites) > idleSitesKept {
+		delete(at.op.sites, at.siteKey)
 	}
 }
 
-// setQuick moves the flow's leases to its other lane. Its waiters follow in
-// regroup.
-func (f *flow) setQuick(quick bool) {
-	if f.quick == quick {
-		return
-	}
-	// A flood takes the verdict on it along.
-	if from, to := f.lane(f.quick), f.lane(quick); from.shedding && !to.shedding && !f.light {
-		to.overload, to.meanHold = from.overload, f.mean
-		to.probe.due = 0
-		to.list()
-	}
-	f.quick = quick
-	f.class.misplaced = f.class.misplaced || f.waiting > 0
-	for t := f.running.head; t != nil; t = t.links[inQueue].next {
-		t.lane.count(t, -1)
-		t.lane = t.wantedLane()
-		t.lane.count(t, +1)
-	}
+func (f *flow) reviseLoad(now, elapsed Time) {
+	// A young flow is averaged over its life, or it would look too light.
+	life := now - f.firstSeen
+	past, elapsed := min(f.window(), max(0, life-elapsed)+rateWindow/10), min(elapsed, life)
+	f.rate = max(0, (f.rate*past.Seconds()+f.arrivals)/(past+elapsed).Seconds())
+	f.arrivals = 0
+	f.load = f.rate * f.expected().Seconds()
 }

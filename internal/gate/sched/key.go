@@ -12,15 +12,10 @@ type key struct {
 	limit  int
 	passed int // tickets beyond it, running or waiting in a lane
 	queue  list
-	moved  Time
 }
 
-func (k *key) expectedWait(t *Ticket) Time {
-	return t.flow.settled * Time(k.queue.len-1) / Time(k.limit)
-}
-
-// passKeys takes t through its keys, and returns the one it must wait for.
-func (s *Scheduler) passKeys(now Time, t *Ticket) *key {
+// passKeys takes t through its keys, and reports false if it must wait for one.
+func (s *Scheduler) passKeys(t *Ticket) bool {
 	for i := range t.Keys {
 		want := &t.Keys[i]
 		if want.Limit <= 0 || t.keys[i] != nil || s.passive {
@@ -36,15 +31,14 @@ func (s *Scheduler) passKeys(now Time, t *Ticket) *key {
 		}
 		k.limit = want.Limit
 		if k.passed >= k.limit {
-			t.parked = k
-			k.queue.enqueue(t)
-			return k
+			t.behind = k
+			k.queue.push(inQueue, t)
+			return false
 		}
 		k.passed++
-		k.moved = now
 		t.keys[i] = k
 	}
-	return nil
+	return true
 }
 
 // leaveKeys gives up the keys that t has passed, to those who wait for them.
@@ -72,26 +66,25 @@ func (s *Scheduler) reviseFirstKeys(now Time, limits map[string]int) {
 
 func (s *Scheduler) reopen(now Time, k *key, position int) {
 	for k.passed < k.limit && k.queue.len > 0 {
-		s.unpark(now, k, position)
+		s.letPass(now, k, position)
 	}
 }
 
-func (s *Scheduler) unpark(now Time, k *key, position int) {
+func (s *Scheduler) letPass(now Time, k *key, position int) {
 	t := k.queue.head
-	if t.flow.tight(t.Deadline-now) && !t.flow.cannotFinish(now, t, 0) {
+	if s.tight(now, t) && !s.doomed(now, t) {
 		t = k.queue.tail
 	}
 	// The best class goes first, lest a key hide it behind a lower one.
 	for _, c := range s.classes {
-		if w := c.waiters.head; c.Priority > t.Class.Priority && w != nil && w.parked == k {
+		if w := c.waiters.head; c.Priority > t.Class.Priority && w != nil && w.behind == k {
 			t = w
 		}
 	}
 	k.queue.remove(inQueue, t)
 	k.passed++
-	k.moved = now
-	t.parked, t.in, t.keys[position] = nil, nil, k
-	if s.passKeys(now, t) == nil {
-		t.wantedLane().add(t, t.Started || t.Nested)
+	t.behind, t.keys[position] = nil, k
+	if s.passKeys(t) {
+		t.wantedLane().add(t)
 	}
 }

@@ -2,18 +2,18 @@
 // handed the time: it does no I/O, starts no goroutine and takes no lock, so
 // that any run can be replayed.
 //
-// A ticket belongs to a flow, which learns how long one piece of code holds a
-// connection (flow.go). It passes its keys (key.go) and waits in a lane with
-// callers of its class that are about as patient and as quick (lane.go). A lane
-// in lasting overload sheds (shed.go). Slow work is capped to keep room for
-// quick work (room.go), and a finder looks for the concurrency beyond which the
-// database does no more work (finder.go).
+// A ticket belongs to a flow, which learns how long one kind of work holds a
+// connection (flow.go). It passes the user's keys (key.go) and waits in a lane
+// with callers that are much like it (lane.go), until no limit binds (bound.go)
+// and its class has its turn (class.go). All else is one of the rules, each in
+// the file of its name.
 package sched
 
 import (
 	"math"
-	"slices"
 	"time"
+
+	"github.com/poolgate/poolgate/internal/gate/knee"
 )
 
 const (
@@ -22,10 +22,25 @@ const (
 	// TickEvery is how often Tick must be called while anyone waits.
 	TickEvery = 5 * time.Millisecond
 
-	stallSweepEvery = 250 * time.Millisecond
 	// Planning visits every flow, so it is spaced out to cost each the same.
-	// A pool that is mostly free needs it less.
-	planTimePerFlow, calmPlanTimePerFlow = 20 * time.Microsecond, 500 * time.Microsecond
+	planTimePerFlow = 20 * time.Microsecond
+)
+
+// Rules is a set of the scheduler's rules.
+type Rules uint16
+
+// The rules.
+const (
+	Deadline Rules = 1 << iota
+	Share
+	Room
+	GiveWay
+	Proof
+	Statements
+	Standing
+	Shedding
+	Pricing
+	Knee
 )
 
 // Policy is what the user decides.
@@ -40,56 +55,42 @@ type Policy struct {
 	// FirstKeys has the limits of the keys in the first position, for the
 	// tickets that already wait for one.
 	FirstKeys map[string]int
+	// Without switches rules off, so that a test can show what each is for.
+	Without Rules
 }
 
 // Scheduler is not safe for concurrent use.
 type Scheduler struct {
-	progressed      Time
 	limit, maxQueue int
 	passive         bool
+	without         Rules
 	classes         []*Class // by falling priority
 	reserved        int      // the sum of the classes' reserves
 
 	running, waiting int
 	beyondReserve    int // running leases that no reserve covers
+	parked           int // running leases that are not expected back
 	arrivals         uint64
-	dormant          int
-	shedding         bool
+	meanHold         Time
+	progressed       Time
+	planned          Time
 
-	flows  []*flow // those with recent traffic
-	keys   [2]map[string]*key
-	finder finder
-
-	meanHold  Time
-	demand    float64
-	released  Time // when a lease last ended
-	planned   Time
-	nextSweep Time
-	epoch     int
+	flows    []*flow // those with recent traffic, quickest first
+	keys     [2]map[string]*key
+	demand   float64
+	filling  Time // the hold of the work that fills the pool
+	alarm    alarm
+	shedding bool
+	pressed  bool // some finder is at work
+	finder   knee.Finder
 }
+
+func (s *Scheduler) uses(r Rules) bool { return s.without&r == 0 }
 
 // SetPolicy replaces the policy. Leases above a lowered limit run to their end.
 func (s *Scheduler) SetPolicy(now Time, p Policy) {
-	s.limit, s.maxQueue, s.passive = p.Limit, p.MaxQueue, p.Passive
-	s.classes = slices.DeleteFunc(s.classes, func(c *Class) bool {
-		_, kept := p.Classes[c]
-		if !kept {
-			c.Reserve, c.Paused = 0, false
-		}
-		return !kept && c.running+c.waiters.len == 0
-	})
-	for c, policy := range p.Classes {
-		c.ClassPolicy = policy
-		if !slices.Contains(s.classes, c) {
-			s.classes = append(s.classes, c)
-		}
-	}
-	slices.SortFunc(s.classes, compareClasses)
-	s.reserved, s.beyondReserve = 0, 0
-	for _, c := range s.classes {
-		s.reserved += c.Reserve
-		s.beyondReserve += max(0, c.running-c.Reserve)
-	}
+	s.limit, s.maxQueue, s.passive, s.without = p.Limit, p.MaxQueue, p.Passive, p.Without
+	s.setClasses(p.Classes)
 	s.reviseFirstKeys(now, p.FirstKeys)
 	s.plan(now)
 	s.dispatch(now)
@@ -99,15 +100,13 @@ func (s *Scheduler) SetPolicy(now Time, p Policy) {
 func (s *Scheduler) Arrive(now Time, t *Ticket) {
 	s.Tick(now)
 	s.arrivals++
-	t.Arrived, t.serial = now, s.arrivals
+	t.Arrived, t.serial, t.band = now, s.arrivals, bandOf(now, t)
 	t.flow = s.flowOf(now, t)
-	if !t.Unsheddable {
-		t.Op.first = t.flow
-	}
-	t.flow.arrivals++
-	t.flow.tenanted = t.Tenant != ""
+	t.account = t.Class.accountOf(t)
+	t.followRequest()
 	t.flow.waiting++
-	t.Class.wait(t)
+	t.account.waiting++
+	t.Class.waiters.push(inClass, t)
 	s.waiting++
 
 	if reason := s.admit(now, t); reason != None {
@@ -125,42 +124,34 @@ func (s *Scheduler) Arrive(now Time, t *Ticket) {
 
 // admit takes a new ticket as far as it can go, or says why it must be refused.
 func (s *Scheduler) admit(now Time, t *Ticket) Reason {
-	if k := s.passKeys(now, t); k != nil {
-		if t.flow.cannotFinish(now, t, k.expectedWait(t)) && s.objects(t, Doomed) {
+	if !s.passKeys(t) {
+		if t.Why = s.why(t); s.doomed(now, t) {
 			return Doomed
 		}
 		return None
 	}
 	l := t.wantedLane()
-	room := s.room(l)
+	room := s.bound(l).room()
 	l.arrive(now, room)
-	if room > 0 {
-		if t.flow.hopeless(now, t) && s.objects(t, Doomed) {
-			l.lose(now, t)
-			return Doomed
-		}
+	if room > 0 && now < t.Deadline {
 		s.grant(now, t, l)
 		return None
 	}
-
-	express := t.Started || t.Nested
-	wait := l.expectedWait(t, s.limit)
-	// Work that asks for little does not pay for a queue that others made.
-	if !express && l.favours(t, s.capacity(l)) && (l.shedding || wait > l.budget(t)/2) {
-		express, t.modest = true, true
+	reason := None
+	if s.doomed(now, t) {
+		reason = Doomed
+	} else if !t.Unsheddable && s.sheds(now, l, t.flow, t.account, t.Repeat) {
+		reason = Shed
 	}
-	if express && !s.passive {
-		wait = 0
+	if reason != None && s.objects(t, reason) {
+		l.lose(now)
+		return reason
 	}
-	if t.flow.cannotFinish(now, t, wait) && s.objects(t, Doomed) {
-		l.lose(now, t)
-		return Doomed
+	t.Why = s.why(t)
+	l.add(t)
+	if room > 0 {
+		s.dispatch(now)
 	}
-	if !express && l.sheds(t, s.capacity(l)) {
-		l.lose(now, t)
-		return Shed
-	}
-	l.add(t, express)
 	return None
 }
 
@@ -172,28 +163,12 @@ func (s *Scheduler) objects(t *Ticket, reason Reason) bool {
 	return !s.passive
 }
 
-// leastDeserving picks who leaves a queue that the arrival of t has overfilled,
-// so that a flood cannot lock out a higher class or another tenant.
-func (s *Scheduler) leastDeserving(t *Ticket) *Ticket {
-	if s.passive {
-		return t
-	}
-	for _, c := range slices.Backward(s.classes) {
-		// Its last waiter stays, or the class would never get its turn.
-		if c.waiters.len > 1 && (c.Priority < t.Class.Priority || c != t.Class && c.waiters.len > 2*t.Class.waiters.len+1 && c.Priority == t.Class.Priority) {
-			return c.waiters.tail
-		}
-	}
-	if t.tenant != nil && t.lane.tenants.longest.queue.len > t.tenant.queue.len+1 {
-		return t.lane.tenants.longest.queue.tail
-	}
-	return t
-}
-
 // Leave refuses a waiting ticket for a reason of its owner's.
 func (s *Scheduler) Leave(now Time, t *Ticket, reason Reason) {
-	if l := t.lane; l != nil && (reason == Expired || reason == MaxWait) {
-		l.giveUp(now, t)
+	// A caller that leaves long before others in its queue was merely impatient.
+	if q, waited := t.queue, now-t.Arrived; q != nil && (reason == Expired || reason == MaxWait) &&
+		waited >= (now-q.head.Arrived)/2 && waited > t.flow.mean {
+		q.lane.lose(now)
 	}
 	s.refuse(now, t, reason)
 	s.dispatch(now)
@@ -209,17 +184,18 @@ func (s *Scheduler) Restart(now Time, t *Ticket) {
 // Release ends a running ticket and hands its connection on.
 func (s *Scheduler) Release(now Time, t *Ticket, outcome Outcome) {
 	hold := now - t.Granted
-	if outcome != Unused {
+	if outcome != Unused && !t.parked {
 		s.learn(now, t, hold, outcome)
 	}
-	s.SetDormant(t, false)
+	s.SetParked(t, false)
 	t.State = Done
 	t.flow.running.remove(inQueue, t)
-	t.lane.count(t, -1)
-	t.tenant.settle(t, hold)
+	t.account.used[t.lane.tier] += hold - t.cost
 	t.Class.release(now, hold, s.limit)
 	s.count(t, -1)
-	s.released = now
+	if s.alarm.spare == t {
+		s.alarm.spare = nil
+	}
 	s.leaveKeys(now, t)
 	if s.planDue(now) {
 		s.plan(now)
@@ -228,43 +204,46 @@ func (s *Scheduler) Release(now Time, t *Ticket, outcome Outcome) {
 }
 
 func (s *Scheduler) learn(now Time, t *Ticket, hold Time, outcome Outcome) {
-	f := t.flow
-	if outcome == Cut && hold < f.median && now < t.Deadline && t.Granted-t.Arrived < hold {
+	f, c := t.flow, t.Class
+	if outcome == Cut && hold < f.mean && now < t.Deadline && t.Granted-t.Arrived < hold {
 		return // a caller that hung up early says nothing about the work or the queue
 	}
-	defer f.record(now, t, hold, outcome)
-	if t.dormant {
-		return
-	}
 	late := outcome == Cut || outcome != Outlived && now > t.Deadline
-	if s.finder.wants(t) {
-		s.finder.record(hold, f.weight(s.epoch), late)
-	}
-	if c := t.Class; c.finder.wants(t) && !t.lane.quick {
-		c.finder.record(hold, f.weight(s.epoch), late)
+	if s.pressed {
+		lease := knee.Lease{Start: t.Granted, Hold: hold, Usual: f.usual, Patience: t.Deadline - t.Arrived, Late: late}
+		if s.finder.Record(lease); f.tier != quick {
+			c.finder.Record(lease)
+		}
 	}
 	if late {
-		t.lane.cut(now, t)
+		t.lane.lose(now)
+	} else if t.lane.tier != quick && !f.rising() {
+		c.lend()
 	}
-	s.meanHold = average(s.meanHold, hold, 16)
-	t.lane.meanHold = average(t.lane.meanHold, hold, 16)
+	s.meanHold = average(s.meanHold, hold)
+	t.lane.meanHold = average(t.lane.meanHold, s.price(t, hold))
+	s.alarm.learn(f)
+	t.endRequest(now)
+	f.record(now, t, hold, outcome)
 }
 
-// SetDormant marks a running ticket whose holder has left it unused, such as a
-// leak. It still takes a connection, but says nothing about its operation.
-func (s *Scheduler) SetDormant(t *Ticket, dormant bool) {
-	if t.dormant == dormant {
+// SetParked marks a running ticket that is not expected back, such as a leak.
+// It still takes a connection, but says nothing about its operation.
+func (s *Scheduler) SetParked(t *Ticket, parked bool) {
+	if t.parked == parked {
 		return
 	}
-	t.lane.count(t, -1)
-	t.dormant = dormant
-	t.lane.count(t, +1)
-	if dormant {
-		s.dormant++
-	} else {
-		s.dormant--
+	delta := -1
+	if parked {
+		delta = 1
 	}
+	t.parked = parked
+	s.parked += delta
+	t.flow.addHeld(-delta)
 }
+
+// Progress says that a holder began or ended a statement at the given time.
+func (s *Scheduler) Progress(at Time) { s.progressed = max(s.progressed, at) }
 
 // Tick lets time pass.
 func (s *Scheduler) Tick(now Time) {
@@ -275,95 +254,69 @@ func (s *Scheduler) Tick(now Time) {
 }
 
 func (s *Scheduler) planDue(now Time) bool {
-	perFlow := planTimePerFlow
-	if s.waiting == 0 && 2*s.running < s.limit && !s.shedding {
-		perFlow = calmPlanTimePerFlow
-	}
-	return now-s.planned >= TickEvery/2+Time(len(s.flows))*perFlow
+	return now-s.planned >= TickEvery/2+Time(len(s.flows))*planTimePerFlow
 }
 
 // plan revises everything that is learned.
 func (s *Scheduler) plan(now Time) {
 	s.reviseFlows(now)
 	s.planned = now
+	s.reviseAlarm()
+	s.sortIntoTiers(now)
 	s.shedding = false
 	for _, c := range s.classes {
 		for _, l := range c.lanes {
-			s.reviseLane(now, l)
+			s.refuseDoomed(now, l)
+			s.reviseStanding(now, l)
+			s.reviseShedding(now, l)
 			s.shedding = s.shedding || l.shedding
 		}
 		c.dropIdleLanes(now)
+		s.refuseStalled(now, c)
 	}
 	s.keepRoom(now)
 	s.reviseFinders(now)
-	if s.waiting > 0 && now >= s.nextSweep {
-		s.nextSweep = now + stallSweepEvery
-		s.refuseStalled(now)
-	}
-}
-
-// Progress says that a holder began or ended a statement at the given time.
-func (s *Scheduler) Progress(at Time) { s.progressed = max(s.progressed, at) }
-
-func (s *Scheduler) refuseStalled(now Time) {
-	var stalled []*Ticket
-	for _, c := range s.classes {
-		for t := c.waiters.head; t != nil && now-t.Arrived >= StallLimit; t = t.links[inClass].next {
-			limited := t.Deadline != Never || now-t.Arrived-stallSweepEvery <= c.MaxWait
-			if !limited && now-max(t.queueMoved(), s.progressed) >= StallLimit && s.objects(t, Stalled) {
-				stalled = append(stalled, t)
-			}
-		}
-	}
-	// Newest first, so that a key passed on does not look like movement.
-	for _, t := range slices.Backward(stalled) {
-		s.refuse(now, t, Stalled)
-	}
-}
-
-func (t *Ticket) queueMoved() Time {
-	if t.parked != nil {
-		return t.parked.moved
-	}
-	if t.lane.quick {
-		return max(t.lane.shelf.moved[0], t.lane.shelf.moved[1])
-	}
-	return t.lane.shelf.moved[0]
 }
 
 func (s *Scheduler) grant(now Time, t *Ticket, l *lane) {
 	s.stopWaiting(t)
-	t.State, t.Granted, t.lane = Running, now, l
+	if l.tier == onTrial && t.Class.slowBound(s.limit).room() <= 0 {
+		s.alarm.spare = t
+	}
+	t.State, t.Granted, t.lane, s.progressed = Running, now, l, now
 	t.flow.running.push(inQueue, t)
-	l.count(t, +1)
-	l.shelf.moved[l.index()] = now
-	t.tenant.charge(t)
+	l.served++
+	t.charge()
 	s.count(t, +1)
-	s.finder.peak = max(s.finder.peak, s.running)
-	t.Class.finder.peak = max(t.Class.finder.peak, t.Class.mainRunning)
 	t.Owner.Decided(t)
 }
 
 func (s *Scheduler) refuse(now Time, t *Ticket, reason Reason) {
+	if t.Why.Limit == NoLimit || t.Arrived < now {
+		t.Why = s.why(t)
+	}
 	s.stopWaiting(t)
 	if t.Class.Paused && !s.passive && (reason == Doomed || reason == Stalled || reason == MaxWait || reason == Expired) {
 		reason = Paused
 	}
-	t.State, t.Reason, t.lane, t.tenant = Refused, reason, nil, nil
+	if t.State, t.Reason = Refused, reason; reason == Shed {
+		t.flow.lastShed = now
+	}
 	s.leaveKeys(now, t)
 	t.Owner.Decided(t)
 }
 
 func (s *Scheduler) stopWaiting(t *Ticket) {
 	switch {
-	case t.parked != nil:
-		t.parked.queue.remove(inQueue, t)
-		t.parked, t.in = nil, nil
-	case t.in != nil:
-		t.lane.remove(t)
+	case t.behind != nil:
+		t.behind.queue.remove(inQueue, t)
+		t.behind = nil
+	case t.queue != nil:
+		t.queue.drop(t)
 	}
 	t.Class.stopWaiting(t)
 	t.flow.waiting--
+	t.account.waiting--
 	s.waiting--
 }
 
@@ -372,6 +325,8 @@ func (s *Scheduler) count(t *Ticket, delta int) {
 	s.running += delta
 	s.beyondReserve += max(0, c.running+delta-c.Reserve) - max(0, c.running-c.Reserve)
 	c.running += delta
+	t.account.running += delta
+	t.flow.addHeld(delta)
 	for g := t.Group; g != nil; g = g.Parent {
 		g.running += delta
 	}
@@ -384,7 +339,7 @@ func (s *Scheduler) Running() int { return s.running }
 func (s *Scheduler) Waiting() int { return s.waiting }
 
 // Limit returns how many leases the policy and the finder allow.
-func (s *Scheduler) Limit() int { return s.finder.cap(s.limit) }
+func (s *Scheduler) Limit() int { return s.finder.Cap(s.limit) }
 
 // Demand returns how many connections the present arrivals would keep busy.
 func (s *Scheduler) Demand() float64 { return s.demand }
@@ -392,7 +347,7 @@ func (s *Scheduler) Demand() float64 { return s.demand }
 // Recommended returns a pool size at which the present arrivals rarely wait,
 // or the size beyond which the database was found to do no more.
 func (s *Scheduler) Recommended() int {
-	return s.finder.cap(max(1, int(math.Ceil(s.demand+2*math.Sqrt(s.demand)))))
+	return s.finder.Cap(max(1, int(math.Ceil(s.demand+2*math.Sqrt(s.demand)))))
 }
 
 // RetryAfter estimates how long the present queue takes to clear.
@@ -400,12 +355,15 @@ func (s *Scheduler) RetryAfter() Time {
 	return s.meanHold + s.meanHold/Time(max(1, s.Limit()))*Time(s.waiting)
 }
 
-// average moves a running mean one nth of the way to a sample.
-func average(mean, sample, n Time) Time {
+// Running means look back over about this many samples. Fewer make them jump,
+// and more make them slow to follow a change.
+const memory = 16
+
+func average(mean, sample Time) Time {
 	if mean == 0 {
 		return sample
 	}
-	return mean + (sample-mean)/n
+	return mean + (sample-mean)/memory
 }
 
 func scale(d Time, by float64) Time { return Time(float64(d) * by) }

@@ -1,6 +1,9 @@
 package sched
 
-import "time"
+import (
+	"slices"
+	"time"
+)
 
 // Time is a moment, counted from any fixed start.
 type Time = time.Duration
@@ -49,9 +52,13 @@ const (
 	Unused           // it never got a connection, and teaches nothing
 )
 
-// Owner hears that a ticket became Running or Refused. It must not call the
-// scheduler.
-type Owner interface{ Decided(t *Ticket) }
+// Owner is the caller behind a ticket. Its methods must not call the scheduler.
+type Owner interface {
+	// Decided says that the ticket became Running or Refused.
+	Decided(t *Ticket)
+	// Statement returns the latest statement of a running ticket, or the zero one.
+	Statement() Statement
+}
 
 // Key limits how many tickets with the same name run at once. A zero Limit
 // means no limit.
@@ -67,20 +74,22 @@ type Ticket struct {
 	Op    *Op
 	Class *Class
 	Group *Group
-	// Path tells apart the call stacks that lead to one Op.
-	Path   uint32
-	Tenant string
+	// Statement is set if the ticket comes back after [Scheduler.Declare] told it to wait.
+	Statement *Statement
+	Tenant    string
 	// Keys are passed in order, and each position has names of its own.
 	Keys     [2]Key
 	Deadline Time
+	// Request is what the ticket's request has done before, from [Ticket.Progress].
+	Request Request
+	// Path tells apart the call stacks that lead to one Op.
+	Path uint32
 	// Cancellable says that the caller may leave although it has no deadline.
 	Cancellable bool
 	// Started says that the caller's request has already had a connection.
 	Started bool
-	// Unsheddable says that it has had too many to go first, but must finish.
+	// Unsheddable says the same, but stays set when it has had too many to go first.
 	Unsheddable bool
-	// Request is what the ticket's request has done before, from [Ticket.Progress].
-	Request Request
 	// Nested says that the caller holds another connection.
 	Nested bool
 	// Repeat marks a retry or a hedge.
@@ -91,32 +100,20 @@ type Ticket struct {
 	// Would is why enforcing would have refused a ticket that was only observed.
 	Would            Reason
 	Arrived, Granted Time
+	// Why is set if the ticket had to wait, or was refused.
+	Why Why
 
 	serial  uint64 // its place in the order of arrival
 	flow    *flow
-	lane    *lane   // where it waits, or is counted as running
-	tenant  *tenant // set if it had to wait its turn
-	in      *list   // the queue that holds it
+	account *account
+	queue   *queue // where it waits, once past its keys
+	lane    *lane  // through which it was let in
 	links   [2]link
 	keys    [2]*key // the keys it has passed
-	parked  *key    // the key it waits for
-	cost    Time    // its expected hold, as counted in its lane and tenant
-	modest  bool
-	dormant bool
-}
-
-// Request links a request's later calls to its first.
-type Request struct {
-	first *flow
-	began Time
-}
-
-// Progress returns the Request for the calls that follow a running ticket.
-func (t *Ticket) Progress() Request {
-	if t.Request.first != nil {
-		return t.Request
-	}
-	return Request{t.flow, t.Granted}
+	behind  *key    // the key it waits for
+	cost    Time    // the expected hold that its account was charged
+	band    uint8
+	parked  bool
 }
 
 // UsualHold returns how long leases like t are held.
@@ -124,14 +121,24 @@ func (t *Ticket) UsualHold() Time { return t.flow.mean }
 
 // Op is the scheduler's memory of one operation. The zero value is ready.
 type Op struct {
-	flows  map[flowKey]*flow
-	latest *flow
-	first  *flow // of the latest call that began a request
+	sites  map[siteKey]*site
+	latest *site
+	first  *site // of the latest call that began a request
+}
+
+// HeldBack reports whether some of the operation's work is held to the limit on slow work.
+func (op *Op) HeldBack() bool {
+	for _, at := range op.sites {
+		if at.class.slowCap > 0 && slices.ContainsFunc(at.flows, func(f *flow) bool { return f.active && f.tier != quick }) {
+			return true
+		}
+	}
+	return false
 }
 
 // The two lists that a ticket can be on at once.
 const (
-	inQueue = iota // a lane's or key's queue, or its flow's running leases
+	inQueue = iota // a queue, a key's waiters, or its flow's running leases
 	inClass        // its class's waiters, in arrival order
 )
 
@@ -166,9 +173,4 @@ func (l *list) join(by int, a, b *Ticket) {
 	} else {
 		b.links[by].prev = a
 	}
-}
-
-func (l *list) enqueue(t *Ticket) {
-	t.in = l
-	l.push(inQueue, t)
 }

@@ -6,6 +6,8 @@ import (
 	"context"
 	"log/slog"
 	"time"
+
+	"github.com/poolgate/poolgate/internal/gate/sched"
 )
 
 // Tags describes a piece of work. The zero value is unlabelled work.
@@ -19,6 +21,8 @@ type Tags struct {
 	// Budget is a deadline that survives context.WithoutCancel.
 	Budget  time.Time
 	Request *Request
+	// Statement is set for a call that waits again, now that its statement is known.
+	Statement *sched.Statement
 }
 
 type key struct{}

@@ -1,0 +1,117 @@
+package gate
+
+import (
+	"cmp"
+	"slices"
+	"time"
+
+	"github.com/poolgate/poolgate/internal/gate/sched"
+	"github.com/poolgate/poolgate/internal/gate/stack"
+)
+
+// A goroutine may have handed its lease to another that will release it,
+// so a deadlock must last this long. One that recurs is broken at once.
+const deadlockAfter, deadlockRecurs = time.Second, 10 * time.Second
+
+// deadlocks finds waiters whose callers hold the very connections that they wait for.
+type deadlocks struct {
+	nested int // waiters that hold a lease
+	broken sched.Time
+	// nextLook is when a pool that stays frozen may next cost a look at all goroutines.
+	nextLook sched.Time
+}
+
+type family = map[uint64]stack.Relative
+
+func (d *deadlocks) minAge(now sched.Time) time.Duration {
+	if d.broken > 0 && now-d.broken < deadlockRecurs {
+		return inspectEvery / 2
+	}
+	return deadlockAfter
+}
+
+// frozenLocked reports whether callers wait while no holder does anything, and it
+// is time to see whether the holders wait for those callers.
+func (g *Gate) frozenLocked(now sched.Time) bool {
+	d := &g.inspector.deadlocks
+	frozenFor := now - g.waiters.head.ticket.Arrived
+	for l := g.holders.head; l != nil; l = l.next {
+		frozenFor = min(frozenFor, l.unusedFor(now))
+	}
+	if g.holders.count == 0 || frozenFor < d.minAge(now) || now < d.nextLook {
+		return false
+	}
+	d.nextLook = now + min(max(frozenFor/2, deadlockAfter/4), sched.StallLimit/6)
+	return true
+}
+
+// origin is a call stack on one goroutine.
+type origin struct {
+	goroutine uint64
+	site      *site
+}
+
+func (l *Lease) origin() origin { return origin{l.goroutine, l.site} }
+
+// blockedBy returns the goroutines that cannot go on until w does: its own, and
+// each one above it that waits for those that it started.
+func blockedBy(w *Lease, all family, leaked map[uint64]bool) []uint64 {
+	ids := []uint64{w.goroutine}
+	for id := all[w.goroutine].Parent; ; id = all[id].Parent {
+		// A channel may be a timer's, so that wait counts only once the lease looks leaked.
+		if wait := all[id].Wait; wait != stack.GroupWait && (wait != stack.ChannelWait || !leaked[id]) {
+			return ids
+		}
+		ids = append(ids, id)
+	}
+}
+
+// breakDeadlockLocked looks for waiters that each keep a holder from going on, and
+// wait for another such holder's connection. It refuses the newest, and any that
+// keep the same holder waiting, which lets the rest finish. all may be nil.
+func (g *Gate) breakDeadlockLocked(now sched.Time, all family) {
+	d := &g.inspector.deadlocks
+	minAge := d.minAge(now)
+	taken, leaked := map[origin]int{}, map[uint64]bool{}
+	for l := g.holders.head; l != nil; l = l.next {
+		taken[l.origin()]++
+		leaked[l.goroutine] = leaked[l.goroutine] || l.leaked
+	}
+	blockers := map[uint64][]*Lease{}
+	for w := g.waiters.head; w != nil; w = w.next {
+		if w.ticket.Nested || all != nil {
+			taken[w.origin()]++
+			for _, id := range blockedBy(w, all, leaked) {
+				blockers[id] = append(blockers[id], w)
+			}
+		}
+	}
+	holding, held := map[*sched.Ticket][]*sched.Ticket{}, map[*sched.Ticket][]*Lease{}
+	var lost []*sched.Ticket
+	for l := g.holders.head; l != nil; l = l.next {
+		// A loop that takes one lease after another is likely handing them to workers.
+		handedOn := l.direct() || taken[l.origin()] > 1
+		if ws := blockers[l.goroutine]; ws != nil && min(now-ws[0].ticket.Arrived, l.unusedFor(now)) >= minAge && (l.leaked || !handedOn) {
+			w := &ws[0].ticket
+			holding[w], held[w] = append(holding[w], &l.ticket), append(held[w], l)
+		} else if l.leaked {
+			lost = append(lost, &l.ticket)
+		}
+	}
+	stuck := g.sched.Deadlocked(holding, lost)
+	if len(stuck) == 0 {
+		return
+	}
+	d.broken = now
+	victim := held[slices.MaxFunc(stuck, func(a, b *sched.Ticket) int { return cmp.Compare(a.Arrived, b.Arrived) })]
+	var holders []Holder
+	for _, l := range victim {
+		holders = append(holders, l.holder(now))
+	}
+	for _, w := range slices.Backward(blockers[victim[0].goroutine]) {
+		if w.ticket.State == sched.Waiting {
+			g.sched.Leave(now, &w.ticket, CodeDeadlock)
+			w.refusal.Holders = holders
+		}
+	}
+}

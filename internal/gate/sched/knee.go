@@ -1,0 +1,26 @@
+package sched
+
+// Knee: while a lane is overloaded, a finder looks for the concurrency beyond
+// which the database does no more work. Overload in slow work that is held to a
+// limit goes to its class's finder, which finds a hot row and leaves quick work
+// alone. Any other goes to the pool's.
+func (s *Scheduler) reviseFinders(now Time) {
+	usable := !s.passive && s.uses(Knee)
+	pool, protecting := false, false
+	s.pressed = false
+	for _, c := range s.classes {
+		capped := c.slowCap > 0 && s.finder.Cap(s.limit) == s.limit && 10*(s.limit-c.slowCap) >= s.limit
+		own := false
+		for _, l := range c.lanes {
+			if now < l.pressedUntil || l.standing() && l.band > bandLongest {
+				own, pool = own || capped && l.tier != quick, pool || !capped || l.tier == quick
+			}
+		}
+		c.finder.Revise(now, usable && own, c.slowRunning, c.slowCap)
+		s.pressed = s.pressed || own
+		// Stuck leases, or slow ones from before the limit, explain a full pool well enough.
+		protecting = protecting || capped && (c.stuck || c.slowRunning > c.slowCap+s.limit/10)
+	}
+	s.finder.Revise(now, usable && pool && !protecting, s.running, s.limit)
+	s.pressed = usable && (s.pressed || pool)
+}

@@ -1,0 +1,76 @@
+package sched
+
+// Standing queue: while a lane's queue keeps growing, the newest caller goes first,
+// and so it stays until the backlog is gone. Fresh work is then served at once, and
+// nobody is refused. Workers and bursts make no such queue, and keep their order.
+// So do callers with a deadline, once the oldest needs its turn to finish in time.
+
+const (
+	// A queue stands once it has reached a new length in this many windows, with any
+	// other counting half against. A burst is over sooner.
+	windowsToStand = 3
+	// It no longer does after this many with no new high or low: those are workers.
+	windowsToSettle = 10
+	// Nobody waits for ever: a waiter that has had this long gets one turn in guaranteedShare.
+	waitBeforeOldest = StallLimit / 3
+)
+
+// trend follows the length of a lane's queue.
+type trend struct {
+	checked      Time
+	high, low    int
+	rising, flat int
+}
+
+func (tr *trend) standing() bool { return tr.rising >= 2*windowsToStand }
+
+func (tr *trend) note(length int) {
+	switch {
+	case length > tr.high:
+		tr.high, tr.low, tr.flat, tr.rising = length, length, 0, min(tr.rising+2, 2*windowsToStand)
+	case !tr.standing():
+		tr.rising, tr.high = max(0, tr.rising-1), min(tr.high, 2*length)
+	case length < tr.low:
+		tr.low, tr.flat = length, 0
+	default:
+		if tr.flat++; tr.flat >= windowsToSettle {
+			tr.rising = 0
+		}
+	}
+}
+
+func (s *Scheduler) reviseStanding(now Time, l *lane) {
+	capacity := s.capacity(l)
+	if l.waiting <= capacity {
+		l.trend = trend{checked: now}
+	} else if now-l.checked >= max(window, l.meanHold/4) {
+		l.checked = now
+		l.note(l.waiting)
+	}
+	l.newestFirst = l.standing() && s.uses(Standing) && s.hasSlack(now, l) ||
+		l.probing() || l.strikes > 0 && l.waiting > l.short+capacity+slack
+}
+
+// hasSlack reports whether every waiter of l could still finish behind all the others.
+func (s *Scheduler) hasSlack(now Time, l *lane) bool {
+	var work Time
+	for q := l.first; q != nil; q = q.next {
+		work += Time(q.len) * q.flow.expected()
+	}
+	for q := l.first; q != nil; q = q.next {
+		t := q.head
+		if now-t.Arrived+work/Time(s.capacity(l))+t.flow.expected() > (t.Deadline-t.Arrived)/4*3 {
+			return false
+		}
+	}
+	return true
+}
+
+func (s *Scheduler) oldestTurn(now Time, oldest *Ticket) bool {
+	c := oldest.Class
+	if now-oldest.Arrived < waitBeforeOldest {
+		return false
+	}
+	c.turns++
+	return c.turns%guaranteedShare == 0
+}
