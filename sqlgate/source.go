@@ -34,6 +34,8 @@ func (s *source) Dial(ctx context.Context, c *conns.Conn) error {
 	if err != nil {
 		return dsn.Unquote(err)
 	}
+	ctx, stop := s.pool.Outlasting(ctx)
+	defer stop()
 	l := &link{virtual.Real{Conn: c, Driver: driverConn, Alive: func() bool { return true }}, sqlcall.Session{Conn: driverConn}}
 	inside := peek.Conn(driverConn)
 	if untraced, ok := inside.Pgx(); ok {

@@ -22,6 +22,7 @@ import (
 	"github.com/poolgate/poolgate/e2e/handletest"
 	"github.com/poolgate/poolgate/internal/pool/conns"
 	"github.com/poolgate/poolgate/internal/pool/dialect"
+	"github.com/poolgate/poolgate/lab/relay"
 	"github.com/poolgate/poolgate/lab/server"
 	"github.com/poolgate/poolgate/lab/testdb"
 	"github.com/poolgate/poolgate/pgxgate"
@@ -41,7 +42,7 @@ func abandonUpdates(t *testing.T, h *handle) int {
 			if reasonOf(err) != "" {
 				return
 			}
-			if sent.Add(1); !errors.Is(err, context.DeadlineExceeded) && dialect.KindOf(err) != dialect.Cancelled && !os.IsTimeout(err) {
+			if sent.Add(1); !errors.Is(err, context.DeadlineExceeded) && dialect.KindOf(err) != dialect.Cancelled && !errors.Is(err, os.ErrDeadlineExceeded) {
 				t.Errorf("got %v; want a timeout", err)
 			}
 		})
@@ -67,6 +68,24 @@ func TestAbandonedStatementsAreStoppedWithinTheCap(t *testing.T) {
 		unlock()
 		if n := mustInt(t, h.Session, "select n from account for update"); n != 0 {
 			t.Errorf("%d abandoned updates took effect", n)
+		}
+	})
+}
+
+func TestSessionCountsAgainstTheCapWhenItsCallerLeavesAfterTheLogin(t *testing.T) {
+	each(t, kinds{handletest.MySQL}, func(t *testing.T, r *rig) {
+		h := r.open(t, poolgate.Config{MaxConns: 1, Conns: poolgate.ConnConfig{StopTimeout: time.Minute}})
+		identifying := r.relay.WithholdRequest(relay.Contains("processlist"))
+		ctx, cancel := context.WithCancel(t.Context())
+		result := start(func() error { return h.Exec(ctx, "select 1") })
+		<-identifying
+		cancel()
+		if err, s := resultWithin(slack, result), h.Gate.Stats().Conns; !errors.Is(err, context.Canceled) || s.Open != r.db.Backends(t) {
+			t.Errorf("%v, %+v; want the context's error, and the session counted", err, s)
+		}
+		r.relay.Thaw()
+		if must(t, h.Exec(t.Context(), "select 1")); len(r.relay.Accepted()) != 1 {
+			t.Error("the session was not kept")
 		}
 	})
 }

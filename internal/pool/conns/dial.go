@@ -176,6 +176,14 @@ func (p *Pool) dial(a *attempt) {
 	}
 }
 
+// Outlasting returns the context for the pool's own statements at the end of a
+// dial. It ends StopTimeout after the dial's: a driver that gave one of them up
+// would free the slot while the server is still running it.
+func (p *Pool) Outlasting(dial context.Context) (_ context.Context, stop func() bool) {
+	ctx, cancel := context.WithCancel(context.WithoutCancel(dial))
+	return ctx, context.AfterFunc(dial, func() { time.AfterFunc(p.policy.Load().stopTimeout, cancel) })
+}
+
 // Adopt gives a slot to a dial that the source began unasked. At the cap it
 // first waits for an idle connection to close. The caller must call end,
 // unless that is nil because the wait was in vain.
