@@ -42,6 +42,7 @@ type link struct {
 	skipHook bool
 	pinned   bool // it is among hijacks.pinned
 	forSQL   bool
+	began    string            // the statement that began the transaction, while inTx
 	settings []string          // the values of reported when it was lent
 	named    map[string]string // prepared statements that have effects
 

@@ -29,7 +29,7 @@ func (b *bridge) share() {
 // sqlCall is the context with which a *sql.DB enters Acquire.
 type sqlCall struct{ acquisition }
 
-func (b *bridge) Get(ctx context.Context, group *gate.Group) (r *virtual.Real, _ *gate.Lease, err error) {
+func (b *bridge) Get(ctx context.Context, group *gate.Group, _ int) (r *virtual.Real, _ *gate.Lease, err error) {
 	call := &sqlCall{acquisition{Context: ctx, bridge: b, group: group, forSQL: true}}
 	if b.shared.Load() {
 		r, err = b.getShelved(call)

@@ -134,7 +134,7 @@ func (s *statement) end(tag pgconn.CommandTag, err error) {
 	}
 	pg := l.conn.PgConn()
 	if err != nil {
-		l.Observe(err)
+		l.Observe(err, l.inTx.Load() && strings.Contains(l.began, string(pgx.ReadOnly)))
 		if ended {
 			s.lease.Abandon()
 		}
@@ -150,6 +150,7 @@ func (s *statement) end(tag pgconn.CommandTag, err error) {
 	}
 	if inTx := pg.TxStatus() != 'I'; inTx != l.inTx.Load() {
 		l.inTx.Store(inTx)
+		l.began = s.sql
 	}
 	if !s.lease.Entry().Lone() {
 		l.rest(s.lease)

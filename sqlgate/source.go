@@ -36,7 +36,8 @@ func (s *source) Dial(ctx context.Context, c *conns.Conn) error {
 	}
 	ctx, stop := s.pool.Outlasting(ctx)
 	defer stop()
-	l := &link{virtual.Real{Conn: c, Driver: driverConn, Alive: func() bool { return true }}, sqlcall.Session{Conn: driverConn}}
+	_, validates := driverConn.(driver.Validator)
+	l := &link{virtual.Real{Conn: c, Driver: driverConn, Lingers: !validates, Alive: func() bool { return true }}, sqlcall.Session{Conn: driverConn}}
 	inside := peek.Conn(driverConn)
 	if untraced, ok := inside.Pgx(); ok {
 		l.Session = untraced
@@ -69,13 +70,14 @@ func (s *source) Dial(ctx context.Context, c *conns.Conn) error {
 // database/sql asks for a new connection after this many that it could not reuse.
 const reuseTries = 2
 
-func (s *source) Get(ctx context.Context, group *gate.Group) (*virtual.Real, *gate.Lease, error) {
+func (s *source) Get(ctx context.Context, group *gate.Group, tried int) (*virtual.Real, *gate.Lease, error) {
 	lease, err := group.Acquire(ctx)
 	if err != nil {
 		return nil, nil, err
 	}
 	ticket := conns.Ticket{Lease: lease}
-	for tries := 1; ; tries++ {
+	for ; ; tried++ {
+		ticket.WantsNew = tried >= reuseTries
 		c, err := s.pool.Obtain(ctx, &ticket, nil)
 		if err != nil {
 			return nil, nil, err
@@ -88,7 +90,6 @@ func (s *source) Get(ctx context.Context, group *gate.Group) (*virtual.Real, *ga
 			lease.Discard()
 			return nil, nil, err
 		}
-		ticket.WantsNew = tries >= reuseTries
 	}
 }
 

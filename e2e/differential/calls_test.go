@@ -315,6 +315,7 @@ var sqlMethods = map[string]func(*call){
 		c.note(as[interface{ Close() error }](c).Close())
 		if c.h == c.root && c.onlyDB() && c.gate == nil {
 			go c.pgx.Close() // a gated pool closes with its only handle
+			c.await("idle connections to close", func() bool { return c.connections() <= c.held() })
 		}
 	},
 	"Driver":          func(c *call) { c.note(fmt.Sprintf("%T", c.sql.Driver())) },

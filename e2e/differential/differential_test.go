@@ -8,6 +8,7 @@ import (
 	"math/rand/v2"
 	"reflect"
 	"regexp"
+	"slices"
 	"strings"
 	"sync"
 	"testing"
@@ -25,13 +26,12 @@ var (
 	patience = flag.Duration("patience", 5*time.Second, "how long a pool may take to reach the expected state")
 )
 
-const (
-	fixedSeeds = 8
-	// A difference counts once it has shown in this many runs in a row, since
-	// even a bare pool has timers and goroutines that a busy machine reorders.
-	// A broken invariant counts at once.
-	runs = 3
-)
+var fixedSeeds = []uint64{1, 2, 3, 4, 5, 6, 7, 8}
+
+// A difference counts once it has shown in this many runs in a row, since even
+// a bare pool has timers and goroutines that a busy machine reorders. A broken
+// invariant counts at once.
+const runs = 3
 
 func TestGatedPoolMatchesBare(t *testing.T) {
 	// Not t.Parallel, which would run only as many kinds at once as there are CPUs.
@@ -47,7 +47,7 @@ func explore(t *testing.T, k *kind) {
 	db := k.dialect.database(t)
 	seen := map[string]int{}
 	programs, beats, unrepeated := 0, 0, 0
-	for seed := range seeds {
+	for seed := range k.seeds {
 		programs++
 		for run := 1; ; run++ {
 			bare := play(t, k, db, seed, nil)
@@ -76,7 +76,14 @@ func explore(t *testing.T, k *kind) {
 	t.Logf("%d programs, %d points compared, %d distinct failures, %d differences that did not repeat", programs, beats, len(seen), unrepeated)
 }
 
-func seeds(yield func(uint64) bool) {
+// pastFaults are seeds that once found a fault.
+var pastFaults = map[*kind][]uint64{
+	pgxPool:   {817858814, 973551728},            // a write in a read-only transaction
+	pgxStdlib: {163937560, 275449595, 607837326}, // a Stmt closed beside a Tx; dead idle connections
+	goMySQL:   {137107180},                       // a bad argument and a done context
+}
+
+func (k *kind) seeds(yield func(uint64) bool) {
 	switch {
 	case *replay != 0:
 		yield(*replay)
@@ -84,8 +91,7 @@ func seeds(yield func(uint64) bool) {
 		for end := time.Now().Add(*duration); time.Now().Before(end) && yield(1+rand.Uint64N(1e9)); {
 		}
 	default:
-		for seed := uint64(1); seed <= fixedSeeds && yield(seed); seed++ {
-		}
+		slices.Values(slices.Concat(fixedSeeds, pastFaults[k]))(yield)
 	}
 }
 

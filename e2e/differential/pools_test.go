@@ -229,6 +229,20 @@ func (q querier) row(ctx context.Context, query string, args ...any) pgx.Row {
 	return q.v.(pgxQuerier).QueryRow(ctx, query, args...)
 }
 
+// forget empties pgx's cache of statements on the connection q. Which of two
+// faults a call reports depends on whether its statement is in there.
+func (q querier) forget(ctx context.Context) error {
+	if c, ok := q.v.(*pgxpool.Conn); ok {
+		return c.Conn().DeallocateAll(ctx)
+	}
+	return sqlgate.Raw(ctx, q.v.(*sql.Conn), func(conn driver.Conn) error {
+		if c, ok := conn.(*stdlib.Conn); ok {
+			return c.Conn().DeallocateAll(ctx)
+		}
+		return nil
+	})
+}
+
 // pin takes a connection from the pool q.
 func (q querier) pin(ctx context.Context) (conn querier, release func(), err error) {
 	if db, ok := q.v.(*sql.DB); ok {

@@ -195,7 +195,8 @@ func (s *side) end() {
 func (s *side) unpredictable() { s.results, s.racy = nil, true }
 
 // resync brings a pool to a known state after a race: full of idle sessions,
-// with no rows. On the way it shows that no connection or lease was lost.
+// with no rows and no cached statements. On the way it shows that no connection
+// or lease was lost.
 func (s *side) resync() {
 	if s.root.closed {
 		s.end()
@@ -221,7 +222,7 @@ func (s *side) resync() {
 			var ids []string
 			for _, c := range conns {
 				var id string
-				if c.row(s.context(), "select "+s.dialect.session).Scan(&id) == nil {
+				if c.row(s.context(), "select "+s.dialect.session).Scan(&id) == nil && c.forget(s.context()) == nil {
 					ids = append(ids, id)
 				}
 			}

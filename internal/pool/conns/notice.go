@@ -49,7 +49,8 @@ func (p *Pool) Warn(topic, message string, attrs ...slog.Attr) {
 }
 
 // Observe acts on what a statement's error says about the connection or its server.
-func (c *Conn) Observe(err error) {
+// readOnly says that the statement's transaction was begun as read-only.
+func (c *Conn) Observe(err error, readOnly bool) {
 	if dialect.PgBouncerFailure(err) == dialect.FailureConnect {
 		c.pool.poolerFailed(err)
 	} else if c.pooled() && errors.Is(err, driver.ErrBadConn) {
@@ -58,8 +59,8 @@ func (c *Conn) Observe(err error) {
 	}
 	switch dialect.KindOf(err) {
 	case dialect.ReadOnly:
-		// Only the server can say whether it or the transaction is read-only.
-		if c.Dialect().ReadOnlyQuery != "" {
+		// Only the server can say whether it or the session is read-only.
+		if !readOnly && c.Dialect().ReadOnlyQuery != "" {
 			c.suspect(maybeDemoted)
 		}
 	case dialect.PreparedMixup:

@@ -33,6 +33,8 @@ type Dialect struct {
 	// AwaitsCancel means that when a context ends, the driver asks the server
 	// to stop and waits for its answer, however long that takes.
 	AwaitsCancel bool
+	// ChecksContext means that the driver sends nothing under a context that has ended.
+	ChecksContext bool
 }
 
 // Session runs statements of our own on one connection.

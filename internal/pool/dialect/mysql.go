@@ -10,6 +10,7 @@ import (
 var mysql = &Dialect{
 	Database:      MySQL,
 	Remote:        true,
+	ChecksContext: true,
 	ReadOnlyQuery: "select concat(@@global.read_only) not in ('0', 'OFF') or concat(@@global.innodb_read_only) not in ('0', 'OFF')",
 }
 

@@ -12,7 +12,7 @@ const postgresReadOnly = `select (pg_is_in_recovery() or current_setting('defaul
 // The drivers of PostgreSQL. Both stop a statement with a cancel request,
 // whose secret key fits one session only.
 var (
-	Pgx = &Dialect{Database: PostgreSQL, Remote: true, ReadOnlyQuery: postgresReadOnly}
+	Pgx = &Dialect{Database: PostgreSQL, Remote: true, ReadOnlyQuery: postgresReadOnly, ChecksContext: true}
 	Pq  = &Dialect{Database: PostgreSQL, Remote: true, ReadOnlyQuery: postgresReadOnly, Resends: true, AwaitsCancel: true}
 )
 

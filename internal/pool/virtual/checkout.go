@@ -31,7 +31,8 @@ func (v *conn) acquire(ctx context.Context) error {
 		v.real, v.lease, v.lone, v.scripted = real, lease, lease.Entry().Lone(), false
 	}
 	v.used, v.goroutine = true, stack.Goroutine()
-	v.real.sweep(false)
+	v.real.sweep(false, v.dropped...)
+	v.dropped = nil
 	if !v.real.Cuttable() {
 		v.real.holder.Store(v)
 	}
@@ -46,7 +47,11 @@ func (v *conn) get(ctx context.Context) (*Real, *gate.Lease, error) {
 		v.outer.Unlock()
 		defer v.outer.Lock()
 	}
-	return v.db.opts.Source.Get(ctx, v.db.group)
+	tried := v.db.met.Load()
+	if tried > 0 {
+		v.db.met.Store(0)
+	}
+	return v.db.opts.Source.Get(ctx, v.db.group, int(tried))
 }
 
 // ResetSession implements driver.SessionResetter. database/sql ignores its
@@ -55,6 +60,10 @@ func (v *conn) get(ctx context.Context) (*Real, *gate.Lease, error) {
 func (v *conn) ResetSession(ctx context.Context) error {
 	if ctx == waking {
 		return nil
+	}
+	if v.dead {
+		v.db.met.Add(1)
+		return driver.ErrBadConn
 	}
 	if v.outer == nil {
 		v.outer = peek.LockOf(v.db.SQL, v)
@@ -82,7 +91,7 @@ func (v *conn) IsValid() bool {
 		v.returnLocked()
 	}
 	v.lost = nil
-	return !v.spent
+	return !v.spent || v.dead
 }
 
 // Close implements driver.Conn. After ErrBadConn it comes in place of IsValid.
@@ -92,7 +101,9 @@ func (v *conn) Close() error {
 		v.bad = true
 		v.returnLocked()
 	}
-	v.mu.Unlock()
+	if v.mu.Unlock(); v.dead {
+		v.db.dead.Add(-1)
+	}
 	// database/sql may be closing it for a setter's sake. One that was never
 	// used may be closed under the handle's lock.
 	switch {
@@ -133,6 +144,9 @@ func (v *conn) returnLocked() {
 			v.db.endScript()
 		}
 		return
+	}
+	if v.dead = running && r.Lingers && !v.spent && !r.Alive(); v.dead {
+		v.db.dead.Add(1)
 	}
 	if v.spent = !sound; running {
 		r.Drop()

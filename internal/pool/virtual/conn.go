@@ -23,8 +23,10 @@ type conn struct {
 	db       *DB
 	outer    *sync.Mutex // database/sql's lock on it, once that is known
 	used     bool
-	prepared bool // a Stmt may refer to it
-	spent    bool // its real connection has closed, or never opened
+	prepared bool    // a Stmt may refer to it
+	spent    bool    // its real connection has closed, or never opened
+	dead     bool    // it stands in for one that Lingers
+	dropped  []*text // closed here, but still open on another conn
 
 	// database/sql makes one call at a time. The lock is against Sever.
 	mu        sync.Mutex
@@ -67,8 +69,7 @@ func (v *conn) checkLocked(ctx context.Context) (by time.Time, err error) {
 	if v.tx != nil && v.tx.ended != nil {
 		return by, v.tx.ended
 	}
-	// pgx has an answer of its own, and sends nothing either.
-	if err = ctx.Err(); err != nil && v.real.Dialect() == dialect.Pgx {
+	if err = ctx.Err(); err != nil && v.real.Dialect().ChecksContext { // the driver has an answer of its own
 		return by, nil
 	}
 	if by = v.lease.StatementBy(ctx, false); err == nil && passed(by) {
@@ -102,7 +103,7 @@ func (v *conn) sendLocked(ctx context.Context, by time.Time) call {
 
 // beforeLocked prepares for what a statement does to its session.
 func (v *conn) beforeLocked(c *call, query string, args []driver.NamedValue) {
-	if c.query = query; !v.real.MayAffect(query) {
+	if c.query = query; !v.real.MayAffect(query) || v.real.Dialect().ChecksContext && c.ctx.Err() != nil {
 		return
 	}
 	v.db.Tend() // the pool may just have become one of one
@@ -152,7 +153,7 @@ func (v *conn) judgeLocked(c call, err error) error {
 	if err == nil || err == driver.ErrSkip { //nolint:errorlint // as database/sql compares it
 		return err
 	}
-	r.Observe(err)
+	r.Observe(err, v.tx != nil && v.tx.readOnly)
 	if v.tx != nil {
 		v.tx.note(err)
 	} else {

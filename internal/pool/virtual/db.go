@@ -24,8 +24,9 @@ import (
 // Source lends real connections.
 type Source interface {
 	// Get has the caller admitted by a group, and lends it a connection. After
-	// an error or a panic, no lease is left.
-	Get(context.Context, *gate.Group) (*Real, *gate.Lease, error)
+	// an error or a panic, no lease is left. tried is how many dead connections
+	// database/sql has just met.
+	Get(ctx context.Context, group *gate.Group, tried int) (*Real, *gate.Lease, error)
 	// Put takes one back. bad means that database/sql would close it.
 	Put(r *Real, lease *gate.Lease, bad bool)
 }
@@ -39,6 +40,9 @@ type Real struct {
 	// Forgets has statements closed as each lease ends, since they would change
 	// how the next holder's are sent.
 	Forgets bool
+	// Lingers means that database/sql would keep the connection among the idle
+	// ones after its death, since the driver is no driver.Validator.
+	Lingers bool
 
 	holder atomic.Pointer[conn]
 	bound  map[*text]*binding
@@ -77,6 +81,8 @@ type DB struct {
 	script  atomic.Pointer[script]
 	failed  failures
 	closed  atomic.Bool
+	// How many virtual connections are dead, and how many of those were met since the last lease.
+	dead, met atomic.Int32
 
 	mu      sync.Mutex
 	shown   int // the MaxOpen that SQL had after the last adoption
@@ -164,7 +170,7 @@ func (db *DB) tend(empty int) {
 		return
 	}
 	// A caller that waits has a virtual connection in use, so a real one is kept for it.
-	if allowed := db.SQL.Stats().InUse - empty + max(0, set.MaxIdle); most == 0 || allowed < most {
+	if allowed := db.SQL.Stats().InUse - empty + max(0, set.MaxIdle) - int(db.dead.Load()); most == 0 || allowed < most {
 		most = allowed
 	}
 	pool.Trim(most)

@@ -4,6 +4,7 @@ import (
 	"context"
 	"database/sql/driver"
 	"errors"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -128,16 +129,16 @@ func (r *Real) Self() *Real { return r }
 
 func realOf(c *conns.Conn) *Real { return c.Link().(interface{ Self() *Real }).Self() }
 
-// sweep closes what the real connection has prepared for closed statements, or for all.
-func (r *Real) sweep(all bool) {
+// sweep closes what the real connection has prepared for closed and dropped texts, or for all.
+func (r *Real) sweep(all bool, dropped ...*text) {
 	closed := closedTexts.Load()
-	if r.swept == closed && !all {
+	if r.swept == closed && !all && len(dropped) == 0 {
 		return
 	}
 	r.swept = closed
 	defer r.CutAfter(unbindTimeout)()
 	for t, b := range r.bound {
-		if all || t.closed.Load() {
+		if all || t.closed.Load() || slices.Contains(dropped, t) {
 			delete(r.bound, t)
 			t.bound.Add(-1)
 			_ = b.real.Close() // a failure that matters shows at the next call
@@ -163,6 +164,8 @@ func (s *stmt) Close() (err error) {
 	v.mu.Lock()
 	defer v.mu.Unlock()
 	if v.db.texts.close(t); !t.closed.Load() {
+		// Either its sql.Stmt is closing or v is. Only another use of v will show which.
+		v.dropped = append(v.dropped, t)
 		return nil
 	}
 	if r := v.real; r != nil && v.usableLocked() == nil && r.bound[t] != nil && !r.bound[t].busy {

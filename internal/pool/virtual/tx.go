@@ -15,9 +15,10 @@ import (
 )
 
 type tx struct {
-	conn *conn
-	real driver.Tx
-	ctx  context.Context
+	conn     *conn
+	real     driver.Tx
+	ctx      context.Context
+	readOnly bool
 	// grace is the context that the driver got, and may keep until the end.
 	grace *conns.Grace
 	// ended is the error with which the server rolled the transaction back.
@@ -62,7 +63,7 @@ func (v *conn) BeginTx(ctx context.Context, opts driver.TxOptions) (driver.Tx, e
 	if err != nil {
 		return nil, err
 	}
-	t := &tx{conn: v, ctx: ctx}
+	t := &tx{conn: v, ctx: ctx, readOnly: opts.ReadOnly}
 	driverCtx, grace := v.real.WithGrace(ctx, time.Time{})
 	t.grace = grace.Lasting()
 	if err := t.runLocked(by, func() (err error) {
@@ -142,7 +143,7 @@ func (t *tx) rollbackLocked() error {
 	// database/sql would not trust such a driver's connection after this.
 	_, resets := v.real.Driver.(driver.SessionResetter)
 	if _, validates := v.real.Driver.(driver.Validator); left && !outlasts && (!resets || !validates) {
-		v.bad = true
+		v.bad, v.spent = true, true
 	}
 	v.lease.RolledBack()
 	return t.runLocked(by, t.real.Rollback)
