@@ -118,7 +118,7 @@ func (s *controlConnector) writtenOff() (n int) {
 type direct struct{ session dialect.Session }
 
 func (d direct) ExecContext(ctx context.Context, query string, _ ...any) (sql.Result, error) {
-	return nil, d.session.Exec(ctx, query)
+	return driver.ResultNoRows, d.session.Exec(ctx, query)
 }
 
 // Peer describes a new connection to its dialect.

@@ -32,7 +32,7 @@ func IdentifyMySQL(ctx context.Context, s Session, peer Peer) (id uint64, _ Kill
 		if port := portOf(row[1]); id != 0 && port != "" && port == portOf(peer.Local) {
 			victim := fmt.Sprint("@poolgate_", id)
 			find := fmt.Sprintf("SET %s = (SELECT id FROM information_schema.processlist WHERE id = %d AND hex(host) = '%X')", victim, id, row[1])
-			return id, killer(find, victim), nil
+			return id, killer(id, find, victim), nil
 		}
 	}
 	// Both proxies answer this exact text themselves.
@@ -46,7 +46,7 @@ func IdentifyMySQL(ctx context.Context, s Session, peer Peer) (id uint64, _ Kill
 	if err := s.Exec(ctx, "DO GET_LOCK("+name+", 0)"); err != nil {
 		return id, nil, err
 	}
-	return id, killer("", "IS_USED_LOCK("+name+")"), nil
+	return id, killer(id, "", "IS_USED_LOCK("+name+")"), nil
 }
 
 func portOf(address string) string {
@@ -63,7 +63,7 @@ func isRDSProxy(address string) bool {
 
 // killer ends the session whose id is the value of victim, after running find.
 // If the control connection is replaced between the two, that value is NULL.
-func killer(find, victim string) Killer {
+func killer(id uint64, find, victim string) Killer {
 	return func(ctx context.Context, control Execer) error {
 		// A session that has not seen its socket close survives KILL QUERY,
 		// with its transaction and locks.
@@ -74,13 +74,24 @@ func killer(find, victim string) Killer {
 					return err
 				}
 			}
-			if _, err := control.ExecContext(ctx, kill+victim); MySQLNumber(err) == erNoSuchThread {
-				return nil
-			} else if err != nil {
+			if _, err := control.ExecContext(ctx, kill+victim); err != nil && MySQLNumber(err) != erNoSuchThread {
 				return err
+			} else if err != nil && !exiting(ctx, control, id) {
+				return nil
 			}
 			kill = "KILL CONNECTION "
 			time.Sleep(pause)
 		}
 	}
+}
+
+// exiting reports whether the server still lists a session that has let go of
+// its locks, or that KILL no longer finds.
+func exiting(ctx context.Context, control Execer, id uint64) bool {
+	listed, err := control.ExecContext(ctx, fmt.Sprintf("SELECT id INTO @poolgate FROM information_schema.processlist WHERE id = %d AND command = 'Killed'", id))
+	if err != nil {
+		return false
+	}
+	n, _ := listed.RowsAffected() // 0 if it is not known
+	return n > 0
 }
