@@ -2,6 +2,7 @@ package differential
 
 import (
 	"context"
+	"database/sql"
 	"database/sql/driver"
 	"errors"
 	"strings"
@@ -123,8 +124,10 @@ func (c *call) allowShrinking() {
 
 // allowDiscard is for a connection that was called bad on pgxgate's DB. That
 // closes it, as sql.Open's handle does, where OpenDBFromPool's would keep it.
+// The Stmt of a Conn tries again, and so reports only that its Conn has closed.
 func (c *call) allowDiscard() {
-	if c.onlyDB() && strings.Contains(strings.Join(c.results, ""), driver.ErrBadConn.Error()) {
+	got := func(err error) bool { return strings.Contains(strings.Join(c.results, ""), err.Error()) }
+	if c.onlyDB() && (got(driver.ErrBadConn) || got(sql.ErrConnDone) && c.h.holder() != nil && !c.h.holder().closed) {
 		c.unpredictable()
 	}
 }

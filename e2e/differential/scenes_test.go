@@ -177,7 +177,10 @@ func cancelInSilence(s *side) {
 	var armed atomic.Bool // a trap cannot be taken back
 	armed.Store(true)
 	defer armed.Store(false)
-	withheld := s.db.relay.WithholdRequest(func([]byte) bool { return armed.Load() })
+	// A gated pool identifies a new MySQL session, for allowKill, before it sends the statement.
+	withheld := s.db.relay.WithholdRequest(func(request []byte) bool {
+		return armed.Load() && (s.dialect != mariadb || relay.Contains("select 1")(request))
+	})
 	defer s.db.relay.Thaw()
 	go func() {
 		select {

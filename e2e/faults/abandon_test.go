@@ -56,7 +56,7 @@ func TestAbandonedStatementsAreStoppedWithinTheCap(t *testing.T) {
 	each(t, handletest.Servers, func(t *testing.T, r *rig) {
 		unlock := r.lockAccount(t)
 		r.asUser(t)
-		h := r.open(t, poolgate.Config{MaxConns: 4})
+		h := r.open(t, poolgate.Config{MaxConns: 4, Conns: poolgate.ConnConfig{StopTimeout: time.Minute}}) // a stalled machine writes nothing off
 		peak := r.db.PeakBackends(t)
 		if sent := abandonUpdates(t, h); sent == 0 {
 			t.Error("no update reached the server")
@@ -108,6 +108,7 @@ func TestFrozenControlConnectionIsEndedByTheNext(t *testing.T) {
 		r.asUser(t)
 		h := r.open(t, poolgate.Config{MaxConns: 1})
 		for range 3 { // the first opens the control connection, and the others find it frozen
+			h.Warm(t, 1) // or the statement that is seen running could be one of the dial's
 			ctx, cancel := context.WithCancel(t.Context())
 			abandoned := start(func() error { return h.Exec(ctx, r.Sleep(time.Minute)) })
 			r.db.WaitRunning(t, 1)

@@ -91,6 +91,7 @@ func TestSlowHoldersAreNoDeadlock(t *testing.T) {
 func TestLeaksAreReportedWithTheirLineAndListedInRefusals(t *testing.T) {
 	each(t, handletest.Servers, func(t *testing.T, r *rig) {
 		h := r.open(t, poolgate.Config{MaxConns: 4, LeakAfter: 500 * time.Millisecond})
+		h.Warm(t, 1)
 		order := func(id int) context.Context { return poolgate.WithLabels(t.Context(), slog.Int("order", id)) }
 		var slowSite, rowsSite, rowSite, txSite string
 		slow := start(func() error { return h.Exec(at(t.Context(), &slowSite), r.Sleep(time.Minute)) })

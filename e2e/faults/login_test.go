@@ -141,6 +141,7 @@ func TestControlDSNStopsStatementsOfAUserAtItsConnectionLimit(t *testing.T) {
 		r.lockAccount(t)
 		r.limitConnections(t, r.asUser(t), 1)
 		h := r.open(t, poolgate.Config{MaxConns: 1, Conns: poolgate.ConnConfig{ControlDSN: r.db.DSN()}})
+		h.Warm(t, 1)
 		ctx, cancel := context.WithCancel(t.Context())
 		abandoned := start(func() error { return h.Exec(ctx, bump) })
 		r.db.WaitRunning(t, 1)
