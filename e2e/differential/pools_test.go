@@ -3,6 +3,7 @@ package differential
 import (
 	"cmp"
 	"context"
+	"crypto/tls"
 	"database/sql"
 	"database/sql/driver"
 	"fmt"
@@ -56,9 +57,10 @@ type pool struct {
 	pgx   *pgxpool.Pool  // nil for pgxStdlib and the other drivers
 	gate  *poolgate.Gate // nil if bare
 	close func()
-	// Only a bare pool counts the sockets of pgx, whose dead connections stay
+	// Only a bare pool counts the sessions of pgx, whose dead connections stay
 	// in the pool's own counts.
-	dialled, hungUp atomic.Int64
+	live   atomic.Int64
+	hungUp atomic.Bool
 }
 
 func (s *side) open(gated bool) {
@@ -121,19 +123,43 @@ func (s *side) configure(c *pgx.ConnConfig, gated bool) {
 			if err != nil {
 				return nil, err
 			}
-			s.dialled.Add(1)
-			return socket{conn, sync.OnceFunc(func() { s.hungUp.Add(1) })}, nil
+			return &socket{Conn: conn, pool: &s.pool}, nil
+		}
+		c.AfterConnect = func(_ context.Context, pg *pgconn.PgConn) error {
+			conn := pg.Conn()
+			if secure, ok := conn.(*tls.Conn); ok {
+				conn = secure.NetConn()
+			}
+			conn.(*socket).session.Store(true)
+			s.live.Add(1)
+			return nil
 		}
 	}
 }
 
+// A socket's session is over at its first failed read, though pgx closes it
+// later, in the background. That of a cancel request has no session.
 type socket struct {
 	net.Conn
-	closed func()
+	pool    *pool
+	session atomic.Bool
 }
 
-func (s socket) Close() error {
-	defer s.closed()
+func (s *socket) end() {
+	if s.pool.hungUp.Store(true); s.session.Swap(false) {
+		s.pool.live.Add(-1)
+	}
+}
+
+func (s *socket) Read(b []byte) (n int, err error) {
+	if n, err = s.Conn.Read(b); err != nil {
+		s.end()
+	}
+	return n, err
+}
+
+func (s *socket) Close() error {
+	defer s.end()
 	return s.Conn.Close()
 }
 
@@ -204,7 +230,7 @@ func (s *side) busy() (n int) {
 // connections returns how many sessions a bare pool believes that it has.
 func (s *side) connections() int {
 	if s.pgx != nil || s.kind == pgxStdlib {
-		return int(s.dialled.Load() - s.hungUp.Load())
+		return int(s.live.Load())
 	}
 	return s.sql.Stats().OpenConnections
 }

@@ -124,10 +124,11 @@ func (s *side) settle() {
 	s.awaitReturns()
 	if s.leader == nil {
 		s.await("the server to agree with the pool", func() bool {
-			return !s.db.stalling() && s.db.sessions() == s.connections() && s.busy() <= s.held()
+			quiet := !s.db.stalling() && s.db.sessions() == s.connections() && s.busy() <= s.held()
+			p, rows = s.observe()
+			return quiet && p.sessions == s.connections()
 		})
-		p, rows = s.observe()
-		p.shuffled = s.pgx != nil && s.hungUp.Load() > 0
+		p.shuffled = s.pgx != nil && s.hungUp.Load()
 	} else {
 		want := s.expected()
 		s.compare(s.results, want.results)
