@@ -38,11 +38,13 @@ func TestDefaultQueueHoldsTenThousandForThirtySeconds(t *testing.T) {
 	withGate(t, poolgate.Config{MaxConns: 1}, func(t *testing.T, r *rig) {
 		r.hold(background, 1)
 		first := r.start(background)
-		for range 9_999 {
+		for range 10_000 {
 			r.calls.Go(func() { _ = r.use(background, 0) })
 		}
 		time.Sleep(ms)
-		r.refused(r.start(background), poolgate.ReasonQueueFull, 0)
+		if s := r.Stats(); s.Waiting != 10_000 || s.Refused[poolgate.ReasonQueueFull] != 1 {
+			t.Errorf("%d wait, and %v were refused; want 10,000 and one", s.Waiting, s.Refused)
+		}
 		r.refused(first, poolgate.ReasonStalled, 30*time.Second)
 	})
 }
@@ -84,7 +86,9 @@ func TestWorkThatCannotFinishIsRefused(t *testing.T) {
 	withGate(t, poolgate.Config{MaxConns: 1}, func(t *testing.T, r *rig) {
 		report := named("report")
 		for range 5 {
-			r.must(r.use(r.within(report, time.Second), 400*ms))
+			l := r.hold(r.within(report, time.Second), 1)[0]
+			time.Sleep(400 * ms)
+			l.Release()
 		}
 		held := r.hold(background, 1)
 		if err := r.refused(r.start(r.within(report, 350*ms)), poolgate.ReasonDeadline, 0); !errors.Is(&err, context.DeadlineExceeded) {

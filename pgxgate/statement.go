@@ -92,6 +92,8 @@ func (s *statement) limit() {
 		left, late = false, false
 	}
 	switch {
+	case s.lease.Refused() != nil && !isRollback(s.sql):
+		s.Context = &failed{ctx, s.lease.Refused()}
 	case late && l.Cause() != nil:
 		s.Context = &failed{ctx, l.Cause()} // which says more than a deadline
 	case left, late, s.kind == copying:

@@ -7,6 +7,8 @@ import (
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/multitracer"
 	"github.com/jackc/pgx/v5/pgconn"
+
+	"github.com/poolgate/poolgate/internal/gate/sched"
 )
 
 func tracersOf(user pgx.QueryTracer) *multitracer.Tracer {
@@ -44,6 +46,7 @@ func (t *tracer) TraceQueryStart(ctx context.Context, conn *pgx.Conn, data pgx.T
 	ctx, outer := t.callerOf(ctx)
 	ctx = t.user().TraceQueryStart(ctx, conn, data)
 	l := t.route(conn)
+	l.declare(ctx, data.SQL, data.Args, sched.Refuse)
 	l.before(ctx, data.SQL, data.Args, false)
 	return l.begin(ctx, data.SQL, kindOf(data.Args), outer)
 }
@@ -58,6 +61,7 @@ func (t *tracer) TraceBatchStart(ctx context.Context, conn *pgx.Conn, data pgx.T
 	ctx = t.user().TraceBatchStart(ctx, conn, data)
 	l := t.route(conn)
 	for _, q := range data.Batch.QueuedQueries {
+		l.declare(ctx, q.SQL, q.Arguments, sched.Run)
 		l.before(ctx, q.SQL, q.Arguments, true)
 	}
 	return l.begin(ctx, "", plain, nil)

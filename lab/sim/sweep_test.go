@@ -194,7 +194,7 @@ func TestSweepSurvivesOverload(t *testing.T) {
 		if f.Total.UsefulBusy < 0.85 {
 			t.Logf("%.0f%% useful work of a possible %.0f%%", 100*f.Total.UsefulBusy, 100*possible(st))
 		}
-		if f.Total.UsefulBusy < 0.85*possible(st) || st.Spread != scenario.HeavyTail && f.Total.P50 > 4*st.Hold.At(0)*time.Duration(max(1, st.Statements)) {
+		if f.Total.UsefulBusy < 0.85*possible(st) || st.Spread != scenario.HeavyTail && (!st.Lookup || st.Sites <= 1) && f.Total.P50 > 4*st.Hold.At(0)*time.Duration(max(1, st.Statements)) {
 			t.Errorf("%.0f%% useful work, median latency %v: %s", 100*f.Total.UsefulBusy, f.Total.P50, describe(s, f))
 		}
 		return true

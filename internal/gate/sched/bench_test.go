@@ -10,6 +10,8 @@ type lastGrant struct{ ticket *Ticket }
 
 func (g *lastGrant) Decided(t *Ticket) { g.ticket = t }
 
+func (*lastGrant) Statement() Statement { return Statement{} }
+
 // BenchmarkDecision is the scheduler's own cost for one lease that waits its
 // turn, in fake time that passes as it would at 100,000 leases a second.
 func BenchmarkDecision(b *testing.B) {

@@ -107,10 +107,12 @@ func (s *Scheduler) leastDeserving(t *Ticket) *Ticket {
 			return c.waiters.tail
 		}
 	}
-	switch q := t.Class.longest; {
-	case t.queue == nil:
+	if t.queue == nil {
+		return t
+	}
+	q := t.Class.longest
+	switch q.lane.high = 0; { // it would have grown
 	case q.lane.newestFirst:
-		q.lane.flat = 0 // it would have grown
 		return q.head
 	case q.len > t.queue.len+1:
 		return q.tail

@@ -14,6 +14,10 @@ const (
 	// A lease is overdue at this many times its flow's mean hold. At less, work
 	// whose holds vary looks stuck; at more, stuck work takes the pool first.
 	overdueAt = 3
+	// A young flow's rate is averaged over its life, which over time counts its first
+	// arrival 1 + ln 11 times. This weight undoes that, or many rare operations
+	// would seem to need three times the connections.
+	firstArrival = 0.3
 	// The usual hold follows a lasting rise by this share a second.
 	usualRise = 0.03
 	// An Op remembers this many call stacks that have fallen idle.
@@ -51,9 +55,9 @@ type flow struct {
 	running list // in order of their start
 	held    int  // the same without the parked
 	waiting int
-	queues  map[queueKey]*queue
-	queue   *queue // the latest in use, and the only one kept when empty
-	lane    *lane  // the latest in use
+	queue   *queue              // the latest in use
+	queues  map[queueKey]*queue // any others that have waiters
+	lane    *lane               // the latest in use
 
 	active    bool
 	arrivals  float64 // since the last plan
@@ -128,7 +132,10 @@ func (s *Scheduler) see(now Time, f *flow, t *Ticket) {
 		f.gap = average(f.gap, now-f.lastSeen)
 	} else {
 		f.active, f.firstSeen, f.gap, f.rate = true, now, 0, 0
-		f.arrivals-- // one call shows no rate
+		f.arrivals += firstArrival - 1
+		if f.count == 0 {
+			f.mean = s.meanHold // a guess, which its first hold replaces
+		}
 		s.setTier(now, f, s.tierOf(f))
 		s.flows = append(s.flows, f)
 	}
@@ -150,9 +157,9 @@ func (f *flow) record(now Time, t *Ticket, hold Time, outcome Outcome) {
 	if f.outlive = max(f.outlive-1, 0); outcome == Outlived {
 		f.outlive = 4 * memory
 	}
-	if f.failed = outcome == Cut && hold >= f.mean && !overtaken; outcome != Cut {
+	if f.failed = outcome == Cut && (hold >= f.mean || f.count == 0) && !overtaken; outcome != Cut {
 		f.finished = now
-	} else if hold < f.mean {
+	} else if hold < f.mean && !f.failed {
 		return
 	} else {
 		hold += hold / 2 // all that is known is that it needed longer

@@ -56,11 +56,18 @@ func (s *Scheduler) leaveKeys(now Time, t *Ticket) {
 	}
 }
 
-func (s *Scheduler) reviseFirstKeys(now Time, limits map[string]int) {
-	for _, name := range slices.Sorted(maps.Keys(s.keys[0])) {
-		k := s.keys[0][name]
-		k.limit = cmp.Or(limits[name], math.MaxInt)
-		s.reopen(now, k, 0)
+// reviseKeys applies new limits to the first keys. While passive, no key has one.
+func (s *Scheduler) reviseKeys(now Time, first map[string]int) {
+	for i, keys := range s.keys {
+		for _, name := range slices.Sorted(maps.Keys(keys)) {
+			k := keys[name]
+			if s.passive {
+				k.limit = math.MaxInt32
+			} else if i == 0 {
+				k.limit = cmp.Or(first[name], math.MaxInt32)
+			}
+			s.reopen(now, k, i)
+		}
 	}
 }
 

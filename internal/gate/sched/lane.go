@@ -103,16 +103,16 @@ func (l *lane) add(t *Ticket) {
 	f, k := t.flow, queueKey{t.account, t.band, l.started, t.Nested}
 	q := f.queue
 	if q == nil || q.queueKey != k {
-		if q != nil && q.len == 0 {
-			delete(f.queues, q.queueKey)
-		}
-		if q = f.queues[k]; q == nil {
+		if q != nil && q.len > 0 {
 			if f.queues == nil {
 				f.queues = map[queueKey]*queue{}
 			}
-			q = &queue{queueKey: k, flow: f}
-			f.queues[k] = q
+			f.queues[q.queueKey] = q
 		}
+		if q = f.queues[k]; q == nil {
+			q = &queue{queueKey: k, flow: f}
+		}
+		delete(f.queues, k)
 		f.queue = q
 	}
 	if q.len == 0 {
@@ -133,16 +133,20 @@ func (q *queue) drop(t *Ticket) {
 	q.remove(inQueue, t)
 	t.queue = nil
 	l.waiting--
-	if q.len > 0 {
-		if !l.newestFirst {
-			l.sendBack(q)
-		}
-		return
-	}
-	if l.leave(q); q.flow.queue != q {
+	switch {
+	case q.len == 0:
+		l.leave(q)
 		delete(q.flow.queues, q.queueKey)
+	case !l.newestFirst:
+		l.sendBack(q)
+	case t.Arrived-q.tail.Arrived > l.freshFor(): // it has no fresh caller left
+		l.leave(q)
+		l.insert(q, nil, l.first)
 	}
 }
+
+// freshFor returns how long a caller counts as new.
+func (l *lane) freshFor() Time { return max(window, l.meanHold) }
 
 func (l *lane) sendBack(q *queue) {
 	if l.last != q {
@@ -152,28 +156,31 @@ func (l *lane) sendBack(q *queue) {
 }
 
 // join puts q last in the lane.
-func (l *lane) join(q *queue) {
+func (l *lane) join(q *queue) { l.insert(q, l.last, nil) }
+
+func (l *lane) insert(q, prev, next *queue) {
 	l.list()
 	l.waiting += q.len
-	if q.lane, q.prev, q.next = l, l.last, nil; l.last == nil {
-		l.first = q
-	} else {
-		l.last.next = q
-	}
-	l.last = q
+	q.lane = l
+	l.link(prev, q)
+	l.link(q, next)
 }
 
 func (l *lane) leave(q *queue) {
 	l.waiting -= q.len
-	if q.prev == nil {
-		l.first = q.next
+	l.link(q.prev, q.next)
+}
+
+func (l *lane) link(a, b *queue) {
+	if a == nil {
+		l.first = b
 	} else {
-		q.prev.next = q.next
+		a.next = b
 	}
-	if q.next == nil {
-		l.last = q.prev
+	if b == nil {
+		l.last = a
 	} else {
-		q.next.prev = q.prev
+		b.prev = a
 	}
 }
 

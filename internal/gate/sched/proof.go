@@ -23,10 +23,6 @@ type alarm struct {
 // later lease has overtaken is only unlucky, unless there are many.
 func (s *Scheduler) reviseAge(now Time, f *flow) {
 	f.age, f.overdue = 0, 0
-	usual := f.mean
-	if f.count == 0 {
-		usual = s.meanHold
-	}
 	var newest *Ticket
 	for t := f.running.head; t != nil && now-t.Granted > 2*f.mean; t = t.links[inQueue].next {
 		if t.parked {
@@ -35,7 +31,7 @@ func (s *Scheduler) reviseAge(now Time, f *flow) {
 		if f.age == 0 && t.Granted >= f.lastStart {
 			f.age = now - t.Granted
 		}
-		if usual > 0 && now-t.Granted > max(overdueAt*usual, youngestStuck) {
+		if f.mean > 0 && now-t.Granted > max(overdueAt*f.mean, youngestStuck) {
 			f.overdue++
 			newest = t
 		}

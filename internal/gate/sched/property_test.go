@@ -11,13 +11,14 @@ import (
 
 // machine drives a scheduler at random and keeps its own account of it.
 type machine struct {
-	t       *rapid.T
-	s       Scheduler
-	now     Time
-	policy  Policy
-	classes []*Class
-	groups  []*Group
-	ops     []*Op
+	t         *rapid.T
+	s         Scheduler
+	now       Time
+	policy    Policy
+	classes   []*Class
+	groups    []*Group
+	ops       []*Op
+	statement Statement // what every holder is taken to be running
 
 	waiting, running          []*Ticket
 	arrived, granted, refused int
@@ -52,6 +53,8 @@ func (m *machine) Decided(t *Ticket) {
 	m.running = append(m.running, t)
 	m.checkGrant(t)
 }
+
+func (m *machine) Statement() Statement { return m.statement }
 
 func (m *machine) count(match func(*Ticket) bool) (n int) {
 	for _, t := range m.running {
@@ -137,6 +140,20 @@ func (m *machine) arrive(t *rapid.T) {
 	}
 }
 
+func (m *machine) declare(t *rapid.T) {
+	ticket := pick(t, m.running...)
+	m.statement = Statement{ID: rapid.Uint64Range(1, 3).Draw(t, "statement"), Tables: 1, Marks: Marks{Mark(rapid.Uint32Range(1, 3).Draw(t, "argument"))}}
+	most := Recourse(rapid.Uint8Max(uint8(Wait)).Draw(t, "recourse"))
+	verdict := m.s.Declare(m.now, ticket, &m.statement, most)
+	if verdict > most || verdict != Run && m.policy.Passive {
+		t.Fatalf("got recourse %d; want at most %d, and none while passive", verdict, most)
+	}
+	if verdict != Run {
+		m.release(ticket, Unused)
+	}
+	m.s.dispatch(m.now)
+}
+
 func (m *machine) release(ticket *Ticket, outcome Outcome) {
 	m.running = slices.DeleteFunc(m.running, func(o *Ticket) bool { return o == ticket })
 	m.released++
@@ -149,7 +166,7 @@ func (m *machine) check(t *rapid.T) {
 		t.Fatalf("scheduler has %d running and %d waiting; the account is %+v", m.s.Running(), m.s.Waiting(), m)
 	}
 	for _, w := range m.waiting {
-		if w.lane != nil && m.s.room(w.lane) > 0 {
+		if w.queue != nil && m.s.hasRoom(w.queue.lane) {
 			t.Fatalf("a caller waits beside a connection that it may use: %+v", w)
 		}
 	}
@@ -165,17 +182,21 @@ func (m *machine) drain(t *rapid.T) {
 	for len(m.running) > 0 {
 		m.release(m.running[0], Finished)
 	}
-	left := []int{len(m.waiting), m.s.running, m.s.waiting, m.s.beyondReserve, m.s.dormant, len(m.s.keys[0]), len(m.s.keys[1])}
+	left := []int{len(m.waiting), m.s.running, m.s.waiting, m.s.beyondReserve, m.s.parked, len(m.s.keys[0]), len(m.s.keys[1])}
 	for _, g := range m.groups {
 		left = append(left, g.running)
-		for _, c := range m.classes {
-			left = append(left, c.running, c.mainRunning, c.waiters.len)
-			for _, l := range slices.Concat(g.shelf(c).lanes[0][:], g.shelf(c).lanes[1][:]) {
-				if l != nil {
-					left = append(left, l.running, l.waiting, l.modest, int(l.work), int(l.expressWork), len(l.tenants.turns))
-				}
-			}
+		for _, l := range g.lanes {
+			left = append(left, l.waiting)
 		}
+	}
+	for _, c := range m.classes {
+		left = append(left, c.running, c.slowRunning, c.waiters.len)
+		for _, a := range c.tenants {
+			left = append(left, a.running, a.waiting)
+		}
+	}
+	for _, f := range m.s.flows {
+		left = append(left, f.held, f.running.len, f.waiting, f.account.running, f.account.waiting, len(f.queues))
 	}
 	if slices.ContainsFunc(left, func(n int) bool { return n != 0 }) {
 		t.Fatalf("counts after draining: %v", left)
@@ -208,10 +229,11 @@ func play(t *rapid.T) {
 		"release": release, "release again": release, "reconfigure": m.reconfigure,
 		"cancel":  func(t *rapid.T) { m.s.Leave(m.now, pick(t, m.waiting...), Expired) },
 		"restart": func(t *rapid.T) { m.s.Restart(m.now, pick(t, m.running...)) },
-		"dormant": func(t *rapid.T) {
-			m.s.SetDormant(pick(t, m.running...), oneIn(t, 2))
+		"park": func(t *rapid.T) {
+			m.s.SetParked(pick(t, m.running...), oneIn(t, 2))
 			m.s.dispatch(m.now)
 		},
+		"declare": m.declare,
 		"limit group": func(t *rapid.T) {
 			m.s.SetGroupLimit(m.now, pick(t, m.groups...), rapid.IntRange(0, 5).Draw(t, "limit"))
 		},

@@ -91,7 +91,7 @@ func (s *Scheduler) uses(r Rules) bool { return s.without&r == 0 }
 func (s *Scheduler) SetPolicy(now Time, p Policy) {
 	s.limit, s.maxQueue, s.passive, s.without = p.Limit, p.MaxQueue, p.Passive, p.Without
 	s.setClasses(p.Classes)
-	s.reviseFirstKeys(now, p.FirstKeys)
+	s.reviseKeys(now, p.FirstKeys)
 	s.plan(now)
 	s.dispatch(now)
 }
@@ -166,8 +166,8 @@ func (s *Scheduler) objects(t *Ticket, reason Reason) bool {
 // Leave refuses a waiting ticket for a reason of its owner's.
 func (s *Scheduler) Leave(now Time, t *Ticket, reason Reason) {
 	// A caller that leaves long before others in its queue was merely impatient.
-	if q, waited := t.queue, now-t.Arrived; q != nil && (reason == Expired || reason == MaxWait) &&
-		waited >= (now-q.head.Arrived)/2 && waited > t.flow.mean {
+	if q, waited := t.queue, now-t.Arrived; q != nil && (reason == QueueFull && t.band != bandForever ||
+		(reason == Expired || reason == MaxWait) && waited >= (now-q.head.Arrived)/2 && waited > t.flow.mean) {
 		q.lane.lose(now)
 	}
 	s.refuse(now, t, reason)
@@ -217,10 +217,9 @@ func (s *Scheduler) learn(now Time, t *Ticket, hold Time, outcome Outcome) {
 	}
 	if late {
 		t.lane.lose(now)
-	} else if t.lane.tier != quick && !f.rising() {
+	} else if s.meanHold = average(s.meanHold, hold); t.lane.tier != quick && !f.rising() {
 		c.lend()
 	}
-	s.meanHold = average(s.meanHold, hold)
 	t.lane.meanHold = average(t.lane.meanHold, s.price(t, hold))
 	s.alarm.learn(f)
 	t.endRequest(now)

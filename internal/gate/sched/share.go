@@ -71,7 +71,7 @@ func (l *lane) neediest(now Time) *queue {
 		best, step = l.last, func(q *queue) *queue { return q.prev }
 	}
 	for q, n := step(best), 1; q != nil && n < queuesSearched && (best.account.running > 0 || best.debt() > 0); q, n = step(q), n+1 {
-		if l.newestFirst && now-q.tail.Arrived > max(window, l.meanHold) {
+		if l.newestFirst && now-q.tail.Arrived > l.freshFor() {
 			break // the callers from here on are no longer fresh
 		}
 		if q.needier(best) {

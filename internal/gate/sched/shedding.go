@@ -32,6 +32,7 @@ const (
 	// probes are spaced to keep that to one in 200.
 	briefProbe, probeEvery = 6 * time.Millisecond, 2400 * time.Millisecond
 	// One in this many waits for a whole window, for workers that pause for longer.
+	// So does one after arrivals have fallen, when only workers may be left.
 	longProbeEvery = 4
 )
 
@@ -52,6 +53,7 @@ type overload struct {
 
 type probe struct {
 	start, checked, due, next Time
+	arrivalRate               float64 // at the last one
 	count                     int
 }
 
@@ -117,13 +119,16 @@ func (f *flow) changeLanes(now Time) {
 func (s *Scheduler) Shedding() bool { return s.shedding }
 
 func (s *Scheduler) reviseShedding(now Time, l *lane) {
-	elapsed := now - l.windowStart
+	elapsed, length := now-l.windowStart, l.meanHold/4
+	if l.shedding {
+		length = l.meanHold // leases that began together end together
+	}
 	switch {
 	case l.class.Paused || !s.uses(Shedding):
 		l.overload = overload{}
 	case l.probing():
 		s.checkProbe(now, l)
-	case elapsed >= max(window, l.meanHold/4) && (l.arrivals >= windowArrivals || elapsed >= max(10*window, 4*l.meanHold)):
+	case elapsed >= max(window, length) && (l.arrivals >= windowArrivals || elapsed >= max(10*window, 4*l.meanHold)):
 		l.arrivalRate, l.excessRate = float64(l.arrivals)/elapsed.Seconds(), float64(min(l.lost, l.arrivals-l.served))/elapsed.Seconds()
 		if l.shedding {
 			s.adjust(now, l)
@@ -170,9 +175,10 @@ func (s *Scheduler) adjust(now Time, l *lane) {
 	}
 	if p := &l.probe; now >= p.next && l.excessRate > 0 && !s.passive {
 		p.start, p.checked, p.due = now, 0, now+briefProbe
-		if p.count++; p.count%longProbeEvery == 0 {
+		if p.count++; p.count%longProbeEvery == 0 || l.arrivalRate < 0.75*p.arrivalRate {
 			p.due += window
 		}
+		p.arrivalRate = l.arrivalRate
 	}
 }
 

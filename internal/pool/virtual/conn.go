@@ -240,6 +240,9 @@ func (v *conn) Ping(ctx context.Context) error {
 func (v *conn) ExecContext(ctx context.Context, query string, args []driver.NamedValue) (driver.Result, error) {
 	v.mu.Lock()
 	defer v.mu.Unlock()
+	if err := v.declareLocked(ctx, query, args); err != nil {
+		return nil, err
+	}
 	c, err := v.beginLocked(ctx)
 	if err != nil {
 		return nil, err
@@ -257,6 +260,9 @@ func (v *conn) ExecContext(ctx context.Context, query string, args []driver.Name
 func (v *conn) QueryContext(ctx context.Context, query string, args []driver.NamedValue) (driver.Rows, error) {
 	v.mu.Lock()
 	defer v.mu.Unlock()
+	if err := v.declareLocked(ctx, query, args); err != nil {
+		return nil, err
+	}
 	c, err := v.beginLocked(ctx)
 	if err != nil {
 		return nil, err

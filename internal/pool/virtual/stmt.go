@@ -195,6 +195,9 @@ func (*stmt) Query([]driver.Value) (driver.Rows, error)  { return nil, errNoCont
 // in use, the binding is nil and the statement is the caller's to close.
 func (s *stmt) beginLocked(ctx context.Context, args []driver.NamedValue) (c call, real driver.Stmt, b *binding, err error) {
 	v := s.conn
+	if err = v.declareLocked(ctx, s.text.query, args); err != nil {
+		return c, nil, nil, err
+	}
 	if c, err = v.beginLocked(ctx); err != nil {
 		return c, nil, nil, err
 	}

@@ -1,0 +1,38 @@
+package pgxgate
+
+import (
+	"context"
+	"strings"
+
+	"github.com/poolgate/poolgate/internal/gate/fingerprint"
+	"github.com/poolgate/poolgate/internal/gate/sched"
+	"github.com/poolgate/poolgate/internal/gate/stack"
+)
+
+// declare shows the gate a statement of a holder that came through Pgx(). pgx has
+// its connection by now, so the statement cannot go back to wait. l may be nil.
+func (l *link) declare(ctx context.Context, sql string, args []any, recourse sched.Recourse) {
+	if l == nil {
+		return
+	}
+	holder := l.holder.Load()
+	if holder == nil {
+		return
+	}
+	lease := holder.ticket.Lease
+	switch entry := lease.Entry(); {
+	case entry == stack.Held && !l.inTx.Load(), sql == "commit", isRollback(sql): // every transaction has these
+		return
+	case entry == stack.Pin:
+		recourse = sched.Run
+	}
+	statement := fingerprint.Of(sql)
+	var values fingerprint.Values
+	for _, arg := range args {
+		values.Add(arg)
+	}
+	values.Mark(&statement)
+	_, _ = lease.Declare(ctx, statement, recourse) // the statement's limit asks for the refusal
+}
+
+func isRollback(sql string) bool { return strings.HasPrefix(sql, "rollback") }
