@@ -124,6 +124,16 @@ func TestOnlyTheKeyOrTheTextTellsStreamsApart(t *testing.T) {
 	}
 }
 
+func TestEndOfARunCutsOffNoPointRead(t *testing.T) {
+	s := oneSecondOf(scenario.Stream{Work: scenario.PointRead, Workers: 2, Deadline: time.Minute})
+	replay(t, s, func(ctx context.Context, _ Statement) error {
+		if !sleep(ctx, 300*ms) {
+			t.Error("a read was cancelled")
+		}
+		return nil
+	})
+}
+
 func TestEachRetryHasItsOwnDeadline(t *testing.T) {
 	s := oneSecondOf(scenario.Stream{Rate: scenario.Steady(50.0), Deadline: 100 * ms, Retries: 2})
 	r, _ := replay(t, s, takes(time.Hour))

@@ -184,10 +184,10 @@ func noHarm() []Scenario {
 		Streams: []Stream{web(), {Name: "reports", Site: 1, Sites: 16, Rate: Steady(60.0), Hold: Steady(10*ms).Then(change, sec), Deadline: 3 * sec}},
 		Targets: []Target{served("web", 0.99)},
 	}, {
-		Name: "shared-runner", About: "One call stack runs a slow query in a loop, and a quick one under a shorter deadline.",
-		Pool: 10, Window: fromStart, Tail: 2 * sec,
+		Name: "shared-runner", About: "One call stack runs a slow query in a loop, and later a quick one under a shorter deadline.",
+		Pool: 10, Window: Span{5 * sec, 9 * sec}, Tail: 2 * sec,
 		Streams: []Stream{
-			open("quick", 0, 5, ms, 1400*ms),
+			{Name: "quick", Rate: Steady(0.0).Then(5*sec, 5), Hold: Steady(ms), Deadline: 1400 * ms},
 			{Name: "loop", SQL: 1, Workers: 1, Pause: pause, Hold: Steady(1500 * ms), Spread: Fixed, Deadline: 2 * sec},
 		},
 		Targets: []Target{noFailure("")},
