@@ -97,8 +97,8 @@ func TestMeasurementResumesWhereItStopped(t *testing.T) {
 	}
 }
 
+// It is not parallel, since it would starve the other tests too.
 func TestStarvedRunIsJudgedAgainstTheBestRival(t *testing.T) {
-	t.Parallel()
 	out, err := bench(t, "run", "-s", "workers", "-c", "timeout,poolgate-db", "--time", "0.05", "--pool", "0.2", "--starve")
 	if err != nil || !strings.Contains(out, "served at least the best rival's: got") {
 		t.Errorf("got %v after\n%s", err, out)
