@@ -52,7 +52,8 @@ type Config struct {
 	// NoLabels leaves the pool's sessions unmarked, for a proxy that pins a marked
 	// one to its backend, as RDS Proxy does. The share of an instance that falls
 	// silent is then lent again when its lease runs out, even if it still has the
-	// connections. ProxySQL, and servers that refuse GET_LOCK, need no setting.
+	// connections. On MySQL, Conns.Multiplexed on the gate has the same effect.
+	// ProxySQL, and servers that refuse GET_LOCK, need no setting.
 	NoLabels bool
 }
 

@@ -4,6 +4,7 @@ import (
 	"context"
 	"database/sql"
 	"errors"
+	"fmt"
 	"log/slog"
 	"sync/atomic"
 	"time"
@@ -32,7 +33,7 @@ func (m *Member) startLabels(ctx context.Context, id string, off bool) (ok bool)
 	l.off.Store(off)
 	answered := m.checkLabels(ctx)
 	l.stop, ok = conns.SetLabel(m.gate, func(d *dialect.Dialect) string {
-		if l.off.Load() {
+		if l.off.Load() || d.Database == dialect.MySQL && m.multiplexed() {
 			return ""
 		}
 		return d.FleetLabel(l.fleet, id)
@@ -43,13 +44,22 @@ func (m *Member) startLabels(ctx context.Context, id string, off bool) (ok bool)
 	return ok
 }
 
+// multiplexed reports whether the user has ruled out named locks, which are
+// MySQL's labels. A config file can do that after Join.
+func (m *Member) multiplexed() bool { return m.gate.Config().Conns.Multiplexed }
+
 // useLabels runs work on the server unless labels are off, and turns them off
 // if work finds a reason to.
 func (m *Member) useLabels(ctx context.Context, work func(*sql.Conn, *dialect.Flavor) error) error {
 	if m.labels.off.Load() {
 		return nil
 	}
-	err := m.server.use(ctx, work)
+	err := m.server.use(ctx, func(conn *sql.Conn, f *dialect.Flavor) error {
+		if f == dialect.MySQLSQL && m.multiplexed() {
+			return fmt.Errorf("%w: Conns.Multiplexed is set", dialect.ErrNoLabels)
+		}
+		return work(conn, f)
+	})
 	if !errors.Is(err, dialect.ErrNoLabels) {
 		return err
 	}

@@ -26,8 +26,8 @@ type front struct {
 	// comment replaces the server's version comment.
 	comment string
 
-	down, lenient    atomic.Bool
-	labels, warnings atomic.Int32
+	down, lenient           atomic.Bool
+	labels, locks, warnings atomic.Int32
 }
 
 func (f *front) open(t *testing.T, db *testdb.DB) *sqlgate.Pool {
@@ -61,6 +61,9 @@ func (f *front) Connect(ctx context.Context) (driver.Conn, error) {
 }
 
 func (f *front) hear(query string) error {
+	if strings.Contains(query, "GET_LOCK(") {
+		f.locks.Add(1)
+	}
 	if strings.Contains(query, "GET_LOCK(CONCAT") {
 		f.labels.Add(1)
 	}
@@ -149,6 +152,22 @@ func TestFleetOutlivesAServerThatBeginsToRefuseItsCensus(t *testing.T) {
 	awaitShare(t, b, 13)
 	if f.warnings.Load() == 0 {
 		t.Error("the loss of the census was not logged")
+	}
+}
+
+func TestMultiplexedSessionsTakeNoNamedLock(t *testing.T) {
+	t.Parallel()
+	db, before, after := testdb.MySQL(t), &front{}, &front{}
+	first, second := before.open(t, db), after.open(t, db)
+	multiplex := func(c *poolgate.Config) { c.Conns.Multiplexed = true }
+	must(t, first.Gate().Update(multiplex))
+	joinBoth(t, even, first, second)
+	must(t, second.Gate().Update(multiplex))
+	taken := after.locks.Load()
+	hold(t, first, 5)()
+	hold(t, second, 5)()
+	if a, b := before.locks.Load(), after.locks.Load()-taken; a+b > 0 {
+		t.Errorf("%d locks with the setting made before Join, and %d with it made after; want none", a, b)
 	}
 }
 
