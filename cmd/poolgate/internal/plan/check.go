@@ -122,20 +122,33 @@ func (p Plan) total(direct bool, count func(Service) int) int {
 	return n
 }
 
-// floors is what a fleet reserves whatever the demand.
-func (p Plan) floors() int {
-	floor := 1
-	if p.Fleet != nil {
-		floor = max(1, p.Fleet.Floor)
-	}
+// reserved is what a fleet sets aside whatever the demand, with that floor.
+func (p Plan) reserved(floor int) int {
 	return p.total(false, func(s Service) int { return s.peak() * (floor + 1 + s.Listeners) })
+}
+
+// leastBudget is the smallest that a fleet can have, since a default floor
+// gives way down to 1.
+func (p Plan) leastBudget() int {
+	if p.Fleet == nil {
+		return p.reserved(1)
+	}
+	return p.reserved(max(1, p.Fleet.Floor))
+}
+
+// floor is the one that the plan's fleet settles on. Unless it is stated, that is
+// half of an even split, rounded up, or as much of that as fits.
+func (p Plan) floor() int {
+	budget, seats := p.Fleet.Budget, max(1, p.total(false, Service.peak))
+	return cmp.Or(p.Fleet.Floor, max(1, min((budget+2*seats-1)/(2*seats), (budget-p.reserved(0))/seats)))
 }
 
 func (p Plan) limits() []Limit {
 	var limits []Limit
 	shared := p.total(false, Service.conns)
 	if p.Fleet != nil {
-		limits = append(limits, Limit{"fleet", p.floors(), p.Fleet.Budget, "its budget, against floors, control connections and listeners"})
+		why := fmt.Sprintf("its budget, against floors of %d, control connections and listeners", p.floor())
+		limits = append(limits, Limit{"fleet", p.reserved(p.floor()), p.Fleet.Budget, why})
 		shared = min(shared, p.Fleet.Budget)
 	}
 	shared += p.allowances()
@@ -209,7 +222,7 @@ func (p Plan) propose() *Proposal {
 	case p.Fleet != nil && fitted.Fleet.Budget != p.Fleet.Budget:
 		fleet.Budget, proposal.Fleet = fitted.Fleet.Budget, fleet
 	case p.Fleet == nil && shared < p.total(false, Service.conns):
-		if fleet.Budget = shared + fitted.slack(p.sharedLimit()); fleet.Budget >= p.floors() {
+		if fleet.Budget = shared + fitted.slack(p.sharedLimit()); fleet.Budget >= p.leastBudget() {
 			proposal.Fleet = fleet
 		}
 	}
@@ -237,11 +250,11 @@ func (p Plan) fitted() (Plan, bool) {
 		shared = &atPooler
 	}
 	if p.Fleet != nil {
-		p.Fleet.Budget = max(p.Fleet.Budget, p.floors())
+		p.Fleet.Budget = max(p.Fleet.Budget, p.leastBudget())
 		if !p.fits() {
-			p.Fleet.Budget = max(p.floors(), min(p.Fleet.Budget, p.total(false, Service.conns)))
+			p.Fleet.Budget = max(p.leastBudget(), min(p.Fleet.Budget, p.total(false, Service.conns)))
 		}
-		*shared = append(*shared, setting{&p.Fleet.Budget, p.floors(), 1})
+		*shared = append(*shared, setting{&p.Fleet.Budget, p.leastBudget(), 1})
 	}
 	for i := range p.Services {
 		s := &p.Services[i]
@@ -264,7 +277,7 @@ func (p Plan) leastServerConns() int {
 	if p.Pooler.mode() != "session" {
 		return 1
 	}
-	clients, instances := min(p.floors(), p.total(false, Service.conns)), max(1, p.Pooler.Instances)
+	clients, instances := min(p.leastBudget(), p.total(false, Service.conns)), max(1, p.Pooler.Instances)
 	if p.Fleet == nil {
 		clients = p.total(false, func(s Service) int { return s.peak() * (1 + s.outside()) })
 	}

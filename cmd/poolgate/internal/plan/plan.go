@@ -54,7 +54,7 @@ type Pooler struct {
 // Fleet is a budget that all services share, but for those that are Direct.
 type Fleet struct {
 	Budget int
-	// Floor is 1 if zero.
+	// Floor is as in fleet.Config: zero means half of an even split.
 	Floor int
 }
 

@@ -37,6 +37,8 @@ services:
 		"pooler: {instances: 2, max_clients: 200, server_conns: 50, mode: Session}": "[pooler 329/100 database 117/395] false",
 		"pooler: {max_clients: 329, server_conns: 379}":                             "[pooler 329/329 database 396/395] false",
 		"fleet: {budget: 100, floor: 2}":                                            "[fleet 70/100 database 124/395] true",
+		"fleet: {budget: 280}":                                                      "[fleet 182/280 database 304/395] true", // floors of 10
+		"fleet: {budget: 69}":                                                       "[fleet 56/69 database 93/395] true",    // floors of 3, or 2, would not fit
 		"fleet: {budget: 55}":                                                       "[fleet 56/55 database 79/395] false",
 	} {
 		p, err := read(base + extra)
@@ -80,7 +82,7 @@ func TestProposalFitsAndIsMissingOnlyIfNothingWould(t *testing.T) {
 				}
 			}
 			if next.Fleet != nil {
-				next.Fleet.Budget = next.floors()
+				next.Fleet.Budget = next.leastBudget()
 			}
 			for fits := next.fits(); fits || next.Pooler != nil && next.Pooler.ServerConns > 1; fits = next.fits() {
 				if fits {
