@@ -3,6 +3,7 @@ package expect
 
 import (
 	"errors"
+	"strings"
 	"testing"
 )
 
@@ -11,6 +12,14 @@ func Must(t testing.TB, err error) {
 	t.Helper()
 	if err != nil {
 		t.Fatal(err)
+	}
+}
+
+// OK fails the test on an error. Unlike Must, it works on any goroutine.
+func OK(t testing.TB, err error) {
+	t.Helper()
+	if err != nil {
+		t.Error(err)
 	}
 }
 
@@ -28,4 +37,32 @@ func Is(t testing.TB, err, want error) {
 	if !errors.Is(err, want) {
 		t.Errorf("got the error %v, want %v", err, want)
 	}
+}
+
+// Says fails the test unless there is an error, with each of the parts in its text.
+func Says(t testing.TB, err error, parts ...string) {
+	t.Helper()
+	if err == nil {
+		t.Errorf("got no error, want one with %q", parts)
+		return
+	}
+	Has(t, err.Error(), parts...)
+}
+
+// Has fails the test unless text has each of the parts.
+func Has(t testing.TB, text string, parts ...string) {
+	t.Helper()
+	for _, part := range parts {
+		if !strings.Contains(text, part) {
+			t.Errorf("want %q in:\n%s", part, text)
+		}
+	}
+}
+
+// Got returns the result of a call that sets a test up, and panics on an error.
+func Got[V any](value V, err error) V {
+	if err != nil {
+		panic(err)
+	}
+	return value
 }

@@ -35,64 +35,59 @@ type Client struct {
 
 // Status returns the instance's present state.
 func (c *Client) Status(ctx context.Context) (adminapi.Status, error) {
-	return get[adminapi.Status](ctx, c, "status", nil)
+	return call[adminapi.Status](ctx, c, http.MethodGet, "status", nil, nil)
 }
 
 // Report returns what observe mode would have refused.
 func (c *Client) Report(ctx context.Context) (adminapi.Report, error) {
-	return get[adminapi.Report](ctx, c, "report", nil)
+	return call[adminapi.Report](ctx, c, http.MethodGet, "report", nil, nil)
 }
 
 // Config returns the text of a version, by default the one in force.
 func (c *Client) Config(ctx context.Context, version string) (adminapi.Config, error) {
-	return get[adminapi.Config](ctx, c, "config", url.Values{"version": {version}})
+	return call[adminapi.Config](ctx, c, http.MethodGet, "config", url.Values{"version": {version}}, nil)
 }
+
+// Call makes one change on an instance. Pass it to [Each].
+type Call = func(*Client, context.Context) (adminapi.Change, error)
 
 // Override sets an override.
-func (c *Client) Override(ctx context.Context, r adminapi.OverrideRequest) (adminapi.Change, error) {
-	return post(ctx, c, "overrides", r)
-}
+func Override(r adminapi.OverrideRequest) Call { return post("overrides", r) }
 
-// Clear ends an override. The error has status 404 if there is none.
-func (c *Client) Clear(ctx context.Context, r adminapi.ClearRequest) (adminapi.Change, error) {
-	return post(ctx, c, "overrides/clear", r)
+// Clear ends an override. If the instance has none such, the change has no ID.
+func Clear(r adminapi.ClearRequest) Call {
+	return func(c *Client, ctx context.Context) (adminapi.Change, error) {
+		change, err := post("overrides/clear", r)(c, ctx)
+		if refusal, ok := errors.AsType[*adminapi.Error](err); ok && refusal.Status == http.StatusNotFound {
+			err = nil // it never had it, it has expired, or the fleet has withdrawn it
+		}
+		return change, err
+	}
 }
 
 // EnterPhase switches the phase.
-func (c *Client) EnterPhase(ctx context.Context, r adminapi.PhaseRequest) (adminapi.Change, error) {
-	return post(ctx, c, "phase", r)
-}
+func EnterPhase(r adminapi.PhaseRequest) Call { return post("phase", r) }
 
 // Apply puts a config in force, or on trial.
-func (c *Client) Apply(ctx context.Context, r adminapi.ConfigRequest) (adminapi.Change, error) {
-	return post(ctx, c, "config", r)
-}
+func Apply(r adminapi.ConfigRequest) Call { return post("config", r) }
 
 // Rollback returns to an earlier version.
-func (c *Client) Rollback(ctx context.Context, r adminapi.RollbackRequest) (adminapi.Change, error) {
-	return post(ctx, c, "config/rollback", r)
-}
+func Rollback(r adminapi.RollbackRequest) Call { return post("config/rollback", r) }
 
 // EndTrial rolls back the version on trial, if there is one.
-func (c *Client) EndTrial(ctx context.Context, by config.Author) (adminapi.Change, error) {
-	return post(ctx, c, "config/end-trial", by)
-}
+func EndTrial(by config.Author) Call { return post("config/end-trial", by) }
 
 // Reload returns to the instance's file.
-func (c *Client) Reload(ctx context.Context, by config.Author) (adminapi.Change, error) {
-	return post(ctx, c, "config/reload", by)
-}
+func Reload(by config.Author) Call { return post("config/reload", by) }
 
-func get[Reply any](ctx context.Context, c *Client, path string, query url.Values) (Reply, error) {
-	return call[Reply](ctx, c, http.MethodGet, path, query, nil)
-}
-
-func post[Request any](ctx context.Context, c *Client, path string, request Request) (adminapi.Change, error) {
-	body, err := json.Marshal(request)
-	if err != nil {
-		return adminapi.Change{}, err
+func post[Request any](path string, request Request) Call {
+	return func(c *Client, ctx context.Context) (adminapi.Change, error) {
+		body, err := json.Marshal(request)
+		if err != nil {
+			return adminapi.Change{}, err
+		}
+		return call[adminapi.Change](ctx, c, http.MethodPost, path, nil, body)
 	}
-	return call[adminapi.Change](ctx, c, http.MethodPost, path, nil, body)
 }
 
 func call[Reply any](ctx context.Context, c *Client, method, path string, query url.Values, body []byte) (reply Reply, err error) {

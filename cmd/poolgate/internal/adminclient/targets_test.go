@@ -10,6 +10,7 @@ import (
 	"testing"
 
 	"github.com/poolgate/poolgate/internal/control/adminapi"
+	. "github.com/poolgate/poolgate/internal/testkit/expect"
 )
 
 func TestEveryAddressOfANameIsAnInstance(t *testing.T) {
@@ -35,12 +36,9 @@ func TestRedirectIsNotFollowed(t *testing.T) {
 	server := httptest.NewServer(http.RedirectHandler("/login", http.StatusFound))
 	defer server.Close()
 	clients, err := Targets{URLs: []string{server.URL}}.Clients(t.Context())
-	if err != nil {
-		t.Fatal(err)
-	}
-	if _, err := clients[0].Override(t.Context(), adminapi.OverrideRequest{}); err == nil || !strings.Contains(err.Error(), "302") {
-		t.Error(err)
-	}
+	Must(t, err)
+	_, err = Override(adminapi.OverrideRequest{})(clients[0], t.Context())
+	Says(t, err, "302")
 }
 
 func TestMisplacedPasswordIsNotRepeated(t *testing.T) {
@@ -56,13 +54,9 @@ func TestTokenReachesNoErrorAndNoProxy(t *testing.T) {
 		t.Error(err)
 	}
 	clients, err := Targets{URLs: []string{"plain.test", "https://tls.test"}}.Clients(t.Context())
-	if err != nil {
-		t.Fatal(err)
-	}
+	Must(t, err)
 	for i, want := range []bool{false, true} {
-		if proxied := clients[i].http.Transport.(*http.Transport).Proxy != nil; proxied != want {
-			t.Errorf("%s may go through a proxy: %v", clients[i].base, proxied)
-		}
+		Equal(t, clients[i].Name+" may go through a proxy", clients[i].http.Transport.(*http.Transport).Proxy != nil, want)
 	}
 }
 

@@ -213,14 +213,10 @@ func (r *run) try(ctx context.Context, baseline []step) (Verdict, string) {
 }
 
 func (r *run) apply(ctx context.Context, clients []*adminclient.Client, trial time.Duration) []adminclient.Result[adminapi.Change] {
-	return adminclient.Each(ctx, clients, func(c *adminclient.Client, ctx context.Context) (adminapi.Change, error) {
-		return c.Apply(ctx, adminapi.ConfigRequest{Text: r.Text, Trial: adminapi.SecondsOf(trial), Author: r.By})
-	})
+	return adminclient.Each(ctx, clients, adminclient.Apply(adminapi.ConfigRequest{Text: r.Text, Trial: adminapi.SecondsOf(trial), Author: r.By}))
 }
 
 func (r *run) rollBack(ctx context.Context) []adminclient.Result[adminapi.Change] {
 	by := config.Author{Owner: r.By.Owner, Reason: fmt.Sprintf("canary: %.100s", r.outcome.Why)}
-	return adminclient.Each(ctx, r.canaries, func(c *adminclient.Client, ctx context.Context) (adminapi.Change, error) {
-		return c.EndTrial(ctx, by)
-	})
+	return adminclient.Each(ctx, r.canaries, adminclient.EndTrial(by))
 }

@@ -12,6 +12,7 @@ import (
 
 	"github.com/poolgate/poolgate/cmd/poolgate/internal/adminclient"
 	"github.com/poolgate/poolgate/cmd/poolgate/internal/canary"
+	"github.com/poolgate/poolgate/cmd/poolgate/internal/inspect"
 	"github.com/poolgate/poolgate/config"
 	"github.com/poolgate/poolgate/internal/control/adminapi"
 	"github.com/poolgate/poolgate/internal/control/strictyaml"
@@ -49,7 +50,7 @@ func (c *ctl) check() *cobra.Command {
 				return err
 			}
 			if c.json {
-				return printJSON(cmd.OutOrStdout(), settings)
+				return inspect.WriteJSON(cmd.OutOrStdout(), settings, "  ")
 			}
 			p := newPage(cmd.OutOrStdout())
 			for _, s := range settings {
@@ -104,9 +105,7 @@ func (c *ctl) apply() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			return c.change(cmd, func(client *adminclient.Client, ctx context.Context) (adminapi.Change, error) {
-				return client.Apply(ctx, adminapi.ConfigRequest{Text: text, Author: c.by})
-			}, inForce)
+			return c.change(cmd, adminclient.Apply(adminapi.ConfigRequest{Text: text, Author: c.by}), inForce)
 		},
 	})
 }
@@ -115,9 +114,7 @@ func (c *ctl) reload() *cobra.Command {
 	return c.changing(&cobra.Command{
 		Use: "reload", Short: "Return to the instance's own file", Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			return c.change(cmd, func(client *adminclient.Client, ctx context.Context) (adminapi.Change, error) {
-				return client.Reload(ctx, c.by)
-			}, inForce)
+			return c.change(cmd, adminclient.Reload(c.by), inForce)
 		},
 	})
 }
@@ -134,9 +131,7 @@ func (c *ctl) rollback() *cobra.Command {
 					return err
 				}
 			}
-			return c.change(cmd, func(client *adminclient.Client, ctx context.Context) (adminapi.Change, error) {
-				return client.Rollback(ctx, adminapi.RollbackRequest{Version: version, Author: c.by})
-			}, inForce)
+			return c.change(cmd, adminclient.Rollback(adminapi.RollbackRequest{Version: version, Author: c.by}), inForce)
 		},
 	})
 }
@@ -210,10 +205,10 @@ the instances roll back by themselves.`,
 
 func (c *ctl) printOutcome(cmd *cobra.Command, outcome canary.Outcome) error {
 	if c.json {
-		return printJSON(cmd.OutOrStdout(), struct {
+		return inspect.WriteJSON(cmd.OutOrStdout(), struct {
 			canary.Outcome
 			Instances []answer[adminapi.Change] `json:"instances"`
-		}{outcome, answersOf(outcome.Last)})
+		}{outcome, answersOf(outcome.Last)}, "  ")
 	}
 	p := newPage(cmd.OutOrStdout())
 	for i, line := range outcome.Comparisons {

@@ -5,7 +5,6 @@ package ctl
 import (
 	"cmp"
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
@@ -15,6 +14,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/poolgate/poolgate/cmd/poolgate/internal/adminclient"
+	"github.com/poolgate/poolgate/cmd/poolgate/internal/inspect"
 	"github.com/poolgate/poolgate/config"
 	"github.com/poolgate/poolgate/internal/control/adminapi"
 )
@@ -149,12 +149,6 @@ func answersOf[T any](results []adminclient.Result[T]) []answer[T] {
 	return answers
 }
 
-func printJSON[T any](w io.Writer, value T) error {
-	encoder := json.NewEncoder(w)
-	encoder.SetIndent("", "  ")
-	return encoder.Encode(value)
-}
-
 // ask calls every instance, and prints the answers as JSON or with show. The
 // error names each instance that failed.
 func ask[T any](c *ctl, cmd *cobra.Command, failed string, call func(*adminclient.Client, context.Context) (T, error), show func(*page, []adminclient.Result[T])) error {
@@ -164,7 +158,7 @@ func ask[T any](c *ctl, cmd *cobra.Command, failed string, call func(*adminclien
 	}
 	results := adminclient.Each(cmd.Context(), clients, call)
 	if c.json {
-		err = printJSON(cmd.OutOrStdout(), answersOf(results))
+		err = inspect.WriteJSON(cmd.OutOrStdout(), answersOf(results), "  ")
 	} else if good := succeeded(results); len(good) > 0 {
 		p := newPage(cmd.OutOrStdout())
 		show(p, good)
@@ -210,7 +204,7 @@ func failures[T any](failed string, results []adminclient.Result[T]) error {
 }
 
 // change makes one change everywhere, and says what each instance did.
-func (c *ctl) change(cmd *cobra.Command, call func(*adminclient.Client, context.Context) (adminapi.Change, error), done func(adminapi.Change) string) error {
+func (c *ctl) change(cmd *cobra.Command, call adminclient.Call, done func(adminapi.Change) string) error {
 	return ask(c, cmd, notTaken, call, func(p *page, results []adminclient.Result[adminapi.Change]) {
 		for _, r := range results {
 			if p.row(r.Client.Name, done(r.Value)); r.Value.Warning != "" {

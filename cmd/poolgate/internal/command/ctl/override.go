@@ -2,9 +2,7 @@ package ctl
 
 import (
 	"context"
-	"errors"
 	"fmt"
-	"net/http"
 	"slices"
 	"strconv"
 	"strings"
@@ -80,9 +78,7 @@ func (c *ctl) override(kind config.Kind, use, short string, complete cobra.Compl
 		request := adminapi.OverrideRequest{
 			ID: o.ID, Kind: kind, Target: o.Target, Conns: o.Conns, For: adminapi.SecondsOf(time.Duration(lasts)), Publish: publish, Author: c.by,
 		}
-		return c.change(cmd, func(client *adminclient.Client, ctx context.Context) (adminapi.Change, error) {
-			return client.Override(ctx, request)
-		}, func(adminapi.Change) string {
+		return c.change(cmd, adminclient.Override(request), func(adminapi.Change) string {
 			return fmt.Sprintf("%v for %v (to end it sooner: ctl clear %s)", o, &lasts, o.ID)
 		})
 	}
@@ -93,15 +89,10 @@ func (c *ctl) clear() *cobra.Command {
 	return c.changing(&cobra.Command{
 		Use: "clear ID", Short: "End an override now", Args: cobra.ExactArgs(1), ValidArgsFunction: c.complete(overrideIDs),
 		RunE: func(cmd *cobra.Command, args []string) error {
-			// An instance that never had it, or has just heard of its end from the
-			// fleet, is as it should be. If none had it, the ID is wrong.
-			var found atomic.Bool
+			var found atomic.Bool // if no instance had it, the ID is wrong
 			err := c.change(cmd, func(client *adminclient.Client, ctx context.Context) (adminapi.Change, error) {
-				change, err := client.Clear(ctx, adminapi.ClearRequest{ID: args[0], Author: c.by})
-				if refusal, ok := errors.AsType[*adminapi.Error](err); ok && refusal.Status == http.StatusNotFound {
-					return adminapi.Change{}, nil
-				}
-				found.Store(true)
+				change, err := adminclient.Clear(adminapi.ClearRequest{ID: args[0], Author: c.by})(client, ctx)
+				found.CompareAndSwap(false, change.ID != "")
 				return change, err
 			}, func(change adminapi.Change) string {
 				if change.ID == "" {
@@ -122,9 +113,7 @@ func (c *ctl) phase() *cobra.Command {
 	cmd := c.changing(&cobra.Command{
 		Use: "phase NAME", Short: `Enter a phase, or "normal" to end one`, Args: cobra.ExactArgs(1), ValidArgsFunction: c.complete(phaseNames),
 		RunE: func(cmd *cobra.Command, args []string) error {
-			return c.change(cmd, func(client *adminclient.Client, ctx context.Context) (adminapi.Change, error) {
-				return client.EnterPhase(ctx, adminapi.PhaseRequest{Phase: args[0], For: adminapi.SecondsOf(time.Duration(lasts)), Author: c.by})
-			}, func(adminapi.Change) string { return "phase " + args[0] })
+			return c.change(cmd, adminclient.EnterPhase(adminapi.PhaseRequest{Phase: args[0], For: adminapi.SecondsOf(time.Duration(lasts)), Author: c.by}), func(adminapi.Change) string { return "phase " + args[0] })
 		},
 	})
 	cmd.Flags().Var(&lasts, "for", "time after which it ends (default: as the config says)")

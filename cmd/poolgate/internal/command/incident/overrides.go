@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"hash/crc32"
-	"net/http"
 	"slices"
 	"strings"
 
@@ -21,7 +20,7 @@ import (
 const idPrefix = "incident-"
 
 // everywhere adds an action that calls the instances side by side.
-func (s *step) everywhere(what string, instances []*inspect.Instance, call func(*adminclient.Client, context.Context) (adminapi.Change, error)) {
+func (s *step) everywhere(what string, instances []*inspect.Instance, call adminclient.Call) {
 	clients := make([]*adminclient.Client, len(instances))
 	for i, instance := range instances {
 		clients[i] = instance.Client
@@ -63,16 +62,13 @@ func (w *walk) override(s *step, needs func(*inspect.Instance) []config.Override
 	w.overrides = append(w.overrides, order...)
 }
 
-func (w *walk) set(o config.Override, publish bool) func(*adminclient.Client, context.Context) (adminapi.Change, error) {
+func (w *walk) set(o config.Override, publish bool) adminclient.Call {
 	// A class's name may hold what an id may not.
 	kind, _, _ := strings.Cut(string(o.Kind), "_")
-	request := adminapi.OverrideRequest{
+	return adminclient.Override(adminapi.OverrideRequest{
 		ID: fmt.Sprintf("%s%s-%08x", idPrefix, kind, crc32.ChecksumIEEE([]byte(o.Target))), Kind: o.Kind, Target: o.Target, Conns: o.Conns,
 		For: adminapi.SecondsOf(w.lasts), Publish: publish, Author: w.by,
-	}
-	return func(c *adminclient.Client, ctx context.Context) (adminapi.Change, error) {
-		return c.Override(ctx, request)
-	}
+	})
 }
 
 // planPublish comes after the steps that end the incident, and none of those
@@ -136,13 +132,7 @@ func (w *walk) planUndo(s *step) error {
 	for _, o := range order {
 		name := strings.TrimSpace(string(o.Kind) + " " + o.Target)
 		what := fmt.Sprintf("clear %s on %s, set by %s", name, inspect.Count(len(where[o]), "instance"), o.Owner)
-		s.everywhere(what, where[o], func(c *adminclient.Client, ctx context.Context) (adminapi.Change, error) {
-			change, err := c.Clear(ctx, adminapi.ClearRequest{ID: o.ID, Author: w.by})
-			if refusal, ok := errors.AsType[*adminapi.Error](err); ok && refusal.Status == http.StatusNotFound {
-				return change, nil // it expired, or the fleet withdrew it
-			}
-			return change, err
-		})
+		s.everywhere(what, where[o], adminclient.Clear(adminapi.ClearRequest{ID: o.ID, Author: w.by}))
 	}
 	return nil
 }

@@ -4,7 +4,6 @@ package plan
 import (
 	"cmp"
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
@@ -16,6 +15,7 @@ import (
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
+	"github.com/poolgate/poolgate/cmd/poolgate/internal/inspect"
 	"github.com/poolgate/poolgate/cmd/poolgate/internal/plan"
 	"github.com/poolgate/poolgate/internal/control/strictyaml"
 	"github.com/poolgate/poolgate/lab/anydb"
@@ -218,11 +218,9 @@ func readLimits(ctx context.Context, dsn string) (plan.Database, error) {
 }
 
 func (o options) write(w io.Writer, report plan.Report) error {
-	if !o.json {
-		_, err := io.WriteString(w, report.String())
-		return err
+	if o.json {
+		return inspect.WriteJSON(w, report, "  ")
 	}
-	encoder := json.NewEncoder(w)
-	encoder.SetIndent("", "  ")
-	return encoder.Encode(report)
+	_, err := io.WriteString(w, report.String())
+	return err
 }

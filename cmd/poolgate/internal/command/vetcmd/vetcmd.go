@@ -2,7 +2,6 @@
 package vetcmd
 
 import (
-	"encoding/json"
 	"fmt"
 	"io"
 	"os"
@@ -12,6 +11,7 @@ import (
 	"github.com/spf13/cobra"
 	"golang.org/x/tools/go/packages"
 
+	"github.com/poolgate/poolgate/cmd/poolgate/internal/inspect"
 	"github.com/poolgate/poolgate/vet/vetrun"
 )
 
@@ -32,12 +32,7 @@ Exit codes: 0 nothing found, 1 the code could not be analyzed, 2 bad usage,
 // that go/analysis commands use.
 type findingsError int
 
-func (n findingsError) Error() string {
-	if n == 1 {
-		return "1 finding"
-	}
-	return fmt.Sprintf("%d findings", int(n))
-}
+func (n findingsError) Error() string { return inspect.Count(int(n), "finding") }
 
 func (findingsError) ExitCode() int { return 3 }
 
@@ -93,9 +88,7 @@ func write(w io.Writer, findings []vetrun.Finding, asJSON bool) error {
 		}
 	}
 	if asJSON {
-		enc := json.NewEncoder(w)
-		enc.SetIndent("", "  ")
-		return enc.Encode(findings)
+		return inspect.WriteJSON(w, findings, "  ")
 	}
 	for _, f := range findings {
 		if _, err := fmt.Fprintf(w, "%s:%d:%d: %s (%s)\n", f.File, f.Line, f.Column, f.Message, f.Check); err != nil {
