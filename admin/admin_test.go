@@ -16,6 +16,7 @@ import (
 	"github.com/poolgate/poolgate/admin"
 	"github.com/poolgate/poolgate/config"
 	"github.com/poolgate/poolgate/internal/control/adminapi"
+	. "github.com/poolgate/poolgate/internal/testkit/expect"
 )
 
 const (
@@ -33,14 +34,10 @@ type rig struct {
 func newRig(t testing.TB, cfg poolgate.Config) *rig {
 	cfg.Logger = slog.New(slog.DiscardHandler)
 	gate, err := poolgate.New(cfg)
-	if err != nil {
-		t.Fatal(err)
-	}
+	Must(t, err)
 	t.Cleanup(gate.Close)
 	manager, err := config.Manage(gate, config.Options{})
-	if err != nil {
-		t.Fatal(err)
-	}
+	Must(t, err)
 	t.Cleanup(manager.Close)
 	handler, err := admin.New(manager, admin.Config{
 		Token: token + "\n", ReadToken: readToken, Instance: "wallet-1",
@@ -51,9 +48,7 @@ func newRig(t testing.TB, cfg poolgate.Config) *rig {
 			return admin.Denied, ""
 		},
 	})
-	if err != nil {
-		t.Fatal(err)
-	}
+	Must(t, err)
 	t.Cleanup(handler.Close)
 	return &rig{t, gate, manager, handler}
 }
@@ -110,9 +105,7 @@ func TestNobodyIsAnsweredWithoutAToken(t *testing.T) {
 func TestBrowsersMayNotGuessAReplysType(t *testing.T) {
 	r := newRig(t, poolgate.Config{})
 	for _, route := range []string{"GET status", "GET nothing", "GET "} {
-		if got := r.send(route, "").Header().Get("X-Content-Type-Options"); got != "nosniff" {
-			t.Errorf("%s: X-Content-Type-Options is %q, want nosniff", route, got)
-		}
+		Equal(t, route+": X-Content-Type-Options", r.send(route, "").Header().Get("X-Content-Type-Options"), "nosniff")
 	}
 }
 
@@ -159,9 +152,8 @@ func (hidden) LogValue() slog.Value { return slog.StringValue("[hidden]") }
 func TestNoSecretIsShown(t *testing.T) {
 	r := newRig(t, poolgate.Config{Conns: poolgate.ConnConfig{ControlDSN: "postgres://u:hunter2@db"}})
 	card := slog.Any("card", hidden("hunter2"))
-	if _, err := r.gate.Acquire(poolgate.WithLabels(t.Context(), card, slog.Group("order", card))); err != nil {
-		t.Fatal(err)
-	}
+	_, err := r.gate.Acquire(poolgate.WithLabels(t.Context(), card, slog.Group("order", card)))
+	Must(t, err)
 	if text := r.send("GET config", "").Body.String() + r.send("GET status", "").Body.String(); strings.Contains(text, "hunter2") ||
 		!strings.Contains(text, "[hidden]") || !strings.Contains(text, "max_conns") {
 		t.Error(text)
@@ -234,9 +226,7 @@ func TestRatesAndHistoryCoverTheRecentPast(t *testing.T) {
 		r.offer("web", poolgate.Default, 10*ms, 20*ms, time.Second)
 		time.Sleep(6500 * ms)
 		s := get[adminapi.Status](r, "status")
-		if got := fmt.Sprintf("%.0f %.0f %v", s.Recent.Goodput, s.Operations[0].Recent.Busy, s.Operations[0].Recent.Hold.Mean); got != "100 2 20ms" {
-			t.Errorf("goodput, busy and hold: %s", got)
-		}
+		Equal(t, "goodput, busy and hold", fmt.Sprintf("%.0f %.0f %v", s.Recent.Goodput, s.Operations[0].Recent.Busy, s.Operations[0].Recent.Hold.Mean), "100 2 20ms")
 		points := get[[]adminapi.Point](r, "history")
 		if len(points) != 300 || points[0].Goodput != 0 || points[299].Goodput < 99 {
 			t.Errorf("%d points, the last %+v", len(points), points[len(points)-1])
@@ -270,9 +260,7 @@ func FuzzRequest(f *testing.F) {
 		if !json.Valid(w.Body.Bytes()) || w.Code >= 500 || w.Code != http.StatusOK && len(r.manager.Status().Events) > 0 {
 			t.Fatalf("%d %s", w.Code, w.Body)
 		}
-		if err := r.gate.Config().Validate(); err != nil {
-			t.Fatal(err)
-		}
+		Must(t, r.gate.Config().Validate())
 		get[adminapi.Status](r, "status")
 	})
 }

@@ -4,6 +4,7 @@ import (
 	"testing"
 
 	"github.com/poolgate/poolgate/internal/testkit/busygate"
+	. "github.com/poolgate/poolgate/internal/testkit/expect"
 )
 
 // BenchmarkReload is all that a changed file costs once it has been read.
@@ -11,9 +12,7 @@ func BenchmarkReload(b *testing.B) {
 	busygate.Sizes(b, func(b *testing.B, scale int) {
 		m, texts := busygate.New(b, scale), [][]byte{busygate.File(scale, 900), busygate.File(scale, 1000)}
 		for i := 0; b.Loop(); i++ {
-			if err := m.Apply(texts[i%2], by); err != nil {
-				b.Fatal(err)
-			}
+			Must(b, m.Apply(texts[i%2], by))
 		}
 	})
 }

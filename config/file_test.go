@@ -17,6 +17,7 @@ import (
 	"github.com/poolgate/poolgate"
 	"github.com/poolgate/poolgate/config"
 	"github.com/poolgate/poolgate/internal/control/strictyaml"
+	. "github.com/poolgate/poolgate/internal/testkit/expect"
 )
 
 func TestBadFileChangesNothingAndNamesLineAndField(t *testing.T) {
@@ -52,11 +53,11 @@ func TestBadFileChangesNothingAndNamesLineAndField(t *testing.T) {
 		} {
 			r.save("max_conns: 30\n" + text)
 			r.wantSize(20)
-			wantText(r.t, r.Status().FileError, want)
+			Has(r.t, r.Status().FileError, want)
 		}
 		r.save("")
-		wantText(r.t, r.Status().FileError, "is empty")
-		r.must(os.Remove(r.path))
+		Has(r.t, r.Status().FileError, "is empty")
+		Must(r.t, os.Remove(r.path))
 		r.wait(time.Minute)
 		r.wantSize(20)
 		if s := r.Status(); s.FileFailures != 28 {
@@ -73,22 +74,18 @@ func TestBadFileChangesNothingAndNamesLineAndField(t *testing.T) {
 func TestEmptyFileIsRefusedEverywhere(t *testing.T) {
 	path := filepath.Join(t.TempDir(), "poolgate.yml")
 	gate, err := poolgate.New(poolgate.Config{})
-	if err := errors.Join(err, os.WriteFile(path, []byte("\ufeff\r\n"), 0o600)); err != nil {
-		t.Fatal(err)
-	}
+	Must(t, errors.Join(err, os.WriteFile(path, []byte("\ufeff\r\n"), 0o600)))
 	_, err = config.Manage(gate, config.Options{File: path})
-	wantError(t, err, "is empty")
+	Says(t, err, "is empty")
 	_, err = config.Check(path, nil)
-	wantError(t, err, "is empty")
+	Says(t, err, "is empty")
 }
 
 // The keys come from the names of Config's fields, so this fails if one is
 // renamed, or added without a thought for the file.
 func TestFileOfFormatOneKeepsItsMeaning(t *testing.T) {
 	text, err := os.ReadFile("testdata/format1.yml")
-	if err != nil {
-		t.Fatal(err)
-	}
+	Must(t, err)
 	const ms, s = time.Millisecond, time.Second
 	want := poolgate.Config{
 		MaxConns: 30, MaxQueue: 500, MaxWait: 2 * s, Mode: poolgate.Observe, LeakAfter: 15 * s, Draining: true, RetriesFrozen: true,
@@ -123,14 +120,14 @@ func TestFileOfFormatOneKeepsItsMeaning(t *testing.T) {
 func TestSwappedSymlinkIsFollowed(t *testing.T) {
 	withRig(t, poolgate.Config{}, "{}", func(r *rig) {
 		dir := filepath.Dir(r.path)
-		r.must(os.Remove(r.path))
-		r.must(os.Symlink("..data/poolgate.yml", r.path))
+		Must(r.t, os.Remove(r.path))
+		Must(r.t, os.Symlink("..data/poolgate.yml", r.path))
 		for _, size := range []int{21, 22} {
 			next := fmt.Sprint("..", size)
-			r.must(os.Mkdir(filepath.Join(dir, next), 0o700))
-			r.must(os.WriteFile(filepath.Join(dir, next, "poolgate.yml"), fmt.Append(nil, "max_conns: ", size), 0o600))
-			r.must(os.Symlink(next, filepath.Join(dir, "..tmp")))
-			r.must(os.Rename(filepath.Join(dir, "..tmp"), filepath.Join(dir, "..data")))
+			Must(r.t, os.Mkdir(filepath.Join(dir, next), 0o700))
+			Must(r.t, os.WriteFile(filepath.Join(dir, next, "poolgate.yml"), fmt.Append(nil, "max_conns: ", size), 0o600))
+			Must(r.t, os.Symlink(next, filepath.Join(dir, "..tmp")))
+			Must(r.t, os.Rename(filepath.Join(dir, "..tmp"), filepath.Join(dir, "..data")))
 			r.wait(2 * time.Second)
 			r.wantSize(size)
 		}
@@ -140,7 +137,7 @@ func TestSwappedSymlinkIsFollowed(t *testing.T) {
 func TestFileCaughtHalfWrittenIsNotTaken(t *testing.T) {
 	withRig(t, poolgate.Config{}, "max_conns: 20", func(r *rig) {
 		r.wait(950 * time.Millisecond)
-		r.must(os.WriteFile(r.path, []byte("max_conns: 3"), 0o600))
+		Must(r.t, os.WriteFile(r.path, []byte("max_conns: 3"), 0o600))
 		r.wait(100 * time.Millisecond)
 		r.save("max_conns: 30")
 		r.wantSize(30)
@@ -166,49 +163,45 @@ func TestEnvironmentBeatsTheFile(t *testing.T) {
 		if log := r.log.String(); len(r.Status().Events) != 2 || slices.Contains(r.Settings(), config.Setting{Name: "max_conns", Value: "40", Layer: "file"}) {
 			r.t.Error(log, r.Settings())
 		}
-		wantText(r.t, r.log.String(), "POOLGATE_MAX_QUEU sets nothing; did you mean POOLGATE_MAX_QUEUE?",
+		Has(r.t, r.log.String(), "POOLGATE_MAX_QUEU sets nothing; did you mean POOLGATE_MAX_QUEUE?",
 			"EXPORT_BLOCKED sets nothing; only the file has operations", "EXPORTS_PAUSED sets nothing")
 	})
 }
 
 func TestBadVariableIsNamedAndLeavesTheGateFree(t *testing.T) {
 	gate, err := poolgate.New(poolgate.Config{})
-	if err != nil {
-		t.Fatal(err)
-	}
+	Must(t, err)
 	for value, want := range map[string]string{
 		"30": "MAIN_MAX_WAIT is 30, with no unit", "-1s": "MAIN_MAX_WAIT is -1s", "0": "MAIN_MAX_WAIT cannot be zero",
 		strings.Repeat("1", 501): "MAIN_MAX_WAIT has 501 bytes",
 	} {
 		t.Setenv("MAIN_MAX_WAIT", value)
 		_, err := config.Manage(gate, config.Options{EnvPrefix: "MAIN_"})
-		wantError(t, err, want)
+		Says(t, err, want)
 	}
 	m, err := config.Manage(gate, config.Options{})
-	if err != nil {
-		t.Fatal(err)
-	}
+	Must(t, err)
 	defer m.Close()
 	_, err = config.Manage(gate, config.Options{})
-	wantError(t, err, "already has a manager")
+	Says(t, err, "already has a manager")
 	t.Setenv("POOLGATE_CLASSES_NIGHT_JOBS_PAUSED", "1")
-	wantError(t, m.Apply([]byte("classes: {night-jobs: {priority: 1}, night_jobs: {priority: 2}}"), by), "any of 2 classes")
+	Says(t, m.Apply([]byte("classes: {night-jobs: {priority: 1}, night_jobs: {priority: 2}}"), by), "any of 2 classes")
 }
 
 func TestRollbackGoesBackStepByStepAndHoldsUntilTheFileChanges(t *testing.T) {
 	withRig(t, poolgate.Config{}, "max_conns: 1", func(r *rig) {
 		r.save("max_conns: 2")
-		r.must(r.Apply([]byte("max_conns: 3"), by))
+		Must(r.t, r.Apply([]byte("max_conns: 3"), by))
 		third := r.Status().Version.ID
 		for _, want := range []int{2, 1} {
-			r.must(r.Rollback("", by))
+			Must(r.t, r.Rollback("", by))
 			r.wait(time.Minute)
 			r.wantSize(want)
 		}
-		wantError(r.t, r.Rollback("", by), "not found")
-		r.must(r.Rollback(third, by))
+		Says(r.t, r.Rollback("", by), "not found")
+		Must(r.t, r.Rollback(third, by))
 		r.wantSize(3)
-		r.must(r.Reload(by))
+		Must(r.t, r.Reload(by))
 		r.wantSize(2)
 		r.save("max_conns: 4")
 		r.wantSize(4)
@@ -217,16 +210,16 @@ func TestRollbackGoesBackStepByStepAndHoldsUntilTheFileChanges(t *testing.T) {
 
 func TestProgramsOwnChangesOutliveReloadsOfOtherFields(t *testing.T) {
 	withRig(t, poolgate.Config{MaxConns: 5}, "max_conns: 20", func(r *rig) {
-		r.must(r.gate.Resize(25))
+		Must(r.t, r.gate.Resize(25))
 		r.save("{max_conns: 20, max_wait: 1s}")
 		r.wantSize(25)
-		r.must(r.Try([]byte("max_conns: 40"), time.Minute, by))
+		Must(r.t, r.Try([]byte("max_conns: 40"), time.Minute, by))
 		r.wantSize(40)
 		r.wait(time.Minute)
 		r.wantSize(25)
 		r.save("max_conns: 30")
 		r.wantSize(30)
-		wantText(r.t, r.log.String(), "trial ran out", `config replaces what the program had set" detail=max_conns`)
+		Has(r.t, r.log.String(), "trial ran out", `config replaces what the program had set" detail=max_conns`)
 		r.save("{}")
 		r.wantSize(25)
 	})
@@ -279,9 +272,7 @@ func FuzzFile(f *testing.F) {
 	f.Fuzz(func(t *testing.T, text []byte) {
 		gate, _ := poolgate.New(poolgate.Config{Logger: slog.New(slog.DiscardHandler)})
 		m, err := config.Manage(gate, config.Options{})
-		if err != nil {
-			t.Fatal(err)
-		}
+		Must(t, err)
 		defer m.Close()
 		before, first := gate.Config(), m.Status().Version.ID
 		if m.Apply(text, by) == nil {
@@ -295,9 +286,7 @@ func FuzzFile(f *testing.F) {
 					t.Fatalf("%+v is not among %+v", s, inForce)
 				}
 			}
-			if err := m.Rollback(first, by); err != nil {
-				t.Fatal(err)
-			}
+			Must(t, m.Rollback(first, by))
 		}
 		if got := gate.Config(); !reflect.DeepEqual(got, before) {
 			t.Fatalf("it left %+v", got)

@@ -13,6 +13,7 @@ import (
 	"github.com/poolgate/poolgate"
 	"github.com/poolgate/poolgate/config"
 	"github.com/poolgate/poolgate/internal/gate"
+	. "github.com/poolgate/poolgate/internal/testkit/expect"
 )
 
 func TestEveryOverrideActsIsLoggedAndReverts(t *testing.T) {
@@ -44,7 +45,7 @@ func TestEveryOverrideActsIsLoggedAndReverts(t *testing.T) {
 			if got := r.gate.Config(); !reflect.DeepEqual(got, before) {
 				r.t.Errorf("%s left %+v", c.kind, got)
 			}
-			wantText(r.t, r.log.String(), "override set", "for 10m0s", "override expired", `owner=on-call reason="incident 7"`)
+			Has(r.t, r.log.String(), "override set", "for 10m0s", "override expired", `owner=on-call reason="incident 7"`)
 		})
 	}
 }
@@ -66,11 +67,11 @@ func TestOverridesThatCannotWorkAreRefused(t *testing.T) {
 			o := override(config.PauseClass, "batch", 0, time.Minute)
 			change(&o)
 			_, err := r.Override(o)
-			wantError(r.t, err, want)
+			Says(r.t, err, want)
 		}
-		r.must(r.gate.SetMode(poolgate.Observe))
+		Must(r.t, r.gate.SetMode(poolgate.Observe))
 		_, err := r.Override(override(config.PauseClass, "batch", 0, time.Minute))
-		wantError(r.t, err, "would do nothing")
+		Says(r.t, err, "would do nothing")
 	})
 }
 
@@ -78,12 +79,12 @@ func TestLayersCombineInOrderAndPeelOff(t *testing.T) {
 	withRig(t, poolgate.Config{MaxConns: 5}, "{max_conns: 10, phases: {peak: {lasts: 1h, settings: {max_conns: 60}}}}", func(r *rig) {
 		r.override(config.Resize, "", 40, 2*time.Minute)
 		newest := r.override(config.Resize, "", 50, time.Hour)
-		r.must(r.EnterPhase("peak", 0, by))
-		r.must(r.gate.Resize(12))
+		Must(r.t, r.EnterPhase("peak", 0, by))
+		Must(r.t, r.gate.Resize(12))
 		r.wantSize(50)
 		(*gate.Gate)(r.gate).SetShare(45)
 		r.wantSize(45)
-		r.must(r.Clear(r.t.Context(), newest, by))
+		Must(r.t, r.Clear(r.t.Context(), newest, by))
 		r.wantSize(40)
 		r.wait(2 * time.Minute)
 		r.wantSize(45)
@@ -99,13 +100,13 @@ func TestOverrideThatNoLongerFitsLeavesTheOthersInForce(t *testing.T) {
 		r.override(config.PauseClass, "batch", 0, time.Hour)
 		r.override(config.Resize, "", 3, time.Hour)
 		// That is all the classes that a config can have, so the pause cannot add batch.
-		r.must(r.gate.Update(func(c *poolgate.Config) {
+		Must(r.t, r.gate.Update(func(c *poolgate.Config) {
 			for i := range 64 {
 				c.Classes[poolgate.Class(fmt.Sprint(i))] = poolgate.ClassConfig{}
 			}
 		}))
 		r.wantSize(3)
-		r.must(r.gate.Config().Validate())
+		Must(r.t, r.gate.Config().Validate())
 	})
 }
 
@@ -113,10 +114,10 @@ func TestProgramAndOperatorDoNotUndoEachOthersPause(t *testing.T) {
 	withRig(t, poolgate.Config{}, "", func(r *rig) {
 		paused := func() bool { return r.gate.Stats().Classes[poolgate.Batch].Paused }
 		r.override(config.PauseClass, "batch", 0, time.Minute)
-		if r.must(r.gate.Resume(poolgate.Batch)); !paused() {
+		if Must(r.t, r.gate.Resume(poolgate.Batch)); !paused() {
 			r.t.Error("Resume undid the override")
 		}
-		r.must(r.gate.Pause(poolgate.Batch))
+		Must(r.t, r.gate.Pause(poolgate.Batch))
 		if r.wait(time.Hour); !paused() {
 			r.t.Error("the override's end undid Pause")
 		}
@@ -162,16 +163,16 @@ func TestPublishedOverridesReachEveryMemberAndEndWithoutTheStore(t *testing.T) {
 	withRig(t, poolgate.Config{MaxConns: 20}, "", func(a *rig) {
 		b, ctx := newRig(a.t, poolgate.Config{MaxConns: 20}, ""), a.t.Context()
 		_, err := a.Publish(ctx, override(config.Resize, "", 5, time.Hour))
-		wantError(a.t, err, "in no fleet")
+		Says(a.t, err, "in no fleet")
 		s := &store{members: []*rig{a, b}, overrides: []config.Override{{ID: "new", Kind: "from_the_future"}}}
 		a.SetFleet(s)
 		b.SetFleet(s)
 		first, err := a.Publish(ctx, override(config.Resize, "", 5, time.Hour))
-		a.must(err)
+		Must(a.t, err)
 		second, err := a.Publish(ctx, override(config.Resize, "", 6, time.Hour))
-		a.must(err)
+		Must(a.t, err)
 		b.wantSize(6)
-		a.must(b.Clear(ctx, second.ID, by))
+		Must(a.t, b.Clear(ctx, second.ID, by))
 		a.wantSize(5)
 		s.err = errors.New("down")
 		if err := b.Clear(ctx, first.ID, by); !errors.Is(err, config.ErrStore) {

@@ -9,6 +9,7 @@ import (
 
 	"github.com/poolgate/poolgate"
 	"github.com/poolgate/poolgate/config"
+	. "github.com/poolgate/poolgate/internal/testkit/expect"
 )
 
 // 09:00 in Kolkata is 03:30 UTC.
@@ -27,9 +28,9 @@ func withPhases(t *testing.T, test func(r *rig, lateStarter func() *rig)) {
 			r.Close()
 			var err error
 			r.Manager, err = config.Manage(r.gate, config.Options{})
-			r.must(err)
+			Must(r.t, err)
 			r.t.Cleanup(r.Close)
-			r.must(r.Apply([]byte(phasesFile), by))
+			Must(r.t, r.Apply([]byte(phasesFile), by))
 			return r
 		}
 		test(start(r), func() *rig { return start(newRig(r.t, poolgate.Config{}, "")) })
@@ -61,17 +62,17 @@ func TestScheduleRunsInItsZoneAndLateStartersAgree(t *testing.T) {
 
 func TestLatestSwitchWinsWhateverItsSource(t *testing.T) {
 	withPhases(t, func(r *rig, _ func() *rig) {
-		wantError(r.t, r.EnterPhase("peek", 0, by), `did you mean "peak"?`)
-		r.must(r.EnterPhase("cool-down", 12*time.Hour, by))
+		Says(r.t, r.EnterPhase("peek", 0, by), `did you mean "peak"?`)
+		Must(r.t, r.EnterPhase("cool-down", 12*time.Hour, by))
 		r.wantSize(15)
 		r.wait(3*time.Hour + 40*time.Minute)
 		r.wantSize(20)
-		r.must(r.EnterPhase(config.Normal, 0, by))
+		Must(r.t, r.EnterPhase(config.Normal, 0, by))
 		r.Announce(message("peak", 1, time.Minute))
 		r.wantSize(10)
 		r.Announce(message("peak", 2, 0))
 		r.wantSize(60)
-		r.must(r.Apply([]byte("max_conns: 11"), by))
+		Must(r.t, r.Apply([]byte("max_conns: 11"), by))
 		r.wantSize(11)
 	})
 }
@@ -93,9 +94,7 @@ func TestBadMessagesAreIgnoredAndCounted(t *testing.T) {
 			r.Announce(config.Message{Body: []byte(body)})
 		}
 		r.wantSize(60)
-		if got := r.Status().Messages; got != (config.MessageCounts{Accepted: 2, Repeated: 2, Stale: 1, Malformed: 8}) {
-			r.t.Errorf("%+v", got)
-		}
+		Equal(r.t, "the counts", r.Status().Messages, config.MessageCounts{Accepted: 2, Repeated: 2, Stale: 1, Malformed: 8})
 		r.wait(time.Minute) // its end was never announced
 		r.wantSize(10)
 		r.Announce(config.Message{Body: []byte(`{"epoch":202405210931,"phase":"cool-down","by":"scheduler"}`)})

@@ -12,6 +12,7 @@ import (
 
 	"github.com/poolgate/poolgate"
 	"github.com/poolgate/poolgate/config"
+	. "github.com/poolgate/poolgate/internal/testkit/expect"
 )
 
 var by = config.Author{Owner: "on-call", Reason: "incident 7"}
@@ -36,19 +37,12 @@ func newRig(t *testing.T, base poolgate.Config, text string) *rig {
 	base.Logger = slog.New(slog.NewTextHandler(&r.log, nil))
 	var err error
 	r.gate, err = poolgate.New(base)
-	r.must(err)
-	r.must(os.WriteFile(r.path, []byte(cmp.Or(text, "{}")), 0o600))
+	Must(r.t, err)
+	Must(r.t, os.WriteFile(r.path, []byte(cmp.Or(text, "{}")), 0o600))
 	r.Manager, err = config.Manage(r.gate, config.Options{File: r.path})
-	r.must(err)
+	Must(r.t, err)
 	t.Cleanup(r.Close)
 	return r
-}
-
-func (r *rig) must(err error) {
-	r.t.Helper()
-	if err != nil {
-		r.t.Fatal(err)
-	}
 }
 
 func (r *rig) wait(d time.Duration) {
@@ -57,14 +51,14 @@ func (r *rig) wait(d time.Duration) {
 }
 
 func (r *rig) save(text string) {
-	r.must(os.WriteFile(r.path, []byte(text), 0o600))
+	Must(r.t, os.WriteFile(r.path, []byte(text), 0o600))
 	r.wait(2 * time.Second)
 }
 
 func (r *rig) override(kind config.Kind, target string, conns int, d time.Duration) string {
 	r.t.Helper()
 	o, err := r.Override(override(kind, target, conns, d))
-	r.must(err)
+	Must(r.t, err)
 	return o.ID
 }
 
@@ -76,21 +70,5 @@ func (r *rig) wantSize(want int) {
 	r.t.Helper()
 	if got := r.gate.Stats().MaxConns; got != want {
 		r.t.Fatalf("the pool's size is %d, want %d; log:\n%s", got, want, &r.log)
-	}
-}
-
-func wantText(t *testing.T, got string, parts ...string) {
-	t.Helper()
-	for _, part := range parts {
-		if !strings.Contains(got, part) {
-			t.Errorf("no %q in %q", part, got)
-		}
-	}
-}
-
-func wantError(t *testing.T, err error, part string) {
-	t.Helper()
-	if err == nil || !strings.Contains(err.Error(), part) {
-		t.Errorf("got %v, want an error with %q", err, part)
 	}
 }

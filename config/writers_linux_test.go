@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/poolgate/poolgate"
+	. "github.com/poolgate/poolgate/internal/testkit/expect"
 )
 
 func TestFileIsNotTakenHoweverLongItsWriterPauses(t *testing.T) {
@@ -16,17 +17,17 @@ func TestFileIsNotTakenHoweverLongItsWriterPauses(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			withRig(t, poolgate.Config{}, "max_conns: 20", func(r *rig) {
 				r.wait(0)
-				r.must(prepare(r.path))
+				Must(r.t, prepare(r.path))
 				f, err := os.Create(r.path)
-				r.must(err)
+				Must(r.t, err)
 				for _, part := range []string{"max_conns: 3", "0\n"} {
 					_, err = f.WriteString(part)
-					r.must(err)
+					Must(r.t, err)
 					r.wait(time.Minute)
 					r.wantSize(20)
-					wantText(r.t, r.Status().FileError, "still being written")
+					Has(r.t, r.Status().FileError, "still being written")
 				}
-				r.must(f.Close())
+				Must(r.t, f.Close())
 				r.wait(2 * time.Second)
 				if r.wantSize(30); r.Status().FileError != "" {
 					r.t.Error(r.Status().FileError)

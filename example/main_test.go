@@ -9,6 +9,7 @@ import (
 	"strings"
 	"testing"
 
+	. "github.com/poolgate/poolgate/internal/testkit/expect"
 	"github.com/poolgate/poolgate/lab/server"
 	"github.com/poolgate/poolgate/lab/testdb"
 )
@@ -45,7 +46,5 @@ func TestStartsWithItsOwnDatabaseAndIsUnreadyBeforeItStops(t *testing.T) {
 	stop()
 	answers("/readyz", http.StatusServiceUnavailable)
 	answers("/accounts/2", http.StatusOK)
-	if err := <-done; err != nil {
-		t.Error(err)
-	}
+	OK(t, <-done)
 }

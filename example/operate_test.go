@@ -22,6 +22,7 @@ import (
 	"github.com/poolgate/poolgate/config"
 	"github.com/poolgate/poolgate/example/wallet"
 	"github.com/poolgate/poolgate/internal/control/strictyaml"
+	. "github.com/poolgate/poolgate/internal/testkit/expect"
 	"github.com/poolgate/poolgate/lab/testdb"
 )
 
@@ -30,9 +31,7 @@ func TestTheSampleConfigIsValid(t *testing.T) {
 	if err == nil {
 		_, err = config.Check("poolgate.yml", text)
 	}
-	if err != nil {
-		t.Error(err)
-	}
+	OK(t, err)
 }
 
 // total adds up the series of a scrape that start with a prefix.
@@ -51,18 +50,12 @@ func TestPausingBatchThroughCtlRelievesTransfersUntilItExpires(t *testing.T) {
 	service, err := wallet.Open(t.Context(), wallet.Config{
 		DSN: testdb.Postgres(t).DSN(), MaxConns: 1, ExportDelay: 1500 * time.Millisecond, Logger: slog.New(slog.DiscardHandler),
 	})
-	if err != nil {
-		t.Fatal(err)
-	}
+	Must(t, err)
 	defer service.Close()
 	listener, err := net.Listen("tcp", "127.0.0.1:0")
-	if err != nil {
-		t.Fatal(err)
-	}
+	Must(t, err)
 	ops, err := operate(service, "", listener)
-	if err != nil {
-		t.Fatal(err)
-	}
+	Must(t, err)
 	defer ops.close()
 
 	ctx, stop := context.WithCancel(t.Context())
@@ -86,9 +79,7 @@ func TestPausingBatchThroughCtlRelievesTransfersUntilItExpires(t *testing.T) {
 		t.Helper()
 		testdb.Within(t, 45*time.Second, what, func() bool {
 			res, err := http.Get("http://" + listener.Addr().String() + "/metrics")
-			if err != nil {
-				t.Fatal(err)
-			}
+			Must(t, err)
 			defer res.Body.Close()
 			body, err := io.ReadAll(res.Body)
 			scrape = string(body)
@@ -103,15 +94,11 @@ func TestPausingBatchThroughCtlRelievesTransfersUntilItExpires(t *testing.T) {
 
 	url, token, _ := strings.Cut(ops.link, "#token=")
 	tokenFile := filepath.Join(t.TempDir(), "token")
-	if err := os.WriteFile(tokenFile, []byte(cmp.Or(token, os.Getenv("POOLGATE_TOKEN"))), 0o600); err != nil {
-		t.Fatal(err)
-	}
+	Must(t, os.WriteFile(tokenFile, []byte(cmp.Or(token, os.Getenv("POOLGATE_TOKEN"))), 0o600))
 	cmd := cli.Command()
 	cmd.SetOut(t.Output())
 	cmd.SetArgs([]string{"ctl", "pause", "batch", "--for=6s", "-m", "exports crowd out transfers", "--admin", url, "--token-file", tokenFile})
-	if err := cmd.ExecuteContext(ctx); err != nil {
-		t.Fatal(err)
-	}
+	Must(t, cmd.ExecuteContext(ctx))
 
 	await("the last export to end", func() bool { return total(scrape, `running{class="batch"`) == 0 })
 	quietSince, pausedAt := scrape, scrape

@@ -12,6 +12,7 @@ import (
 	_ "github.com/jackc/pgx/v5/stdlib"
 
 	"github.com/poolgate/poolgate/internal/testkit/busygate"
+	. "github.com/poolgate/poolgate/internal/testkit/expect"
 )
 
 // benchHost is a real gate, with a clock that the benchmark moves and no server to count on.
@@ -34,9 +35,7 @@ func BenchmarkRound(b *testing.B) {
 		b.Skip("POOLGATE_BENCH_DSN is not set")
 	}
 	db, err := sql.Open("pgx", dsn)
-	if err != nil {
-		b.Fatal(err)
-	}
+	Must(b, err)
 	defer db.Close()
 	busygate.Sizes(b, func(b *testing.B, scale int) {
 		members, ctx := 30*scale, b.Context()
@@ -53,9 +52,7 @@ func BenchmarkRound(b *testing.B) {
 			clock += tickOf(cfg.Lease)
 			for i, n := range nodes {
 				start := time.Now()
-				if err := n.round(ctx); err != nil {
-					b.Fatal(err)
-				}
+				Must(b, n.round(ctx))
 				spent[i] += time.Since(start)
 			}
 			var others []Record
@@ -63,9 +60,7 @@ func BenchmarkRound(b *testing.B) {
 				r.Page = i / pageSize
 				others = append(others, Record{Key: fmt.Sprint(nodes[0].keys.members(), "b", i), Value: encode(r)})
 			}
-			if err := cfg.Store.Put(ctx, others...); err != nil {
-				b.Fatal(err)
-			}
+			Must(b, cfg.Store.Put(ctx, others...))
 		}
 		for range 24 {
 			tick()

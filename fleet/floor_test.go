@@ -7,6 +7,8 @@ import (
 	"slices"
 	"testing"
 	"time"
+
+	. "github.com/poolgate/poolgate/internal/testkit/expect"
 )
 
 // eachHistory runs a test in worlds of two to five seats with the default floor.
@@ -207,9 +209,7 @@ func TestDefaultFloorLeavesRoomForEverySeat(t *testing.T) {
 	} {
 		cfg := Config{Budget: c.budget, MaxInstances: c.seats}
 		a := &account{report: report{Beat: 1, Budget: c.budget, MaxInstances: c.seats, FloorRule: halfSplit, usage: usage{Outside: c.listeners}}}
-		if got := seatingOf(cfg, map[string]*account{"a": a}).grantedFloor(a); got != c.want {
-			t.Errorf("%+v: the floor is %d", c, got)
-		}
+		Equal(t, fmt.Sprintf("the floor of %+v", c), seatingOf(cfg, map[string]*account{"a": a}).grantedFloor(a), c.want)
 	}
 }
 

@@ -10,6 +10,7 @@ import (
 
 	"github.com/poolgate/poolgate/config"
 	"github.com/poolgate/poolgate/internal/pool/dialect"
+	. "github.com/poolgate/poolgate/internal/testkit/expect"
 )
 
 // These rules guard against coincidences that random histories seldom produce.
@@ -31,9 +32,7 @@ func TestNothingIsLentWhileAReportPredatesTheTerm(t *testing.T) {
 		t.Errorf("grants are %v; want only renewals, since an earlier leader may have raised a", got)
 	}
 	l.hear("a", says(2, "now", 4, 1), 0)
-	if got := l.answer(twoSeats, 0, true)["b"].Share; got != 6 {
-		t.Errorf("b gets %d; want the 6 that a does not hold", got)
-	}
+	Equal(t, "b's share, of what a does not hold", l.answer(twoSeats, 0, true)["b"].Share, 6)
 }
 
 func TestLateReportDoesNotLowerACharge(t *testing.T) {
@@ -41,9 +40,7 @@ func TestLateReportDoesNotLowerACharge(t *testing.T) {
 	l.hear("a", says(2, "now", 9, 1), 0)
 	l.hear("a", says(1, "now", 1, 1), 0)
 	l.hear("b", says(1, "now", 1, 20), 0)
-	if got := l.answer(twoSeats, 0, true)["b"].Share; got != 1 {
-		t.Errorf("b gets %d while a holds all", got)
-	}
+	Equal(t, "b's share while a holds all", l.answer(twoSeats, 0, true)["b"].Share, 1)
 }
 
 func TestLateGrantRenewsButDoesNotRaise(t *testing.T) {
@@ -70,9 +67,7 @@ func TestLostHeadStartsANewTerm(t *testing.T) {
 // Instances of every later release share a store with those that write these.
 func TestRecordsOfFormatOneKeepTheirMeaning(t *testing.T) {
 	text, err := os.ReadFile("testdata/format1.tsv")
-	if err != nil {
-		t.Fatal(err)
-	}
+	Must(t, err)
 	stored := map[string]string{}
 	for line := range strings.Lines(string(text)) {
 		key, value, _ := strings.Cut(strings.TrimSpace(line), "\t")

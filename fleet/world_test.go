@@ -12,6 +12,8 @@ import (
 	"strings"
 	"testing"
 	"time"
+
+	. "github.com/poolgate/poolgate/internal/testkit/expect"
 )
 
 // world runs real nodes as coroutines in simulated time, so that a seed fixes
@@ -67,9 +69,7 @@ func (e *events) Pop() any {
 func newWorld(t testing.TB, seed uint64, cfg Config) *world {
 	cfg.Instance = "simulated"
 	w := &world{t: t, rand: rand.New(rand.NewPCG(seed, 0)), cfg: cfg.withDefaults(), data: map[string]string{}, check: func() {}, adapt: func(*Config) {}}
-	if err := w.cfg.Validate(); err != nil {
-		t.Fatal(err)
-	}
+	Must(t, w.cfg.Validate())
 	t.Cleanup(func() {
 		for _, p := range w.procs {
 			p.kill()

@@ -14,14 +14,8 @@ import (
 
 	"github.com/poolgate/poolgate"
 	"github.com/poolgate/poolgate/health"
+	. "github.com/poolgate/poolgate/internal/testkit/expect"
 )
-
-func must[T any](v T, err error) T {
-	if err != nil {
-		panic(err)
-	}
-	return v
-}
 
 // rig is a bare gate whose probe takes 10 ms and fails on demand.
 type rig struct {
@@ -32,7 +26,7 @@ type rig struct {
 }
 
 func newRig(t *testing.T, cfg health.Config) *rig {
-	r := &rig{gate: must(poolgate.New(poolgate.Config{MaxConns: 2}))}
+	r := &rig{gate: Got(poolgate.New(poolgate.Config{MaxConns: 2}))}
 	t.Cleanup(func() { r.gate.Close(); time.Sleep(time.Second) })
 	cfg.Probe = func(ctx context.Context) error {
 		r.probes.Add(1)
@@ -41,7 +35,7 @@ func newRig(t *testing.T, cfg health.Config) *rig {
 		}
 		return errors.New("db.internal is on fire")
 	}
-	r.Checker = must(health.New(r.gate, cfg))
+	r.Checker = Got(health.New(r.gate, cfg))
 	return r
 }
 
@@ -80,12 +74,8 @@ func TestAllAskersShareOneCachedProbe(t *testing.T) {
 			})
 		}
 		wg.Wait()
-		if n := r.probes.Load(); n != 3 {
-			t.Errorf("%d probes in 12 s, want 3", n)
-		}
-		if n := r.gate.Stats().Classes[poolgate.Monitor].Admitted; n != 3 {
-			t.Errorf("%d probes ran in the Monitor class, want 3", n)
-		}
+		Equal(t, "probes in 12 s", r.probes.Load(), 3)
+		Equal(t, "probes in the Monitor class", r.gate.Stats().Classes[poolgate.Monitor].Admitted, 3)
 	})
 }
 
@@ -115,9 +105,7 @@ func TestTheGatesOwnRefusalIsNotAnOutage(t *testing.T) {
 	} {
 		synctest.Test(t, func(t *testing.T) {
 			r := newRig(t, health.Config{})
-			if err := r.gate.Update(change); err != nil {
-				t.Fatal(err)
-			}
+			Must(t, r.gate.Update(change))
 			if got := r.Check(t.Context()); got.Status == health.Down || r.probes.Load() != 1 {
 				t.Errorf("%s: got %+v after %d probes", name, got, r.probes.Load())
 			}
@@ -174,9 +162,7 @@ func TestReadinessFollowsDraining(t *testing.T) {
 	} {
 		synctest.Test(t, func(t *testing.T) {
 			r := newRig(t, health.Config{})
-			if err := errors.Join(r.Ready(), drain(r)); err != nil {
-				t.Fatal(err)
-			}
+			Must(t, errors.Join(r.Ready(), drain(r)))
 			if live, ready := get(r.Liveness()).Code, get(r.Readiness()).Code; live != 200 || ready != 503 {
 				t.Errorf("%s: liveness %d, readiness %d", name, live, ready)
 			}
@@ -187,7 +173,7 @@ func TestReadinessFollowsDraining(t *testing.T) {
 func TestAProbeThatHangsHoldsUpNobodyAndIsNotRepeated(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		var probes atomic.Int32
-		c := must(health.New(must(poolgate.New(poolgate.Config{})), health.Config{Probe: func(context.Context) error {
+		c := Got(health.New(Got(poolgate.New(poolgate.Config{})), health.Config{Probe: func(context.Context) error {
 			probes.Add(1)
 			<-t.Context().Done()
 			return nil
@@ -199,27 +185,24 @@ func TestAProbeThatHangsHoldsUpNobodyAndIsNotRepeated(t *testing.T) {
 			}
 			time.Sleep(time.Minute)
 		}
-		if probes.Load() != 1 {
-			t.Errorf("%d probes, want 1", probes.Load())
-		}
+		Equal(t, "probes", probes.Load(), 1)
 	})
 }
 
 func TestBadConfigNamesTheField(t *testing.T) {
-	gate := must(poolgate.New(poolgate.Config{}))
+	gate := Got(poolgate.New(poolgate.Config{}))
 	for want, cfg := range map[string]health.Config{
 		"ProbeEvery is -1s":    {ProbeEvery: -time.Second},
 		"without Config.Probe": {UnreadyAfter: time.Minute},
 	} {
-		if _, err := health.New(gate, cfg); err == nil || !strings.Contains(err.Error(), want) {
-			t.Errorf("got %v, want %s", err, want)
-		}
+		_, err := health.New(gate, cfg)
+		Says(t, err, want)
 	}
 }
 
 func TestProbeThatPanicsHasFailed(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		c := must(health.New(newRig(t, health.Config{}).gate, health.Config{Probe: func(context.Context) error { panic("boom") }}))
+		c := Got(health.New(newRig(t, health.Config{}).gate, health.Config{Probe: func(context.Context) error { panic("boom") }}))
 		if got := c.Check(t.Context()); got.Status != health.Down || got.Detail != "panic: boom" {
 			t.Errorf("got %+v", got)
 		}

@@ -17,14 +17,8 @@ import (
 	"github.com/poolgate/poolgate"
 	"github.com/poolgate/poolgate/httpgate"
 	"github.com/poolgate/poolgate/internal/gate/tags"
+	. "github.com/poolgate/poolgate/internal/testkit/expect"
 )
-
-func must[T any](v T, err error) T {
-	if err != nil {
-		panic(err)
-	}
-	return v
-}
 
 type rig struct {
 	*httpgate.Middleware
@@ -32,13 +26,13 @@ type rig struct {
 }
 
 func newRig(t testing.TB, cfg httpgate.Config) rig {
-	gate := must(poolgate.New(poolgate.Config{MaxConns: 5, Classes: map[poolgate.Class]poolgate.ClassConfig{
+	gate := Got(poolgate.New(poolgate.Config{MaxConns: 5, Classes: map[poolgate.Class]poolgate.ClassConfig{
 		"stuck":    {Paused: true, MaxWait: time.Millisecond},
 		"later":    {Paused: true},
 		"reserved": {Priority: 1, Reserve: 1},
 	}}))
 	t.Cleanup(gate.Close)
-	return rig{must(httpgate.New(gate, cfg)), gate}
+	return rig{Got(httpgate.New(gate, cfg)), gate}
 }
 
 func (r rig) query(ctx context.Context, hold time.Duration) error {
@@ -123,9 +117,7 @@ func TestOnlyARequestThatIsSafeToRepeatIsInvitedBack(t *testing.T) {
 				if w.Header().Get("Poolgate-Refusal") != "paused" || strings.Contains(w.Body.String(), "paying") {
 					t.Errorf("got %v and %q; want the reason, and none of the error's text", w.Header(), w.Body)
 				}
-				if got := r.Stats()[poolgate.Default]; got != (httpgate.ClassStats{Originals: 1, RefusedInside: 1}) {
-					t.Errorf("got %+v", got)
-				}
+				Equal(t, "the counts", r.Stats()[poolgate.Default], httpgate.ClassStats{Originals: 1, RefusedInside: 1})
 			})
 		}
 	}
@@ -223,7 +215,7 @@ func TestRequestsAreLabelledAndAClientCanOnlyLowerItsClass(t *testing.T) {
 	mux := http.NewServeMux()
 	for _, pattern := range []string{"GET /export/{month}", "GET /orders/{id}"} {
 		mux.HandleFunc(pattern, func(_ http.ResponseWriter, req *http.Request) {
-			defer must(r.gate.Acquire(req.Context())).Release()
+			defer Got(r.gate.Acquire(req.Context())).Release()
 			seen = r.gate.Holders()[0]
 		})
 	}
@@ -260,18 +252,16 @@ func TestLoweringItsClassFreesAClientOfNoLimit(t *testing.T) {
 		{poolgate.ClassConfig{MaxStatement: time.Second}, "trial"},
 		{poolgate.ClassConfig{MaxStatement: time.Hour}, poolgate.Batch},
 	} {
-		gate := must(poolgate.New(poolgate.Config{MaxConns: 5, Classes: map[poolgate.Class]poolgate.ClassConfig{
+		gate := Got(poolgate.New(poolgate.Config{MaxConns: 5, Classes: map[poolgate.Class]poolgate.ClassConfig{
 			"trial": tc.own, poolgate.Batch: {MaxStatement: time.Minute},
 		}}))
 		t.Cleanup(gate.Close)
 		var got poolgate.Class
-		guard := must(httpgate.New(gate, httpgate.Config{})).Route(httpgate.Work{Class: "trial", Degrades: true})
+		guard := Got(httpgate.New(gate, httpgate.Config{})).Route(httpgate.Work{Class: "trial", Degrades: true})
 		send(guard(http.HandlerFunc(func(_ http.ResponseWriter, req *http.Request) {
 			got = poolgate.Class(tags.From(req.Context()).Class)
 		})), "GET", "/", "Poolgate-Class", "batch")
-		if got != tc.want {
-			t.Errorf("%+v: got class %q, want %q", tc.own, got, tc.want)
-		}
+		Equal(t, fmt.Sprintf("the class under %+v", tc.own), got, tc.want)
 	}
 }
 
@@ -290,9 +280,7 @@ func TestTimeoutNeverExtendsADeadline(t *testing.T) {
 				<-req.Context().Done()
 			})).ServeHTTP(httptest.NewRecorder(), httptest.NewRequestWithContext(ctx, "GET", "/", nil))
 			cancel()
-			if got := time.Since(start); got != tc.want {
-				t.Errorf("%+v: the handler had %v", tc, got)
-			}
+			Equal(t, fmt.Sprintf("the handler's time under %+v", tc), time.Since(start), tc.want)
 		}
 	})
 }
@@ -321,14 +309,10 @@ func TestBoundOnRequestsInFlightIsPerClassAndRefusesRepeatsFirst(t *testing.T) {
 			{admitted(r.Route(httpgate.Work{Class: poolgate.Critical})(slow)), true},
 			{r.gate.SetMode(poolgate.Observe) == nil && admitted(h), true},
 		} {
-			if step.got != step.want {
-				t.Errorf("step %d: admitted is %v", i, step.got)
-			}
+			Equal(t, fmt.Sprint("admitted at step ", i), step.got, step.want)
 		}
 		wg.Wait()
-		if got := r.Stats()[poolgate.Default]; got != (httpgate.ClassStats{Originals: 6, Retries: 1, Hedges: 2, RefusedEarly: 4}) {
-			t.Errorf("got %+v", got)
-		}
+		Equal(t, "the counts", r.Stats()[poolgate.Default], httpgate.ClassStats{Originals: 6, Retries: 1, Hedges: 2, RefusedEarly: 4})
 		if s := r.gate.Stats(); s.Refused[poolgate.ReasonInFlight] != 4 || s.WouldRefuse[poolgate.ReasonInFlight] != 1 {
 			t.Errorf("the gate counts %v, and %v in observe mode", s.Refused, s.WouldRefuse)
 		}
@@ -404,9 +388,8 @@ func TestBadConfigNamesTheField(t *testing.T) {
 		`names the class "exports"`:  {MaxInFlight: map[poolgate.Class]int{"exports": 1}},
 		`MaxInFlight["batch"] is -1`: {MaxInFlight: map[poolgate.Class]int{poolgate.Batch: -1}},
 	} {
-		if _, err := httpgate.New(gate, cfg); err == nil || !strings.Contains(err.Error(), want) {
-			t.Errorf("got %v, want %s", err, want)
-		}
+		_, err := httpgate.New(gate, cfg)
+		Says(t, err, want)
 	}
 	if _, err := httpgate.New(nil, httpgate.Config{}); err == nil {
 		t.Error("a nil gate was accepted")

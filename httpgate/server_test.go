@@ -18,6 +18,7 @@ import (
 
 	"github.com/poolgate/poolgate"
 	"github.com/poolgate/poolgate/httpgate"
+	. "github.com/poolgate/poolgate/internal/testkit/expect"
 	"github.com/poolgate/poolgate/internal/testkit/versus"
 )
 
@@ -25,16 +26,14 @@ func TestHandlersKeepTheServersFeatures(t *testing.T) {
 	read := make(chan struct{})
 	mux := http.NewServeMux()
 	mux.HandleFunc("/flush", func(w http.ResponseWriter, _ *http.Request) {
-		if err := http.NewResponseController(w).SetWriteDeadline(time.Now().Add(time.Minute)); err != nil {
-			t.Error(err)
-		}
-		must(io.Copy(w, io.LimitReader(strings.NewReader("hello\n"), 6)))
+		OK(t, http.NewResponseController(w).SetWriteDeadline(time.Now().Add(time.Minute)))
+		Got(io.Copy(w, io.LimitReader(strings.NewReader("hello\n"), 6)))
 		w.(http.Flusher).Flush()
 		<-read
 	})
 	mux.HandleFunc("/hijack", func(w http.ResponseWriter, _ *http.Request) {
 		conn, _, err := w.(http.Hijacker).Hijack()
-		must(io.WriteString(must(conn, err), "HTTP/1.0 200 OK\r\n\r\nhello\n"))
+		Got(io.WriteString(Got(conn, err), "HTTP/1.0 200 OK\r\n\r\nhello\n"))
 		conn.Close()
 	})
 	server := httptest.NewServer(newRig(t, httpgate.Config{}).Wrap(mux))
@@ -42,9 +41,7 @@ func TestHandlersKeepTheServersFeatures(t *testing.T) {
 	defer close(read)
 	for _, path := range []string{"/flush", "/hijack"} {
 		res, err := server.Client().Get(server.URL + path)
-		if err != nil {
-			t.Fatal(err)
-		}
+		Must(t, err)
 		if line, err := bufio.NewReader(res.Body).ReadString('\n'); line != "hello\n" {
 			t.Errorf("%s: got %q, %v", path, line, err)
 		}
@@ -56,21 +53,17 @@ func TestUploadsLeaveNoTemporaryFile(t *testing.T) {
 	dir := t.TempDir()
 	t.Setenv("TMPDIR", dir)
 	server := httptest.NewServer(newRig(t, httpgate.Config{}).Wrap(http.HandlerFunc(func(_ http.ResponseWriter, r *http.Request) {
-		if err := r.ParseMultipartForm(1); err != nil {
-			t.Error(err)
-		}
+		OK(t, r.ParseMultipartForm(1))
 	})))
 	var body bytes.Buffer
 	form := multipart.NewWriter(&body)
-	must(must(form.CreateFormFile("file", "big")).Write(make([]byte, 1000)))
+	Got(Got(form.CreateFormFile("file", "big")).Write(make([]byte, 1000)))
 	form.Close()
 	res, err := server.Client().Post(server.URL, form.FormDataContentType(), &body)
-	if err != nil {
-		t.Fatal(err)
-	}
+	Must(t, err)
 	res.Body.Close()
 	server.Close()
-	if left := must(os.ReadDir(dir)); len(left) > 0 {
+	if left := Got(os.ReadDir(dir)); len(left) > 0 {
 		t.Errorf("left behind: %v", left)
 	}
 }

@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/poolgate/poolgate"
+	. "github.com/poolgate/poolgate/internal/testkit/expect"
 )
 
 func TestAttemptHeadersCountFromTheirOwnStart(t *testing.T) {
@@ -33,26 +34,18 @@ func TestAttemptHeadersCountFromTheirOwnStart(t *testing.T) {
 	} {
 		h := http.Header{}
 		h.Set(tc.name, tc.value)
-		if got := declaredAttempt(&Request{Header: func(name string) []string { return h[name] }}); got != tc.want {
-			t.Errorf("%s: %s is attempt kind %d, want %d", tc.name, tc.value, got, tc.want)
-		}
+		Equal(t, tc.name+": "+tc.value, declaredAttempt(&Request{Header: func(name string) []string { return h[name] }}), tc.want)
 	}
 }
 
 func enter(ctx context.Context, t *testing.T, cfg Config) (context.Context, func()) {
 	gate, err := poolgate.New(poolgate.Config{})
-	if err != nil {
-		t.Fatal(err)
-	}
+	Must(t, err)
 	t.Cleanup(gate.Close)
 	guard, err := New(gate, cfg)
-	if err != nil {
-		t.Fatal(err)
-	}
+	Must(t, err)
 	ctx, end, err := guard.Enter(ctx, Work{}, Request{Route: "pay"})
-	if err != nil {
-		t.Fatal(err)
-	}
+	Must(t, err)
 	return ctx, end
 }
 
@@ -86,9 +79,7 @@ func TestContextEndsForTheFirstReason(t *testing.T) {
 func TestPrintingAContextReadsNothingThatChanges(t *testing.T) {
 	ctx, end := enter(t.Context(), t, Config{Timeout: time.Hour})
 	go end()
-	if got := fmt.Sprint(ctx); got != "poolgate.Request(pay)" {
-		t.Errorf("got %s", got)
-	}
+	Equal(t, "the text", fmt.Sprint(ctx), "poolgate.Request(pay)")
 }
 
 func TestKeysAreRememberedForAMinuteAndNeverConfused(t *testing.T) {
@@ -106,19 +97,11 @@ func TestKeysAreRememberedForAMinuteAndNeverConfused(t *testing.T) {
 				t.Fatalf("new key %d is attempt kind %d", i, got)
 			}
 		}
-		if once("a", "slow") != hedge {
-			t.Error("a key in flight was pushed out")
-		}
-		if once("b", "slow") != original {
-			t.Error("one tenant's key is taken for another's")
-		}
+		Equal(t, "a key in flight, after many others", once("a", "slow"), hedge)
+		Equal(t, "the same key of another tenant", once("b", "slow"), original)
 		running.end()
-		if once("a", "slow") != retry {
-			t.Error("a key that has ended is not a retry")
-		}
+		Equal(t, "a key that has ended", once("a", "slow"), retry)
 		time.Sleep(keyRemembered + time.Second)
-		if once("a", "slow") != original {
-			t.Error("an old key is still a repeat")
-		}
+		Equal(t, "an old key", once("a", "slow"), original)
 	})
 }

@@ -7,20 +7,17 @@ import (
 	"time"
 
 	"github.com/poolgate/poolgate"
+	. "github.com/poolgate/poolgate/internal/testkit/expect"
 )
 
 func TestOperationSeriesAreBoundedAndNeverStepBack(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		gate, err := poolgate.New(poolgate.Config{})
-		if err != nil {
-			t.Fatal(err)
-		}
+		Must(t, err)
 		defer gate.Close()
 		call := func(name string, hold time.Duration) {
 			lease, err := gate.Acquire(poolgate.WithOperation(t.Context(), name))
-			if err != nil {
-				t.Fatal(err)
-			}
+			Must(t, err)
 			time.Sleep(hold)
 			lease.Release()
 		}
@@ -44,9 +41,7 @@ func TestOperationSeriesAreBoundedAndNeverStepBack(t *testing.T) {
 				}
 				seen[s.Labels[0]], sum = s.Value, sum+s.Value
 			}
-			if sum != calls {
-				t.Errorf("the series add up to %v of %v calls", sum, calls)
-			}
+			Equal(t, "the sum of the series", sum, calls)
 			time.Sleep(2 * time.Minute)
 		}
 		if len(seen) > 11 || seen["late and slow"] != 4 {

@@ -21,6 +21,13 @@ const topic = "phases"
 
 func testLog(t *testing.T) *slog.Logger { return slog.New(slog.NewTextHandler(t.Output(), nil)) }
 
+func must(t *testing.T, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
 func eventually(t *testing.T, what string, cond func() bool) {
 	t.Helper()
 	for start := time.Now(); !cond(); time.Sleep(5 * time.Millisecond) {
@@ -32,18 +39,12 @@ func eventually(t *testing.T, what string, cond func() bool) {
 
 func manager(t *testing.T, log *slog.Logger) *config.Manager {
 	gate, err := poolgate.New(poolgate.Config{MaxConns: 10, Logger: log})
-	if err != nil {
-		t.Fatal(err)
-	}
+	must(t, err)
 	m, err := config.Manage(gate, config.Options{})
-	if err != nil {
-		t.Fatal(err)
-	}
+	must(t, err)
 	t.Cleanup(m.Close)
 	text := "phases: {warm-up: {lasts: 1h, settings: {max_conns: 20}}, peak: {lasts: 1h, settings: {max_conns: 60}}}"
-	if err := m.Apply([]byte(text), config.Author{Owner: "test", Reason: "test"}); err != nil {
-		t.Fatal(err)
-	}
+	must(t, m.Apply([]byte(text), config.Author{Owner: "test", Reason: "test"}))
 	return m
 }
 
@@ -61,9 +62,7 @@ func follower(t *testing.T, log *slog.Logger, brokers kgo.Opt) *config.Manager {
 
 func cluster(t *testing.T) (brokers kgo.Opt, send func(age time.Duration, bodies ...string)) {
 	fake, err := kfake.NewCluster(kfake.NumBrokers(1), kfake.SeedTopics(1, topic))
-	if err != nil {
-		t.Fatal(err)
-	}
+	must(t, err)
 	t.Cleanup(fake.Close)
 	brokers = kgo.SeedBrokers(fake.ListenAddrs()...)
 	return brokers, sender(t, brokers)
@@ -71,18 +70,14 @@ func cluster(t *testing.T) (brokers kgo.Opt, send func(age time.Duration, bodies
 
 func sender(t *testing.T, brokers kgo.Opt) func(age time.Duration, bodies ...string) {
 	producer, err := kgo.NewClient(brokers, kgo.DefaultProduceTopic(topic), kgo.AllowAutoTopicCreation())
-	if err != nil {
-		t.Fatal(err)
-	}
+	must(t, err)
 	t.Cleanup(producer.Close)
 	return func(age time.Duration, bodies ...string) {
 		var records []*kgo.Record
 		for _, body := range bodies {
 			records = append(records, &kgo.Record{Value: []byte(body), Timestamp: time.Now().Add(-age)})
 		}
-		if err := producer.ProduceSync(t.Context(), records...).FirstErr(); err != nil {
-			t.Fatal(err)
-		}
+		must(t, producer.ProduceSync(t.Context(), records...).FirstErr())
 	}
 }
 
@@ -134,9 +129,7 @@ func (w warnings) Write(line []byte) (int, error) {
 func TestMissingTopicIsLoggedAndFollowedOnceItExists(t *testing.T) {
 	t.Parallel()
 	fake, err := kfake.NewCluster(kfake.NumBrokers(1), kfake.SeedTopics(1, "phasse"), kfake.AllowAutoTopicCreation())
-	if err != nil {
-		t.Fatal(err)
-	}
+	must(t, err)
 	t.Cleanup(fake.Close)
 	brokers, log := kgo.SeedBrokers(fake.ListenAddrs()...), make(warnings, 1)
 	m := follower(t, slog.New(slog.NewTextHandler(log, &slog.HandlerOptions{Level: slog.LevelWarn})), brokers)

@@ -23,12 +23,17 @@ import (
 	"github.com/poolgate/poolgate/inbound"
 )
 
-func newGate(t *testing.T, cfg poolgate.Config) *poolgate.Gate {
-	cfg.Logger = slog.New(slog.DiscardHandler)
-	gate, err := poolgate.New(cfg)
+func must(t *testing.T, err error) {
+	t.Helper()
 	if err != nil {
 		t.Fatal(err)
 	}
+}
+
+func newGate(t *testing.T, cfg poolgate.Config) *poolgate.Gate {
+	cfg.Logger = slog.New(slog.DiscardHandler)
+	gate, err := poolgate.New(cfg)
+	must(t, err)
 	t.Cleanup(gate.Close)
 	return gate
 }
@@ -64,24 +69,18 @@ func wantLines(t *testing.T, text string, lines ...string) {
 func eventful(t *testing.T) *promgate.Collector {
 	gate := newGate(t, poolgate.Config{MaxConns: 1, Mode: poolgate.Observe, MaxWait: time.Second})
 	manager, err := config.Manage(gate, config.Options{})
-	if err != nil {
-		t.Fatal(err)
-	}
+	must(t, err)
 	t.Cleanup(manager.Close)
 	// The gate cuts this name in the middle of a character.
 	ctx := poolgate.WithOperation(t.Context(), "x"+strings.Repeat("é", 200))
 	go hold(ctx, gate, 2*time.Second)
 	synctest.Wait()
 	guard, err := inbound.New(gate, inbound.Config{})
-	if err != nil {
-		t.Fatal(err)
-	}
+	must(t, err)
 	retried := http.Header{"X-Retry-Count": {"1"}}
 	ctx, end, err := guard.Enter(t.Context(), inbound.Work{}, inbound.Request{Route: "read", Header: retried.Values})
 	defer end()
-	if err != nil {
-		t.Fatal(err)
-	}
+	must(t, err)
 	hold(ctx, gate, 20*time.Millisecond)
 	if _, err := manager.Override(config.Override{Kind: config.Resize, Conns: 3, Author: config.Author{Owner: "o", Reason: "r"}, Expires: time.Now().Add(time.Hour)}); err != nil {
 		t.Fatal(err)

@@ -26,9 +26,7 @@ func promtool(t *testing.T, args ...string) {
 
 func read(t *testing.T, path string) string {
 	text, err := os.ReadFile(path)
-	if err != nil {
-		t.Fatal(err)
-	}
+	must(t, err)
 	return string(text)
 }
 
@@ -57,13 +55,9 @@ func TestDashboardQueriesParse(t *testing.T) {
 		rules = append(rules, map[string]string{"record": "panel", "expr": query})
 	}
 	list, err := json.Marshal(rules)
-	if err != nil {
-		t.Fatal(err)
-	}
+	must(t, err)
 	path := filepath.Join(t.TempDir(), "rules.yml")
-	if err := os.WriteFile(path, []byte(`groups: [{name: dashboard, rules: `+string(list)+`}]`), 0o600); err != nil {
-		t.Fatal(err)
-	}
+	must(t, os.WriteFile(path, []byte(`groups: [{name: dashboard, rules: `+string(list)+`}]`), 0o600))
 	promtool(t, "check", "rules", "--lint=none", path)
 }
 

@@ -57,9 +57,7 @@ func newBrowser(t testing.TB) browser {
 
 func (b browser) do(steps ...chromedp.Action[chromedp.Void]) {
 	b.t.Helper()
-	if err := chromedp.Do(b.ctx, steps...); err != nil {
-		b.t.Fatal(err)
-	}
+	Must(b.t, chromedp.Do(b.ctx, steps...))
 }
 
 func (b browser) await(condition string) {
@@ -123,9 +121,8 @@ func TestPageDuringAnIncident(t *testing.T) {
 	handler := handlerOf(t, stage.Manage(t, gate), config.FleetMember{Instance: "wallet-1", Share: 37, Self: true})
 	leaky := poolgate.WithLabels(poolgate.WithTenant(poolgate.WithOperation(t.Context(), markup), markup), slog.String("order", markup))
 	for range 4 {
-		if _, err := gate.Acquire(leaky); err != nil {
-			t.Fatal(err)
-		}
+		_, err := gate.Acquire(leaky)
+		Must(t, err)
 	}
 	offer(t, gate, "export", poolgate.Batch)
 	offer(t, gate, "web", poolgate.Default)

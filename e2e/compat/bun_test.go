@@ -12,6 +12,7 @@ import (
 	"github.com/uptrace/bun/driver/pgdriver"
 
 	"github.com/poolgate/poolgate/e2e/handletest"
+	. "github.com/poolgate/poolgate/internal/testkit/expect"
 )
 
 type story struct {
@@ -28,9 +29,9 @@ func TestBun(t *testing.T) {
 		sameAsPlain(t, k, func(inner *sql.DB) []string {
 			db, ctx := bun.NewDB(inner, pgdialect.New()), t.Context()
 			_, err := db.NewCreateTable().Model((*story)(nil)).Exec(ctx)
-			must(t, err)
+			Must(t, err)
 			_, err = db.NewInsert().Model(&[]story{{Title: "one", Tags: []string{"a", "b"}}, {Title: "two"}}).Exec(ctx)
-			must(t, err)
+			Must(t, err)
 			_, duplicate := db.NewInsert().Model(&story{Title: "one"}).Exec(ctx)
 			if _, ok := errors.AsType[pgdriver.Error](duplicate); ok != (k == own) {
 				t.Errorf("the error is a %T", duplicate)
@@ -43,7 +44,7 @@ func TestBun(t *testing.T) {
 			})
 			var all []story
 			count, err := db.NewSelect().Model(&all).Order("id").Limit(1).ScanAndCount(ctx)
-			if must(t, err); count != 2 || all[0].Views != 40 {
+			if Must(t, err); count != 2 || all[0].Views != 40 {
 				t.Errorf("got %v of %d; want the first of two, with 40 views", all, count)
 			}
 			return []string{describe(t, duplicate), fmt.Sprint(all)}

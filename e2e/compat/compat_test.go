@@ -14,6 +14,7 @@ import (
 
 	"github.com/poolgate/poolgate"
 	"github.com/poolgate/poolgate/e2e/handletest"
+	. "github.com/poolgate/poolgate/internal/testkit/expect"
 	"github.com/poolgate/poolgate/lab/testdb"
 )
 
@@ -22,13 +23,6 @@ var sqlServers = []handletest.Kind{handletest.PgxDB, handletest.Stdlib, handlete
 
 // oneOfEachServer is enough where the driver plays no part.
 var oneOfEachServer = []handletest.Kind{handletest.PgxDB, handletest.MySQL}
-
-func must(t testing.TB, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
 
 // sameAsPlain runs one program on a plain and on a gated handle, each with a
 // database of its own. It must return the same record of what it saw, and
@@ -66,9 +60,7 @@ func concurrently(t *testing.T, f func() error) {
 	for range 8 {
 		wg.Go(func() {
 			for range 5 {
-				if err := f(); err != nil {
-					t.Error(err)
-				}
+				OK(t, f())
 			}
 		})
 	}

@@ -17,6 +17,7 @@ import (
 
 	"github.com/poolgate/poolgate"
 	"github.com/poolgate/poolgate/e2e/handletest"
+	. "github.com/poolgate/poolgate/internal/testkit/expect"
 	"github.com/poolgate/poolgate/internal/testkit/versus"
 )
 
@@ -40,7 +41,7 @@ func openGORM(t testing.TB, k handletest.Kind, db *sql.DB, prepare bool) *gorm.D
 		dialector = mysql.New(mysql.Config{Conn: db})
 	}
 	orm, err := gorm.Open(dialector, &gorm.Config{PrepareStmt: prepare, Logger: logger.Discard})
-	must(t, err)
+	Must(t, err)
 	return orm
 }
 
@@ -57,14 +58,14 @@ func TestGORM(t *testing.T) {
 	eachGORM(t, sqlServers, func(t *testing.T, k handletest.Kind, prepare bool) {
 		sameAsPlain(t, k, func(db *sql.DB) []string {
 			orm := openGORM(t, k, db, prepare).WithContext(t.Context())
-			must(t, orm.AutoMigrate(&Customer{}, &Invoice{}))
-			must(t, orm.AutoMigrate(&Customer{}, &Invoice{})) // reads column types this time
-			must(t, orm.Create(&Customer{Name: "first", Invoices: []Invoice{{Cents: 100}, {Cents: 250}}}).Error)
+			Must(t, orm.AutoMigrate(&Customer{}, &Invoice{}))
+			Must(t, orm.AutoMigrate(&Customer{}, &Invoice{})) // reads column types this time
+			Must(t, orm.Create(&Customer{Name: "first", Invoices: []Invoice{{Cents: 100}, {Cents: 250}}}).Error)
 			seen := []string{describe(t, orm.Create(&Customer{Name: "first"}).Error), describe(t, orm.First(&Customer{}, 99).Error)}
 
-			must(t, orm.Transaction(func(tx *gorm.DB) error {
+			Must(t, orm.Transaction(func(tx *gorm.DB) error {
 				seen = append(seen, describe(t, tx.Transaction(func(nested *gorm.DB) error {
-					must(t, nested.Create(&Customer{Name: "undone"}).Error)
+					Must(t, nested.Create(&Customer{Name: "undone"}).Error)
 					return errors.New("back to the savepoint")
 				})))
 				return tx.Create(&Customer{Name: "kept"}).Error
@@ -78,12 +79,12 @@ func TestGORM(t *testing.T) {
 					return tx.Model(&c).Update("balance", c.Balance+1).Error
 				})
 			})
-			must(t, orm.Connection(func(pinned *gorm.DB) error {
+			Must(t, orm.Connection(func(pinned *gorm.DB) error {
 				return errors.Join(pinned.Exec("create temporary table scratch (n int)").Error, pinned.Exec("insert into scratch values (1)").Error)
 			}))
 
 			var all []Customer
-			must(t, orm.Preload("Invoices").Order("id").Find(&all).Error)
+			Must(t, orm.Preload("Invoices").Order("id").Find(&all).Error)
 			if len(all) != 2 || all[0].Balance != 40 || len(all[0].Invoices) != 2 {
 				t.Errorf("got %+v; want two customers, the first with 40 and two invoices", all)
 			}
@@ -100,12 +101,12 @@ func TestLeakBehindGORMNamesTheUsersLine(t *testing.T) {
 		var l leaks
 		_, dsn := k.NewDB(t)
 		orm := openGORM(t, k, k.Open(t, dsn, l.config()).DB, prepare)
-		must(t, orm.AutoMigrate(&Customer{}))
+		Must(t, orm.AutoMigrate(&Customer{}))
 		rows, err := orm.WithContext(l.here(t)).Model(&Customer{}).Where("balance > ?", 0).Rows()
-		must(t, err)
+		Must(t, err)
 		defer rows.Close()
 		tx := orm.WithContext(l.here(t)).Begin()
-		must(t, tx.Error)
+		Must(t, tx.Error)
 		defer tx.Rollback()
 		l.check(t)
 	})
@@ -116,15 +117,13 @@ func TestRefusalReachesTheCallerOfGORM(t *testing.T) {
 		_, dsn := k.NewDB(t)
 		h := k.Open(t, dsn, poolgate.Config{MaxConns: 1})
 		orm := openGORM(t, k, h.DB, prepare)
-		must(t, orm.AutoMigrate(&Customer{}))
+		Must(t, orm.AutoMigrate(&Customer{}))
 		held := h.Hold(t, 1)[0]
 		ctx, cancel := context.WithTimeout(t.Context(), 100*time.Millisecond)
 		defer cancel()
-		if err := orm.WithContext(ctx).Find(&[]Customer{}).Error; !errors.Is(err, poolgate.ErrOverloaded) {
-			t.Errorf("got %v; want a refusal", err)
-		}
+		Is(t, orm.WithContext(ctx).Find(&[]Customer{}).Error, poolgate.ErrOverloaded)
 		held.Release()
-		must(t, orm.Find(&[]Customer{}).Error)
+		Must(t, orm.Find(&[]Customer{}).Error)
 	})
 }
 

@@ -18,6 +18,7 @@ import (
 
 	"github.com/poolgate/poolgate"
 	"github.com/poolgate/poolgate/e2e/handletest"
+	. "github.com/poolgate/poolgate/internal/testkit/expect"
 	"github.com/poolgate/poolgate/pgxgate"
 )
 
@@ -33,7 +34,7 @@ func TestGoose(t *testing.T) {
 	handletest.Each(t, sqlServers, func(t *testing.T, k handletest.Kind) {
 		sameAsPlain(t, k, func(db *sql.DB) []string {
 			locker, err := lock.NewPostgresSessionLocker()
-			must(t, err)
+			Must(t, err)
 			dialect, index, options := goose.DialectPostgres, "index concurrently", []goose.ProviderOption{goose.WithSessionLocker(locker)}
 			if k == handletest.MySQL {
 				dialect, index, options = goose.DialectMySQL, "index", nil
@@ -43,15 +44,15 @@ func TestGoose(t *testing.T) {
 				"2_index.sql": "-- +goose NO TRANSACTION\n-- +goose Up\ncreate " + index + " by_n on t (n);\n",
 				"3_typo.sql":  "-- +goose Up\ninsert into t values (2);\ninsert into t values (3, 3);\n",
 			}), options...)
-			must(t, err)
+			Must(t, err)
 			_, typo := provider.Up(t.Context())
 			version, err := provider.GetDBVersion(t.Context())
 			var rows int
-			if must(t, errors.Join(err, db.QueryRow("select count(*) from t").Scan(&rows))); version != 2 || rows != 1 {
+			if Must(t, errors.Join(err, db.QueryRow("select count(*) from t").Scan(&rows))); version != 2 || rows != 1 {
 				t.Errorf("version %d with %d rows; want the third migration rolled back", version, rows)
 			}
 			undone, err := provider.DownTo(t.Context(), 0)
-			must(t, errors.Join(err, provider.Close()))
+			Must(t, errors.Join(err, provider.Close()))
 			return []string{describe(t, typo), fmt.Sprint(len(undone))}
 		})
 	})
@@ -69,15 +70,15 @@ func newMigrate(t *testing.T, k handletest.Kind, db *sql.DB) *migrate.Migrate {
 	default:
 		target, err = migratepgx.WithInstance(db, &migratepgx.Config{})
 	}
-	must(t, err)
+	Must(t, err)
 	source, err := iofs.New(files(map[string]string{
 		"1_table.up.sql": "create table t (n int)",
 		"2_row.up.sql":   "insert into t values (1)",
 		"3_typo.up.sql":  "insert into t values (3, 3)",
 	}), ".")
-	must(t, err)
+	Must(t, err)
 	m, err := migrate.NewWithInstance("iofs", source, k.Driver, target)
-	must(t, err)
+	Must(t, err)
 	return m
 }
 
@@ -89,15 +90,15 @@ func TestGolangMigrate(t *testing.T) {
 			m := newMigrate(t, k, db)
 			typo := m.Up()
 			version, dirty, err := m.Version()
-			if must(t, err); version != 3 || !dirty {
+			if Must(t, err); version != 3 || !dirty {
 				t.Errorf("version %d, dirty %v; want the third migration to have failed", version, dirty)
 			}
-			must(t, m.Drop())
+			Must(t, m.Drop())
 			// On PostgreSQL, the type of the error tells it that its table is gone.
 			if _, _, err := m.Version(); errors.Is(err, migrate.ErrNilVersion) == (k == handletest.MySQL) {
 				t.Errorf("Version after Drop: %v", err)
 			}
-			must(t, errors.Join(m.Close()))
+			Must(t, errors.Join(m.Close()))
 			return []string{describe(t, typo), describe(t, db.Ping())}
 		})
 	})
@@ -107,11 +108,11 @@ func TestPgxHandleOutlivesTheMigrationThatClosedDB(t *testing.T) {
 	t.Parallel()
 	_, dsn := handletest.Pgx.NewDB(t)
 	pool, err := pgxgate.Open(t.Context(), dsn, poolgate.Config{MaxConns: 2})
-	must(t, err)
+	Must(t, err)
 	defer pool.Close()
 	m := newMigrate(t, handletest.PgxDB, pool.DB())
-	must(t, m.Migrate(2))
-	must(t, errors.Join(m.Close()))
+	Must(t, m.Migrate(2))
+	Must(t, errors.Join(m.Close()))
 	var n int
 	if err := pool.Pgx().QueryRow(t.Context(), "select n from t").Scan(&n); n != 1 {
 		t.Errorf("got %d, %v; want the migration's row", n, err)

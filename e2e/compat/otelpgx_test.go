@@ -16,6 +16,7 @@ import (
 	"go.opentelemetry.io/otel/sdk/trace/tracetest"
 
 	"github.com/poolgate/poolgate"
+	. "github.com/poolgate/poolgate/internal/testkit/expect"
 	"github.com/poolgate/poolgate/lab/testdb"
 	"github.com/poolgate/poolgate/pgxgate"
 )
@@ -28,14 +29,14 @@ func spansOf(t *testing.T, open func(*pgxpool.Config) *pgxpool.Pool) []string {
 	recorder := tracetest.NewSpanRecorder()
 	provider := trace.NewTracerProvider(trace.WithSpanProcessor(recorder))
 	config, err := pgxpool.ParseConfig(db.DSN() + "&pool_max_conns=1")
-	must(t, err)
+	Must(t, err)
 	config.ConnConfig.Tracer = otelpgx.NewTracer(otelpgx.WithTracerProvider(provider))
 	pool := open(config)
 	defer pool.Close()
 
 	ctx, request := provider.Tracer("test").Start(t.Context(), "request")
-	must(t, pool.QueryRow(ctx, "select $1::int", 1).Scan(new(int)))
-	must(t, pgx.BeginFunc(ctx, pool, func(tx pgx.Tx) error {
+	Must(t, pool.QueryRow(ctx, "select $1::int", 1).Scan(new(int)))
+	Must(t, pgx.BeginFunc(ctx, pool, func(tx pgx.Tx) error {
 		var batch pgx.Batch
 		batch.Queue("insert into t values (1)")
 		_, copyErr := tx.CopyFrom(ctx, pgx.Identifier{"t"}, []string{"n"}, pgx.CopyFromRows([][]any{{2}}))
@@ -44,7 +45,7 @@ func spansOf(t *testing.T, open func(*pgxpool.Config) *pgxpool.Pool) []string {
 	_, err = pool.Exec(ctx, "select 1 / 0")
 	describe(t, err)
 	held, err := pool.Acquire(ctx)
-	must(t, err)
+	Must(t, err)
 	hasty, cancel := context.WithTimeout(ctx, 50*time.Millisecond)
 	defer cancel()
 	describe(t, pool.Ping(hasty))
@@ -52,9 +53,7 @@ func spansOf(t *testing.T, open func(*pgxpool.Config) *pgxpool.Pool) []string {
 	request.End()
 
 	ended := recorder.Ended()
-	if len(ended) != len(recorder.Started()) {
-		t.Errorf("%d spans started and %d ended", len(recorder.Started()), len(ended))
-	}
+	Equal(t, "spans ended", len(ended), len(recorder.Started()))
 	var spans []string
 	for _, span := range ended {
 		parent := "none"
@@ -70,12 +69,12 @@ func TestChainedTracerSeesWhatItSeesOnAPlainPool(t *testing.T) {
 	t.Parallel()
 	want := spansOf(t, func(config *pgxpool.Config) *pgxpool.Pool {
 		pool, err := pgxpool.NewWithConfig(t.Context(), config)
-		must(t, err)
+		Must(t, err)
 		return pool
 	})
 	got := spansOf(t, func(config *pgxpool.Config) *pgxpool.Pool {
 		pool, err := pgxgate.New(t.Context(), config, poolgate.Config{})
-		must(t, err)
+		Must(t, err)
 		return pool.Pgx()
 	})
 	if len(want) < 10 || !slices.Equal(got, want) {

@@ -24,6 +24,7 @@ import (
 
 	"github.com/poolgate/poolgate"
 	"github.com/poolgate/poolgate/e2e/handletest"
+	. "github.com/poolgate/poolgate/internal/testkit/expect"
 	"github.com/poolgate/poolgate/lab/testdb"
 	"github.com/poolgate/poolgate/pgxgate"
 	"github.com/poolgate/poolgate/sqlgate"
@@ -43,24 +44,17 @@ func timesOf(t *testing.T, k handletest.Kind, db *sql.DB) string {
 	}
 	var first, second time.Time
 	var text string
-	must(t, db.QueryRow(query, args...).Scan(&first, &second, &text))
+	Must(t, db.QueryRow(query, args...).Scan(&first, &second, &text))
 	return fmt.Sprint(first, "; ", second, "; ", text)
 }
 
 func gormView(t *testing.T, k handletest.Kind, dialector gorm.Dialector) string {
 	orm, err := gorm.Open(dialector, &gorm.Config{Logger: logger.Discard})
-	must(t, err)
+	Must(t, err)
 	db, err := orm.DB()
-	must(t, err)
+	Must(t, err)
 	defer db.Close()
 	return timesOf(t, k, db) + "; " + orm.ToSQL(func(tx *gorm.DB) *gorm.DB { return tx.Find(&[]Customer{}, "seen > ?", noon) })
-}
-
-func same(t *testing.T, got, want string) {
-	t.Helper()
-	if got != want {
-		t.Errorf("the recipe gives\n%s\nthe library's own way gives\n%s", got, want)
-	}
 }
 
 func TestGORMRecipeForPostgresKeepsTheTimeZone(t *testing.T) {
@@ -70,17 +64,17 @@ func TestGORMRecipeForPostgresKeepsTheTimeZone(t *testing.T) {
 	for _, zone := range []string{"", "&TimeZone=Asia/Shanghai", "&timezone=America/New_York"} {
 		dsn := base + zone
 		config, err := pgxpool.ParseConfig(dsn)
-		must(t, err)
+		Must(t, err)
 		params := config.ConnConfig.RuntimeParams
 		location, err := time.LoadLocation(cmp.Or(params["TimeZone"], params["timezone"]))
-		must(t, err)
+		Must(t, err)
 		config.AfterConnect = func(_ context.Context, conn *pgx.Conn) error {
 			conn.TypeMap().RegisterType(&pgtype.Type{Name: "timestamp", OID: pgtype.TimestampOID, Codec: &pgtype.TimestampCodec{ScanLocation: location}})
 			return nil
 		}
 		pool, err := pgxgate.New(t.Context(), config, poolgate.Config{MaxConns: 2})
 		want := gormView(t, k, postgres.Open(dsn))
-		same(t, gormView(t, k, postgres.New(postgres.Config{Conn: k.OfPgx(t, pool, err).DB})), want)
+		Equal(t, "through the recipe", gormView(t, k, postgres.New(postgres.Config{Conn: k.OfPgx(t, pool, err).DB})), want)
 
 		unhooked := gormView(t, k, postgres.New(postgres.Config{Conn: k.Open(t, dsn, poolgate.Config{}).DB}))
 		if (unhooked == want) != (zone == "") {
@@ -95,7 +89,7 @@ func TestGORMRecipeForMySQLKeepsTheLocation(t *testing.T) {
 	_, dsn := k.NewDB(t)
 	dsn += "&parseTime=true&loc=Asia%2FShanghai"
 	want := gormView(t, k, mysql.Open(dsn))
-	same(t, gormView(t, k, mysql.New(mysql.Config{Conn: k.Open(t, dsn, poolgate.Config{}).DB, DSN: dsn})), want)
+	Equal(t, "through the recipe", gormView(t, k, mysql.New(mysql.Config{Conn: k.Open(t, dsn, poolgate.Config{}).DB, DSN: dsn})), want)
 	if gormView(t, k, mysql.New(mysql.Config{Conn: k.Open(t, dsn, poolgate.Config{}).DB})) == want {
 		t.Error("the recipe no longer needs to pass the DSN")
 	}
@@ -111,9 +105,9 @@ func TestSqlxRecipeKeepsTheTimeZone(t *testing.T) {
 		}
 		view := func(db *sqlx.DB) string { return timesOf(t, k, db.DB) + db.Rebind("; ?") }
 		own, err := sqlx.Connect(k.Driver, dsn)
-		must(t, err)
+		Must(t, err)
 		defer own.Close()
-		same(t, view(sqlx.NewDb(k.Open(t, dsn, poolgate.Config{}).DB, k.Driver)), view(own))
+		Equal(t, "through the recipe", view(sqlx.NewDb(k.Open(t, dsn, poolgate.Config{}).DB, k.Driver)), view(own))
 	})
 }
 
@@ -127,17 +121,17 @@ func TestBunRecipeKeepsTheTimeZoneAndTheListener(t *testing.T) {
 		defer db.Close()
 		listener := pgdriver.NewListener(db)
 		defer listener.Close()
-		must(t, listener.Listen(t.Context(), "news"))
+		Must(t, listener.Listen(t.Context(), "news"))
 		var payload string
 		testdb.Eventually(t, "a notification", func() bool { // Listen does not wait for the server
-			must(t, pgdriver.Notify(t.Context(), db, "news", "hello"))
+			Must(t, pgdriver.Notify(t.Context(), db, "news", "hello"))
 			_, payload, _ = listener.ReceiveTimeout(t.Context(), time.Second)
 			return payload != ""
 		})
 		return timesOf(t, k, inner) + "; " + payload
 	}
 	pool, err := sqlgate.New(connector, poolgate.Config{MaxConns: 2})
-	same(t, view(k.OfSQL(t, pool, err).DB), view(sql.OpenDB(connector)))
+	Equal(t, "through the recipe", view(k.OfSQL(t, pool, err).DB), view(sql.OpenDB(connector)))
 }
 
 // River encodes a job's arguments by the exec mode that the pool's Config shows.
@@ -147,13 +141,11 @@ func TestRiverRecipeKeepsTheExecMode(t *testing.T) {
 		db, dsn := handletest.Pgx.NewDB(t)
 		h := handletest.Pgx.Open(t, dsn+"&default_query_exec_mode="+mode, poolgate.Config{MaxConns: 4})
 		client := startRiver(t, db, h.Pgx, func(_ context.Context, job *river.Job[receipt]) error {
-			if job.Args.Order != 7 {
-				t.Errorf("%s: the job has %+v", mode, job.Args)
-			}
+			Equal(t, mode+": the job's order", job.Args.Order, 7)
 			return nil
 		})
 		_, err := client.Insert(t.Context(), receipt{7}, nil)
-		must(t, err)
+		Must(t, err)
 		testdb.Eventually(t, "the job to complete", func() bool {
 			db.Exec(t, `select pg_notify('public.river_insert', '{"queue":"default"}')`) // in case the listener was late
 			return db.Int(t, "select count(*) from river_job where state = 'completed' and attempt = 1") == 1

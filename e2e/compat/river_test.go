@@ -18,6 +18,7 @@ import (
 
 	"github.com/poolgate/poolgate"
 	"github.com/poolgate/poolgate/e2e/handletest"
+	. "github.com/poolgate/poolgate/internal/testkit/expect"
 	"github.com/poolgate/poolgate/lab/testdb"
 )
 
@@ -29,9 +30,9 @@ func (receipt) Kind() string { return "receipt" }
 func startRiver(t *testing.T, db *testdb.DB, pool *pgxpool.Pool, work func(context.Context, *river.Job[receipt]) error) *river.Client[pgx.Tx] {
 	driver, logger := riverpgxv5.New(pool), slog.New(slog.DiscardHandler)
 	migrator, err := rivermigrate.New(driver, &rivermigrate.Config{Logger: logger})
-	must(t, err)
+	Must(t, err)
 	_, err = migrator.Migrate(t.Context(), rivermigrate.DirectionUp, nil)
-	must(t, err)
+	Must(t, err)
 	workers := river.NewWorkers()
 	river.AddWorker(workers, river.WorkFunc(work))
 	client, err := river.NewClient(driver, &river.Config{
@@ -39,9 +40,9 @@ func startRiver(t *testing.T, db *testdb.DB, pool *pgxpool.Pool, work func(conte
 		// Only the listener can announce a job in time.
 		FetchPollInterval: time.Hour,
 	})
-	must(t, err)
-	must(t, client.Start(context.Background()))
-	t.Cleanup(func() { must(t, client.Stop(context.Background())) })
+	Must(t, err)
+	Must(t, client.Start(context.Background()))
+	t.Cleanup(func() { Must(t, client.Stop(context.Background())) })
 	testdb.Eventually(t, "a leader", func() bool { return db.Int(t, "select count(*) from river_leader") == 1 })
 	return client
 }
@@ -68,7 +69,7 @@ func TestRiversListenerIsCountedOutsideTheCap(t *testing.T) {
 		})
 		testdb.Eventually(t, "a job to be announced", func() bool {
 			_, err := client.Insert(t.Context(), receipt{round}, nil)
-			must(t, err)
+			Must(t, err)
 			time.Sleep(200 * time.Millisecond)
 			return db.Int(t, "select count(*) from river_job where state = 'completed' and (args->>'Order')::int = $1", round) > 0
 		})
@@ -77,7 +78,7 @@ func TestRiversListenerIsCountedOutsideTheCap(t *testing.T) {
 			time.Sleep(100 * time.Millisecond)
 		}
 	}
-	must(t, client.Stop(t.Context()))
+	Must(t, client.Stop(t.Context()))
 	awaitQuiet(t, h.Gate)
 	testdb.Eventually(t, "the listener to be forgotten", func() bool { return h.Gate.Stats().Conns.Hijacked == 0 })
 	if s := h.Gate.Stats().Classes; s[poolgate.Batch].Admitted < 2 || s[poolgate.Default].Admitted > 0 {
@@ -148,7 +149,7 @@ func TestRiverKeepsItsLeaderAndCompletionsUnderTenfoldOverload(t *testing.T) {
 		firstExpiry := int64(db.Int(t, leaderExpires))
 		for range 10 {
 			_, err := client.InsertMany(t.Context(), slices.Repeat([]river.InsertManyParams{{Args: receipt{}}}, jobs/10))
-			must(t, err)
+			Must(t, err)
 			time.Sleep(300 * time.Millisecond)
 		}
 		// River announces at most one insert in its cooldown.

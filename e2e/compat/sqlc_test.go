@@ -13,6 +13,7 @@ import (
 
 	"github.com/poolgate/poolgate"
 	"github.com/poolgate/poolgate/e2e/handletest"
+	. "github.com/poolgate/poolgate/internal/testkit/expect"
 )
 
 // The types in this file have the shape of sqlc's output: queries on a narrow
@@ -95,11 +96,11 @@ func TestSqlcWithPreparedQueries(t *testing.T) {
 			ctx := t.Context()
 			for _, statement := range []string{"create table stock (id int primary key, units int)", "insert into stock values (1, 100)"} {
 				_, err := db.Exec(statement)
-				must(t, err)
+				Must(t, err)
 			}
 			_, misspelt := db.PrepareContext(ctx, "update stok set units = 0")
 			takeOne, err := db.PrepareContext(ctx, k.Bind("-- name: TakeOne :exec\nupdate stock set units = units - 1 where id = ?"))
-			must(t, err)
+			Must(t, err)
 			concurrently(t, func() error {
 				tx, err := db.BeginTx(ctx, nil)
 				if err != nil {
@@ -107,9 +108,9 @@ func TestSqlcWithPreparedQueries(t *testing.T) {
 				}
 				return errors.Join(preparedQueries{tx, takeOne}.take(ctx, 1), tx.Rollback(), preparedQueries{nil, takeOne}.take(ctx, 1))
 			})
-			must(t, takeOne.Close())
+			Must(t, takeOne.Close())
 			var units int
-			if must(t, db.QueryRow("select units from stock").Scan(&units)); units != 60 {
+			if Must(t, db.QueryRow("select units from stock").Scan(&units)); units != 60 {
 				t.Errorf("%d units; want 60", units)
 			}
 			return []string{fmt.Sprintf("%T", misspelt), describe(t, preparedQueries{nil, takeOne}.take(ctx, 1))}

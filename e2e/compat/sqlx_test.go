@@ -8,6 +8,7 @@ import (
 	"github.com/jmoiron/sqlx"
 
 	"github.com/poolgate/poolgate/e2e/handletest"
+	. "github.com/poolgate/poolgate/internal/testkit/expect"
 )
 
 type item struct {
@@ -23,30 +24,30 @@ func TestSqlx(t *testing.T) {
 			db := sqlx.NewDb(inner, k.Driver)
 			db.MustExec("create table items (id int primary key, name text, notes text)")
 			_, err := db.NamedExec(insert, []item{{ID: 1, Name: "bolt"}, {2, "nut", sql.NullString{String: "M4", Valid: true}}})
-			must(t, err)
+			Must(t, err)
 			_, err = db.NamedExec(insert, item{ID: 1})
 			seen := []string{describe(t, err), describe(t, db.Get(&item{}, "select * from items where id = 99"))}
 
 			named, err := db.PrepareNamed(insert)
-			must(t, err)
+			Must(t, err)
 			defer named.Close()
 			tx := db.MustBegin()
 			tx.NamedStmt(named).MustExec(item{ID: 3, Name: "washer"})
-			must(t, tx.Commit())
+			Must(t, tx.Commit())
 
 			byID, err := db.Preparex(db.Rebind("select * from items where id = ?"))
-			must(t, err)
+			Must(t, err)
 			defer byID.Close()
 			concurrently(t, func() error { return byID.Get(&item{}, 3) })
 
 			query, args, err := sqlx.In("select * from items where id in (?) order by id", []int{1, 2, 3})
-			must(t, err)
+			Must(t, err)
 			var items []item
-			if must(t, db.Select(&items, db.Rebind(query), args...)); len(items) != 3 {
+			if Must(t, db.Select(&items, db.Rebind(query), args...)); len(items) != 3 {
 				t.Errorf("got %v; want three items", items)
 			}
 			untyped, err := byID.QueryRowx(2).SliceScan()
-			must(t, err)
+			Must(t, err)
 			return append(seen, fmt.Sprintf("%v %#v", items, untyped))
 		})
 	})
@@ -58,12 +59,12 @@ func TestLeakBehindSqlxNamesTheUsersLine(t *testing.T) {
 		_, dsn := k.NewDB(t)
 		db := sqlx.NewDb(k.Open(t, dsn, l.config()).DB, k.Driver)
 		rows, err := db.NamedQueryContext(l.here(t), "select 0 + :id", item{ID: 1})
-		must(t, err)
+		Must(t, err)
 		defer rows.Close()
 		row := db.QueryRowxContext(l.here(t), "select 1")
 		tx := db.MustBeginTx(l.here(t), nil)
 		l.check(t)
-		must(t, row.Scan(new(int)))
-		must(t, tx.Rollback())
+		Must(t, row.Scan(new(int)))
+		Must(t, tx.Rollback())
 	})
 }

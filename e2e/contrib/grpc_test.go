@@ -13,22 +13,16 @@ import (
 
 	"github.com/poolgate/poolgate"
 	grpcgate "github.com/poolgate/poolgate/contrib/grpc"
+	. "github.com/poolgate/poolgate/internal/testkit/expect"
 	"github.com/poolgate/poolgate/internal/testkit/versus"
 )
-
-func must[T any](v T, err error) T {
-	if err != nil {
-		panic(err)
-	}
-	return v
-}
 
 // BenchmarkLoopback makes empty calls to one server, past the interceptor and
 // through it. They have no deadline, so the interceptor gives them one.
 func BenchmarkLoopback(b *testing.B) {
-	gate := must(poolgate.New(poolgate.Config{MaxConns: 4}))
+	gate := Got(poolgate.New(poolgate.Config{MaxConns: 4}))
 	defer gate.Close()
-	guard := must(grpcgate.New(gate, grpcgate.Config{
+	guard := Got(grpcgate.New(gate, grpcgate.Config{
 		Timeout: time.Second, MaxInFlight: map[poolgate.Class]int{poolgate.Critical: 1000},
 		Classify: func(context.Context, string) grpcgate.Work { return grpcgate.Work{Class: poolgate.Critical} },
 	}))
@@ -49,9 +43,9 @@ func BenchmarkLoopback(b *testing.B) {
 	server := grpc.NewServer()
 	defer server.Stop()
 	server.RegisterService(&grpc.ServiceDesc{ServiceName: "bench", Methods: []grpc.MethodDesc{method("plain", nil), method("gated", guard.Unary)}}, nil)
-	listener := must(net.Listen("tcp", "127.0.0.1:0"))
+	listener := Got(net.Listen("tcp", "127.0.0.1:0"))
 	go func() { _ = server.Serve(listener) }()
-	conn := must(grpc.NewClient(listener.Addr().String(), grpc.WithTransportCredentials(insecure.NewCredentials())))
+	conn := Got(grpc.NewClient(listener.Addr().String(), grpc.WithTransportCredentials(insecure.NewCredentials())))
 	defer conn.Close()
 	call := func(name string) versus.Call {
 		return func(context.Context, int) error {

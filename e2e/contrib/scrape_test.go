@@ -19,6 +19,7 @@ import (
 	otelgate "github.com/poolgate/poolgate/contrib/otel"
 	promgate "github.com/poolgate/poolgate/contrib/prometheus"
 	"github.com/poolgate/poolgate/internal/testkit/busygate"
+	. "github.com/poolgate/poolgate/internal/testkit/expect"
 	"github.com/poolgate/poolgate/lab/testdb"
 	"github.com/poolgate/poolgate/pgxgate"
 )
@@ -33,14 +34,10 @@ func BenchmarkScrapeCost(b *testing.B) {
 	db.Exec(b, "CREATE TABLE items (id int PRIMARY KEY, n int)")
 	db.Exec(b, "INSERT INTO items SELECT i, i FROM generate_series(0, $1::int) i", rows)
 	pool, err := pgxgate.Open(b.Context(), db.DSN(), poolgate.Config{MaxConns: 8})
-	if err != nil {
-		b.Fatal(err)
-	}
+	Must(b, err)
 	defer pool.Close()
 	manager, err := config.Manage(pool.Gate(), config.Options{})
-	if err != nil {
-		b.Fatal(err)
-	}
+	Must(b, err)
 	defer manager.Close()
 	registry := prometheus.NewRegistry()
 	registry.MustRegister(promgate.NewCollector(pool.Gate(), promgate.Config{Manager: manager}), promgate.NewPgxPoolCollector(pool.Gate(), nil))
@@ -68,9 +65,7 @@ func BenchmarkScrapeCost(b *testing.B) {
 		start, before := time.Now(), reads.Load()
 		if scraped {
 			res, err := http.Get(server.URL)
-			if err != nil {
-				b.Fatal(err)
-			}
+			Must(b, err)
 			_, _ = io.Copy(io.Discard, res.Body)
 			res.Body.Close()
 		}
@@ -115,9 +110,8 @@ func BenchmarkOneOTelCollection(b *testing.B) {
 		m := busygate.New(b, scale)
 		producer := otelgate.NewProducer(m.Gate(), otelgate.Config{Manager: m})
 		for b.Loop() {
-			if _, err := producer.Produce(b.Context()); err != nil {
-				b.Fatal(err)
-			}
+			_, err := producer.Produce(b.Context())
+			Must(b, err)
 		}
 	})
 }

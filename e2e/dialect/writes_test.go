@@ -11,13 +11,12 @@ import (
 	"github.com/lib/pq"
 
 	. "github.com/poolgate/poolgate/internal/pool/dialect"
+	. "github.com/poolgate/poolgate/internal/testkit/expect"
 )
 
 func TestDriversSentinelsAreKnownByTheirText(t *testing.T) {
 	for _, err := range []error{mysqldriver.ErrInvalidConn, pgconn.ErrConnClosed} {
-		if got := FailureOf(fmt.Errorf("%w and %w", errors.New("another"), err)); got != FailureLost {
-			t.Errorf("%v: got failure %d, want a lost session", err, got)
-		}
+		Equal(t, err.Error(), FailureOf(fmt.Errorf("%w and %w", errors.New("another"), err)), FailureLost)
 	}
 	for _, err := range []error{pgx.ErrTxCommitRollback, pq.ErrInFailedTransaction} {
 		if !CommitOfFailedTx(err) {
@@ -43,9 +42,7 @@ func TestCodesWithSeveralMeaningsAreToldApartByTheirText(t *testing.T) {
 		`bind message supplies 1 parameters, but prepared statement "" requires 2`:                             FailurePermanent,
 	} {
 		for _, err := range []error{&pgconn.PgError{Code: "08P01", Message: message}, &pq.Error{Code: "08P01", Message: message}} {
-			if got := FailureOf(fmt.Errorf("after a query timeout: %w", err)); got != want {
-				t.Errorf("%v: got failure %d, want %d", err, got, want)
-			}
+			Equal(t, err.Error(), FailureOf(fmt.Errorf("after a query timeout: %w", err)), want)
 		}
 	}
 	for err, want := range map[error]Failure{
@@ -55,9 +52,7 @@ func TestCodesWithSeveralMeaningsAreToldApartByTheirText(t *testing.T) {
 		&mysqldriver.MySQLError{Number: 4031, Message: "The client was disconnected by the server because of inactivity."}:    FailureLost,
 		&mysqldriver.MySQLError{Number: 4031, Message: "Referenced trigger 'a' for the given action time and event type ..."}: FailurePermanent,
 	} {
-		if got := FailureOf(err); got != want {
-			t.Errorf("%v: got failure %d, want %d", err, got, want)
-		}
+		Equal(t, err.Error(), FailureOf(err), want)
 	}
 }
 
@@ -76,8 +71,6 @@ func TestOnlyAnAnswerProvesThatACommitFailed(t *testing.T) {
 		mysqldriver.ErrInvalidConn:            false,
 		pgconn.ErrConnClosed:                  false,
 	} {
-		if got := CommitRefused(err); got != want {
-			t.Errorf("%v: got %v, want %v", err, got, want)
-		}
+		Equal(t, err.Error(), CommitRefused(err), want)
 	}
 }

@@ -1,8 +1,6 @@
 package doctest
 
 import (
-	"bytes"
-	"encoding/json"
 	"fmt"
 	"go/importer"
 	"go/token"
@@ -18,7 +16,7 @@ import (
 // newImporter returns an importer of these packages, compiled in the
 // repository's workspace. Other tests put the same work in Go's cache.
 func newImporter(fset *token.FileSet, packages []string) (types.Importer, error) {
-	args := []string{"list", "-e", "-export", "-json=ImportPath,Export,Error"}
+	args := []string{"list", "-e", "-export", "-f", `{{.ImportPath}}{{"\t"}}{{.Export}}`}
 	if info, ok := debug.ReadBuildInfo(); ok && slices.Contains(info.Settings, debug.BuildSetting{Key: "-race", Value: "true"}) {
 		args = append(args, "-race")
 	}
@@ -29,22 +27,15 @@ func newImporter(fset *token.FileSet, packages []string) (types.Importer, error)
 	if err != nil {
 		return nil, fmt.Errorf("go list: %w\n%s", err, &stderr)
 	}
-	type listed struct {
-		ImportPath, Export string
-		Error              struct{ Err string }
-	}
-	built := map[string]listed{}
-	for decoder := json.NewDecoder(bytes.NewReader(out)); decoder.More(); {
-		var p listed
-		if err := decoder.Decode(&p); err != nil {
-			return nil, err
-		}
-		built[p.ImportPath] = p
+	exports := map[string]string{}
+	for line := range strings.Lines(string(out)) {
+		name, file, _ := strings.Cut(strings.TrimSpace(line), "\t")
+		exports[name] = file
 	}
 	return importer.ForCompiler(fset, "gc", func(name string) (io.ReadCloser, error) {
-		if p := built[name]; p.Export == "" {
-			return nil, fmt.Errorf("%s does not build in any module of the repository: %s", name, p.Error.Err)
+		if exports[name] == "" {
+			return nil, fmt.Errorf("%s does not build in any module of the repository; go build %[1]s says why", name)
 		}
-		return os.Open(built[name].Export)
+		return os.Open(exports[name])
 	}), nil
 }

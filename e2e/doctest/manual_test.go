@@ -12,6 +12,7 @@ import (
 	"testing"
 
 	"github.com/poolgate/poolgate/cmd/poolgate/cli"
+	. "github.com/poolgate/poolgate/internal/testkit/expect"
 )
 
 const root = "../.."
@@ -55,9 +56,7 @@ var loadManual = sync.OnceValues(func() (m manual, err error) {
 func load(t *testing.T) manual {
 	t.Helper()
 	m, err := loadManual()
-	if err != nil {
-		t.Fatal(err)
-	}
+	Must(t, err)
 	return m
 }
 
@@ -120,9 +119,7 @@ func TestReleasedProgramsStillCompile(t *testing.T) {
 func TestFaultsAreReportedByPageAndLine(t *testing.T) {
 	m := load(t)
 	source, err := fs.ReadFile(repository, faulty)
-	if err != nil {
-		t.Fatal(err)
-	}
+	Must(t, err)
 	p := m.pages[faulty]
 	faults := m.check(p)
 	for i, line := range strings.Split(string(source), "\n") {

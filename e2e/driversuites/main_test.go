@@ -8,6 +8,8 @@ import (
 	"strings"
 	"testing"
 	"time"
+
+	. "github.com/poolgate/poolgate/internal/testkit/expect"
 )
 
 var everything = regexp.MustCompile("")
@@ -32,15 +34,12 @@ func TestOnlyReviewedVersionsRun(t *testing.T) {
 func TestNoTestHidesAnother(t *testing.T) {
 	t.Setenv("PGHOST", "elsewhere")
 	r := runner{binary: filepath.Join(t.TempDir(), "unruly.test"), env: []string{}, timeout: time.Minute}
-	if _, err := goCommand(t.Context(), "testdata/unruly", "off", "test", "-c", "-vet=off", "-o", r.binary); err != nil {
-		t.Fatal(err)
-	}
-	_, err := r.list(t.Context(), everything, map[string]string{"TestMisspelt": ""})
+	_, err := goCommand(t.Context(), "testdata/unruly", "off", "test", "-c", "-vet=off", "-o", r.binary)
+	Must(t, err)
+	_, err = r.list(t.Context(), everything, map[string]string{"TestMisspelt": ""})
 	wantError(t, err, "TestMisspelt is to be left out, but there is no such test")
 	names, err := r.list(t.Context(), everything, map[string]string{"TestLeftOut": "", "TestHangs": ""})
-	if err != nil {
-		t.Fatal(err)
-	}
+	Must(t, err)
 
 	got := r.run(t.Context(), names)
 	r.timeout = 100 * time.Millisecond // too short for the others on a busy machine
@@ -98,9 +97,7 @@ func TestRewriteKeepsLineNumbers(t *testing.T) {
 		"// A package p.\npackage p\n\nvar db = sql.OpenDB(c)\n": "// A package p.\npackage p; import \"m/shim\"\n\nvar db = shim.OpenDB(c)\n\nvar _ = sql.Open\n",
 		"package p\nvar err = conn.Raw(f)\n":                     "package p; import \"m/shim\"\nvar err = shim.Raw(conn, f)\n\nvar _ = shim.Raw\n",
 	} {
-		if got := rewrite(source, "m/shim"); got != want {
-			t.Errorf("got:\n%s\nwant:\n%s", got, want)
-		}
+		Equal(t, source, rewrite(source, "m/shim"), want)
 	}
 }
 

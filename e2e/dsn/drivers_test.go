@@ -16,6 +16,7 @@ import (
 	"github.com/lib/pq"
 
 	. "github.com/poolgate/poolgate/internal/pool/dsn"
+	. "github.com/poolgate/poolgate/internal/testkit/expect"
 )
 
 // maxLength is that of the longest string that may be read.
@@ -94,9 +95,7 @@ func (p parser) agrees(t *testing.T, text string) bool {
 func TestWhatADriverAcceptsKeepsItsMeaning(t *testing.T) {
 	home := t.TempDir()
 	services := filepath.Join(home, ".pg_service.conf")
-	if err := os.WriteFile(services, []byte("[shop]\nhost=db\nuser=app\n"), 0o600); err != nil {
-		t.Fatal(err)
-	}
+	Must(t, os.WriteFile(services, []byte("[shop]\nhost=db\nuser=app\n"), 0o600))
 	t.Setenv("HOME", home)
 	t.Setenv("PGSERVICEFILE", services)
 	both := []string{

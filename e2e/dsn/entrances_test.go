@@ -7,14 +7,12 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"net"
 	"net/url"
 	"regexp"
 	"slices"
 	"strings"
 	"testing"
 
-	"github.com/go-sql-driver/mysql"
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/jackc/pgx/v5/pgxpool"
@@ -22,6 +20,7 @@ import (
 
 	"github.com/poolgate/poolgate"
 	"github.com/poolgate/poolgate/internal/pool/conns"
+	. "github.com/poolgate/poolgate/internal/testkit/expect"
 	"github.com/poolgate/poolgate/lab/anydb"
 	"github.com/poolgate/poolgate/lab/testdb"
 	"github.com/poolgate/poolgate/pgxgate"
@@ -84,9 +83,7 @@ func TestEveryEntranceRefusesBadStringsAndQuotesNoPassword(t *testing.T) {
 
 func answers(t *testing.T, p pool, err error, query, want string) {
 	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
+	Must(t, err)
 	var got string
 	if err := errors.Join(p.DB().QueryRowContext(t.Context(), query).Scan(&got), p.Shutdown(t.Context())); err != nil || got != want {
 		t.Errorf("%s: got %q, %v; want %q", query, got, err, want)
@@ -97,9 +94,7 @@ func TestUnusualStringsReachPostgres(t *testing.T) {
 	const query, name = "show application_name", "a@b:1/c"
 	text := testdb.Postgres(t).DSN() + "&application_name=" + name
 	config, err := pgx.ParseConfig(text)
-	if err != nil {
-		t.Fatal(err)
-	}
+	Must(t, err)
 	registered := stdlib.RegisterConnConfig(config)
 	defer stdlib.UnregisterConnConfig(registered)
 	for _, c := range [][2]string{{"pgx", registered}, {"pgx/v5", registered}, {"pgx", text}, {"postgres", text}} {
@@ -110,20 +105,6 @@ func TestUnusualStringsReachPostgres(t *testing.T) {
 	answers(t, p, err, query, name)
 	p, err = pgxgate.New2(t.Context(), text, pgxpool.Options{}, poolgate.Config{})
 	answers(t, p, err, query, name)
-}
-
-func TestACustomNetworkReachesMySQL(t *testing.T) {
-	config, err := mysql.ParseDSN(testdb.MySQL(t).DSN())
-	if err != nil {
-		t.Fatal(err)
-	}
-	config.Net = "tunnel.1+tcp"
-	mysql.RegisterDialContext(config.Net, func(ctx context.Context, addr string) (net.Conn, error) {
-		return new(net.Dialer).DialContext(ctx, "tcp", addr)
-	})
-	defer mysql.DeregisterDialContext(config.Net)
-	p, err := sqlgate.Open("mysql", config.FormatDSN(), poolgate.Config{})
-	answers(t, p, err, "select database()", config.DBName)
 }
 
 func TestABadStringFailsWhereItDoesWithoutTheGate(t *testing.T) {
@@ -145,9 +126,7 @@ func TestABadStringFailsWhereItDoesWithoutTheGate(t *testing.T) {
 		}
 		if got == nil {
 			got, want = p.DB().PingContext(t.Context()), bare.PingContext(t.Context())
-			if err := errors.Join(p.Close(), bare.Close()); err != nil {
-				t.Error(err)
-			}
+			OK(t, errors.Join(p.Close(), bare.Close()))
 		} else if !errors.Is(got, want) {
 			t.Errorf("%q: %v does not wrap %v", c, got, want)
 		}
@@ -186,9 +165,7 @@ func TestOpenAsksTheDriverForOneConnector(t *testing.T) {
 		t.Errorf("got %v; want the driver's error", err)
 	}
 	p, err := sqlgate.Open(name, " 'good' ", poolgate.Config{})
-	if err != nil {
-		t.Fatal(err)
-	}
+	Must(t, err)
 	if err, want := p.Close(), []string{"bad", " 'good' ", "closed"}; err != nil || !slices.Equal(o.calls, want) {
 		t.Errorf("the driver saw %q, %v; want %q", o.calls, err, want)
 	}

@@ -11,6 +11,7 @@ import (
 	"github.com/poolgate/poolgate/e2e/fleettest"
 	"github.com/poolgate/poolgate/fleet"
 	"github.com/poolgate/poolgate/fleet/storetest"
+	. "github.com/poolgate/poolgate/internal/testkit/expect"
 	"github.com/poolgate/poolgate/lab/server"
 	"github.com/poolgate/poolgate/lab/testdb"
 )
@@ -26,30 +27,23 @@ func TestMain(m *testing.M) {
 	})
 }
 
-func must(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
-
 func start(t *testing.T) fleettest.Server {
 	srv, err := server.StartEtcd(t.Context())
 	if _, missing := errors.AsType[*server.NotInstalledError](err); missing {
 		testdb.Missing(t, err)
 	}
-	must(t, err)
-	t.Cleanup(func() { must(t, srv.Close()) })
+	Must(t, err)
+	t.Cleanup(func() { Must(t, srv.Close()) })
 	client, err := connect(srv.Addr)
-	must(t, err)
-	t.Cleanup(func() { must(t, client.Close()) })
+	Must(t, err)
+	t.Cleanup(func() { Must(t, client.Close()) })
 	store := etcd.New(client, "/poolgate/")
 	return fleettest.Server{Addr: srv.Addr, Control: srv, Store: store, Fork: func() fleettest.Server {
 		// Like a cluster that is restored from a snapshot.
 		restored := start(t)
 		records, err := store.List(t.Context(), "")
-		must(t, err)
-		must(t, restored.Store.Put(t.Context(), records...))
+		Must(t, err)
+		Must(t, restored.Store.Put(t.Context(), records...))
 		return restored
 	}}
 }
@@ -63,16 +57,16 @@ func TestRestartDoesNotProlongARecord(t *testing.T) {
 	t.Parallel()
 	const ttl = 4 * time.Second
 	server := start(t)
-	must(t, server.Store.Put(t.Context(), fleet.Record{Key: "pause", Value: "1", TTL: ttl}))
+	Must(t, server.Store.Put(t.Context(), fleet.Record{Key: "pause", Value: "1", TTL: ttl}))
 	_, err := server.Store.List(t.Context(), "")
-	must(t, err)
+	Must(t, err)
 	over := time.After(ttl + 1500*time.Millisecond)
-	must(t, server.Control.Stop(t.Context()))
+	Must(t, server.Control.Stop(t.Context()))
 	<-over
-	must(t, server.Control.Start(t.Context()))
+	Must(t, server.Control.Start(t.Context()))
 
 	client, err := connect(server.Addr)
-	must(t, err)
+	Must(t, err)
 	defer client.Close()
 	// The leader's next round comes first, and then an instance that starts later.
 	for _, store := range []fleet.Store{server.Store, etcd.New(client, "/poolgate/")} {

@@ -12,6 +12,7 @@ import (
 
 	"github.com/poolgate/poolgate"
 	"github.com/poolgate/poolgate/e2e/fleettest"
+	. "github.com/poolgate/poolgate/internal/testkit/expect"
 	"github.com/poolgate/poolgate/lab/testdb"
 	"github.com/poolgate/poolgate/sqlgate"
 )
@@ -34,11 +35,11 @@ func (f *front) open(t *testing.T, db *testdb.DB) *sqlgate.Pool {
 	if f.Connector == nil {
 		var err error
 		f.Connector, err = mysql.MySQLDriver{}.OpenConnector(db.DSN())
-		must(t, err)
+		Must(t, err)
 	}
 	pool, err := sqlgate.New(f, poolgate.Config{MaxConns: 20, Logger: slog.New(slog.NewTextHandler(f, nil))})
-	must(t, err)
-	t.Cleanup(func() { must(t, pool.Close()) })
+	Must(t, err)
+	t.Cleanup(func() { Must(t, pool.Close()) })
 	return pool
 }
 
@@ -148,7 +149,7 @@ func TestFleetOutlivesAServerThatBeginsToRefuseItsCensus(t *testing.T) {
 	f.lenient.Store(true)
 	a, b := joinBoth(t, even, f.open(t, db), f.open(t, db))
 	f.lenient.Store(false)
-	must(t, a.Close())
+	Must(t, a.Close())
 	awaitShare(t, b, 13)
 	if f.warnings.Load() == 0 {
 		t.Error("the loss of the census was not logged")
@@ -160,9 +161,9 @@ func TestMultiplexedSessionsTakeNoNamedLock(t *testing.T) {
 	db, before, after := testdb.MySQL(t), &front{}, &front{}
 	first, second := before.open(t, db), after.open(t, db)
 	multiplex := func(c *poolgate.Config) { c.Conns.Multiplexed = true }
-	must(t, first.Gate().Update(multiplex))
+	Must(t, first.Gate().Update(multiplex))
 	joinBoth(t, even, first, second)
-	must(t, second.Gate().Update(multiplex))
+	Must(t, second.Gate().Update(multiplex))
 	taken := after.locks.Load()
 	hold(t, first, 5)()
 	hold(t, second, 5)()
@@ -179,7 +180,7 @@ func TestNoLabelsLeavesSessionsAlone(t *testing.T) {
 	pool := f.open(t, db)
 	a, b := joinBoth(t, cfg, pool, f.open(t, db))
 	hold(t, pool, 5)()
-	must(t, a.Close())
+	Must(t, a.Close())
 	awaitShare(t, b, 13)
 	if labels, warnings := f.labels.Load(), f.warnings.Load(); labels+warnings > 0 {
 		t.Errorf("%d labels and %d warnings; want none", labels, warnings)
@@ -189,7 +190,7 @@ func TestNoLabelsLeavesSessionsAlone(t *testing.T) {
 	pool = openPool(t, postgres.Driver(), postgres.DSN()+"&application_name=shop")
 	join(t, pool, cfg)
 	var name string
-	if must(t, pool.DB().QueryRowContext(t.Context(), "SHOW application_name").Scan(&name)); name != "shop" {
+	if Must(t, pool.DB().QueryRowContext(t.Context(), "SHOW application_name").Scan(&name)); name != "shop" {
 		t.Errorf("application_name is %q", name)
 	}
 }

@@ -18,7 +18,9 @@ import (
 	"github.com/poolgate/poolgate/e2e/fleettest"
 	"github.com/poolgate/poolgate/fleet"
 	"github.com/poolgate/poolgate/fleet/storetest"
+	. "github.com/poolgate/poolgate/internal/testkit/expect"
 	"github.com/poolgate/poolgate/lab/server"
+	"github.com/poolgate/poolgate/lab/stage"
 	"github.com/poolgate/poolgate/lab/testdb"
 	"github.com/poolgate/poolgate/sqlgate"
 )
@@ -26,17 +28,10 @@ import (
 // Two seats leave 8 of this budget to lend.
 var small = fleet.Config{Budget: 12, MaxInstances: 2, Floor: 1, Lease: 1200 * time.Millisecond}
 
-func must(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
-
 func openPlain(t *testing.T, driver, dsn string) *sql.DB {
 	plain, err := sql.Open(driver, dsn)
-	must(t, err)
-	t.Cleanup(func() { must(t, plain.Close()) })
+	Must(t, err)
+	t.Cleanup(func() { Must(t, plain.Close()) })
 	return plain
 }
 
@@ -59,23 +54,16 @@ func eachServer(t *testing.T, test func(t *testing.T, db *testdb.DB, dsn string)
 
 func openPool(t *testing.T, driver, dsn string) *sqlgate.Pool {
 	pool, err := sqlgate.Open(driver, dsn, poolgate.Config{MaxConns: 20, Logger: slog.New(slog.NewTextHandler(t.Output(), nil))})
-	must(t, err)
-	t.Cleanup(func() { must(t, pool.Close()) })
+	Must(t, err)
+	t.Cleanup(func() { Must(t, pool.Close()) })
 	return pool
 }
 
 func join(t *testing.T, pool *sqlgate.Pool, cfg fleet.Config) *fleet.Member {
 	member, err := fleet.Join(t.Context(), pool.Gate(), cfg)
-	must(t, err)
+	Must(t, err)
 	t.Cleanup(func() { _ = member.Close() }) // some tests leave it without a store
 	return member
-}
-
-func manage(t *testing.T, pool *sqlgate.Pool) *config.Manager {
-	manager, err := config.Manage(pool.Gate(), config.Options{})
-	must(t, err)
-	t.Cleanup(manager.Close)
-	return manager
 }
 
 func awaitShare(t *testing.T, m *fleet.Member, share int) {
@@ -109,9 +97,9 @@ func TestShareIsNotLentAgainWhileTheServerShowsItsConnections(t *testing.T) {
 		cfg := small
 		cfg.Store = store
 		pool := openPool(t, db.Driver(), dsn)
-		must(t, pool.DB().PingContext(t.Context())) // a connection from before Join must not escape the count
+		Must(t, pool.DB().PingContext(t.Context())) // a connection from before Join must not escape the count
 		silent := join(t, pool, cfg)
-		must(t, silent.Wait(t.Context()))
+		Must(t, silent.Wait(t.Context()))
 		var held []*sql.Tx
 		fleettest.Await(t, "six transactions", func() bool {
 			// It is refused while a stall has cost the share.
@@ -128,7 +116,7 @@ func TestShareIsNotLentAgainWhileTheServerShowsItsConnections(t *testing.T) {
 		db.Exec(t, "DELETE FROM poolgate_fleet")
 
 		other := join(t, openPool(t, db.Driver(), dsn), small)
-		must(t, other.Wait(t.Context()))
+		Must(t, other.Wait(t.Context()))
 		fleettest.Await(t, "a share of 4", func() bool {
 			got := other.Share()
 			if got > 4 {
@@ -137,9 +125,9 @@ func TestShareIsNotLentAgainWhileTheServerShowsItsConnections(t *testing.T) {
 			return got == 4
 		})
 		for _, tx := range held {
-			must(t, tx.Commit())
+			Must(t, tx.Commit())
 		}
-		must(t, pool.DB().PingContext(t.Context()))
+		Must(t, pool.DB().PingContext(t.Context()))
 		if strings.Contains(t.Name(), "PgBouncer") {
 			// An idle backend keeps its last client's label.
 			fleettest.Await(t, "the pool to shrink", func() bool { return pool.Gate().Stats().Conns.Open <= 1 })
@@ -153,7 +141,7 @@ func TestMembersDivideTheBudgetAndShowInTheStatus(t *testing.T) {
 	eachServer(t, func(t *testing.T, db *testdb.DB, dsn string) {
 		pool := openPool(t, db.Driver(), dsn)
 		web, jobs := small, small
-		web.Service, web.Instance, web.Weight, web.Manager = "web", "web-1", 3, manage(t, pool)
+		web.Service, web.Instance, web.Weight, web.Manager = "web", "web-1", 3, stage.Manage(t, pool.Gate())
 		jobs.Service = "jobs"
 		first, second := join(t, pool, web), join(t, openPool(t, db.Driver(), dsn), jobs)
 		want := config.FleetMember{Instance: "web-1", Service: "web", Share: 7, State: "leader", Self: true}
@@ -164,10 +152,8 @@ func TestMembersDivideTheBudgetAndShowInTheStatus(t *testing.T) {
 			}
 			return s.Budget == 12 && len(s.Members) == 2 && s.Members[0].Share == 3 && s.Members[1] == want
 		})
-		must(t, first.Close())
-		if got := pool.Gate().Stats().MaxConns; got != 1 {
-			t.Errorf("the gate's cap is %d after Close; want the floor", got)
-		}
+		Must(t, first.Close())
+		Equal(t, "the cap after Close", pool.Gate().Stats().MaxConns, 1)
 		awaitShare(t, second, 9)
 	})
 }
@@ -177,7 +163,7 @@ func TestPublishedOverrideBindsPresentAndLaterInstances(t *testing.T) {
 	db := testdb.Postgres(t)
 	start := func() (*poolgate.Gate, *config.Manager, *fleet.Member) {
 		pool, cfg := openPool(t, db.Driver(), db.DSN()), small
-		cfg.MaxInstances, cfg.Manager = 3, manage(t, pool)
+		cfg.MaxInstances, cfg.Manager = 3, stage.Manage(t, pool.Gate())
 		return pool.Gate(), cfg.Manager, join(t, pool, cfg)
 	}
 	paused := func(g *poolgate.Gate) bool { return g.Config().Classes[poolgate.Batch].Paused }
@@ -186,7 +172,7 @@ func TestPublishedOverrideBindsPresentAndLaterInstances(t *testing.T) {
 	publish := func(o config.Override, d time.Duration) {
 		o.Owner, o.Reason, o.Expires = "on-call", "incident", time.Now().Add(d)
 		_, err := manager.Publish(t.Context(), o)
-		must(t, err)
+		Must(t, err)
 	}
 	publish(config.Override{ID: "pause", Kind: config.PauseClass, Target: "batch"}, time.Hour)
 	publish(config.Override{Kind: config.Resize, Conns: 500}, time.Hour)
@@ -216,10 +202,8 @@ func TestInstanceServesFromItsFloorWithoutAStore(t *testing.T) {
 	cfg := small
 	cfg.Store, cfg.Floor = store, 2
 	member := join(t, pool, cfg)
-	must(t, pool.DB().PingContext(t.Context()))
-	if got := pool.Gate().Stats().MaxConns; got != 2 {
-		t.Errorf("the cap is %d; want the floor", got)
-	}
+	Must(t, pool.DB().PingContext(t.Context()))
+	Equal(t, "the cap with no store", pool.Gate().Stats().MaxConns, 2)
 	store.cut.Store(false)
 	awaitShare(t, member, 8)
 }
@@ -241,12 +225,12 @@ func hold(t *testing.T, pool *sqlgate.Pool, n int) (release func()) {
 	var held []*sql.Tx
 	for range n {
 		tx, err := pool.DB().BeginTx(t.Context(), nil)
-		must(t, err)
+		Must(t, err)
 		held = append(held, tx)
 	}
 	return func() {
 		for _, tx := range held {
-			must(t, tx.Commit())
+			Must(t, tx.Commit())
 		}
 	}
 }
@@ -260,10 +244,10 @@ func TestLockedTableLeavesEachInstanceHalfOfAnEvenSplit(t *testing.T) {
 			lock, unlock = "LOCK TABLES poolgate_fleet WRITE", "UNLOCK TABLES"
 		}
 		locker, err := db.Observer.Conn(t.Context())
-		must(t, err)
+		Must(t, err)
 		defer locker.Close()
 		_, err = locker.ExecContext(t.Context(), lock)
-		must(t, err)
+		Must(t, err)
 		peak := db.PeakBackends(t)
 
 		fleettest.Await(t, "both leases to run out", func() bool { return a.Share() < 9 && b.Share() < 9 })
@@ -276,7 +260,7 @@ func TestLockedTableLeavesEachInstanceHalfOfAnEvenSplit(t *testing.T) {
 		defer hold(t, second, 5)()
 
 		_, err = locker.ExecContext(t.Context(), unlock)
-		must(t, err)
+		Must(t, err)
 		awaitShare(t, a, 9)
 		awaitShare(t, b, 9)
 		if n := peak(); n > even.Budget {
@@ -292,12 +276,11 @@ func TestJoinNamesWhatIsWrong(t *testing.T) {
 	db.Exec(t, "REVOKE CREATE ON SCHEMA public FROM PUBLIC, "+user.User)
 	gate, joined := openPool(t, db.Driver(), user.DSN()).Gate(), openPool(t, db.Driver(), db.DSN())
 	bare, err := poolgate.New(poolgate.Config{})
-	must(t, err)
+	Must(t, err)
 	expect := func(gate *poolgate.Gate, cfg fleet.Config, want string) {
 		t.Helper()
-		if _, err := fleet.Join(t.Context(), gate, cfg); err == nil || !strings.Contains(err.Error(), want) {
-			t.Errorf("Join: %v; want %q", err, want)
-		}
+		_, err := fleet.Join(t.Context(), gate, cfg)
+		Says(t, err, want)
 	}
 	expect(gate, fleet.Config{}, "Config.Budget is 0")
 	expect(gate, fleet.Config{Budget: 29, MaxInstances: 10, Floor: 2}, "want at least 30")
@@ -306,11 +289,9 @@ func TestJoinNamesWhatIsWrong(t *testing.T) {
 	expect(openPool(t, "sqlite", ":memory:").Gate(), small, "must be PostgreSQL, MySQL or MariaDB")
 	expect(bare, small, "open the pool before Join")
 	expect(gate, fleet.Config{Budget: 9, MaxInstances: 2, Lease: time.Minute}, "have its owner run CREATE TABLE")
-	if got := gate.Stats().MaxConns; got != 20 {
-		t.Errorf("a failed Join left the cap at %d", got)
-	}
+	Equal(t, "the cap after a failed Join", gate.Stats().MaxConns, 20)
 	member := join(t, joined, small)
 	expect(joined.Gate(), small, "in a fleet already")
 	expect(joined.Gate(), fleet.Config{Budget: 9, MaxInstances: 2, Store: fleet.NewTable(joined.DB())}, "the pool that the budget limits")
-	must(t, errors.Join(member.Close(), member.Close()))
+	Must(t, errors.Join(member.Close(), member.Close()))
 }

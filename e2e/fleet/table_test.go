@@ -1,13 +1,13 @@
 package fleet_test
 
 import (
-	"strings"
 	"testing"
 
 	_ "github.com/lib/pq"
 
 	"github.com/poolgate/poolgate/fleet"
 	"github.com/poolgate/poolgate/fleet/storetest"
+	. "github.com/poolgate/poolgate/internal/testkit/expect"
 	"github.com/poolgate/poolgate/lab/server"
 	"github.com/poolgate/poolgate/lab/testdb"
 )
@@ -18,17 +18,13 @@ func checkDefaults(t *testing.T, db *testdb.DB, driver, dsn, setting string) {
 	plain := openPlain(t, driver, dsn)
 	plain.SetMaxOpenConns(1)
 	read := func() (value string) {
-		must(t, plain.QueryRowContext(t.Context(), setting).Scan(&value))
+		Must(t, plain.QueryRowContext(t.Context(), setting).Scan(&value))
 		return value
 	}
 	before := read()
-	must(t, fleet.NewTable(plain).Put(t.Context(), fleet.Record{Key: "probe", Value: "x"}))
-	if n := db.Int(t, "SELECT count(*) FROM poolgate_fleet"); n != 1 {
-		t.Errorf("another session sees %d rows; want the 1 that was put", n)
-	}
-	if after := read(); after != before {
-		t.Errorf("%s gave %s before the table used the session, and %s after", setting, before, after)
-	}
+	Must(t, fleet.NewTable(plain).Put(t.Context(), fleet.Record{Key: "probe", Value: "x"}))
+	Equal(t, "rows that another session sees", db.Int(t, "SELECT count(*) FROM poolgate_fleet"), 1)
+	Equal(t, setting+" after the table used the session", read(), before)
 	cfg := even
 	cfg.Lease = 0 // the default: these rounds take more statements, which a busy machine delays
 	joinBoth(t, cfg, openPool(t, driver, dsn), openPool(t, driver, dsn))
@@ -87,7 +83,5 @@ func TestTableDoesNotWriteToADatabaseThatWasMadeReadOnly(t *testing.T) {
 	db := testdb.Postgres(t)
 	db.Exec(t, "ALTER DATABASE "+db.Database+" SET default_transaction_read_only = on")
 	err := fleet.NewTable(openPlain(t, db.Driver(), db.DSN())).Put(t.Context(), fleet.Record{Key: "k", Value: "v"})
-	if err == nil || !strings.Contains(err.Error(), "read-only") {
-		t.Errorf("Put: %v; want the server's refusal", err)
-	}
+	Says(t, err, "read-only")
 }

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/poolgate/poolgate/fleet"
+	"github.com/poolgate/poolgate/internal/testkit/expect"
 	"github.com/poolgate/poolgate/lab/relay"
 	"github.com/poolgate/poolgate/lab/server"
 	"github.com/poolgate/poolgate/lab/testdb"
@@ -90,7 +91,7 @@ func (d *drill) table(db *testdb.DB, postgres *server.Postgres) Server {
 	d.peaks = append(d.peaks, db.PeakBackends(d.t))
 	return Server{Addr: db.Addr, Control: postgres, Store: fleet.NewTable(db.Observer), Fork: func() Server {
 		copied, replica := testdb.Replica(d.t, db, postgres)
-		must(d.t, replica.Promote(d.t.Context()))
+		expect.Must(d.t, replica.Promote(d.t.Context()))
 		return d.table(copied, replica)
 	}}
 }
@@ -98,7 +99,7 @@ func (d *drill) table(db *testdb.DB, postgres *server.Postgres) Server {
 func (d *drill) add(n, workers int) {
 	for range n {
 		toStore, err := relay.Start(d.store.Addr)
-		must(d.t, err)
+		expect.Must(d.t, err)
 		d.t.Cleanup(toStore.Close)
 		spec, control := d.spec, d.db.Endpoint
 		if control.Addr = toStore.Addr(); d.separate {
@@ -235,14 +236,11 @@ func (d *drill) head(store fleet.Store) (round, leader string) {
 		Round        json.Number
 	}
 	var report struct{ Instance string }
-	read := func(key string, decode func([]byte) error) bool {
+	read := func(key string, into any) bool {
 		records, err := store.Get(d.t.Context(), "default/"+key)
-		return err == nil && len(records) == 1 && decode([]byte(records[0].Value)) == nil
+		return err == nil && len(records) == 1 && json.Unmarshal([]byte(records[0].Value), into) == nil
 	}
-	Await(d.t, "a leader", func() bool {
-		return read("head", func(b []byte) error { return json.Unmarshal(b, &head) }) &&
-			read("member/"+head.Leader, func(b []byte) error { return json.Unmarshal(b, &report) })
-	})
+	Await(d.t, "a leader", func() bool { return read("head", &head) && read("member/"+head.Leader, &report) })
 	return head.Term + "/" + head.Round.String(), report.Instance
 }
 
@@ -276,9 +274,9 @@ func (d *drill) restart() {
 	busy := d.members[1]
 	d.focus(busy)
 	before := d.steadyGoodput(busy)
-	must(d.t, d.store.Control.Stop(d.t.Context()))
+	expect.Must(d.t, d.store.Control.Stop(d.t.Context()))
 	Await(d.t, "the lease to run out", func() bool { return busy.Now().Share == 1 })
-	must(d.t, d.store.Control.Start(d.t.Context()))
+	expect.Must(d.t, d.store.Control.Start(d.t.Context()))
 	d.awaitGoodput("store back after longer than a lease, 90% of goodput", busy, 0.9*before, window)
 }
 
@@ -293,13 +291,13 @@ func (d *drill) failOver() {
 	if kept, _ := d.head(standby.Store); kept == last {
 		d.t.Fatal("the standby has lost nothing")
 	}
-	must(d.t, d.store.Control.Crash(d.t.Context()))
+	expect.Must(d.t, d.store.Control.Crash(d.t.Context()))
 	Await(d.t, "the loss to show", func() bool { return d.separate || busy.Goodput() == 0 })
 	if !d.separate {
-		must(d.t, d.toDB.Redirect(standby.Addr))
+		expect.Must(d.t, d.toDB.Redirect(standby.Addr))
 	}
 	for _, m := range d.members {
-		must(d.t, m.toStore.Redirect(standby.Addr))
+		expect.Must(d.t, m.toStore.Redirect(standby.Addr))
 	}
 	d.awaitGoodput("failover, 90% of goodput", busy, 0.9*before, d.spec.Lease+window)
 

@@ -11,6 +11,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/poolgate/poolgate/internal/testkit/expect"
 	"github.com/poolgate/poolgate/lab/testdb"
 )
 
@@ -31,17 +32,17 @@ type Process struct {
 func Start(t *testing.T, spec Spec) *Process {
 	t.Helper()
 	program, err := os.Executable()
-	must(t, err)
+	expect.Must(t, err)
 	text, err := json.Marshal(spec)
-	must(t, err)
+	expect.Must(t, err)
 	p := &Process{t: t, cmd: exec.Command(program), readings: []Reading{{}}}
 	p.cmd.Env = append(os.Environ(), specEnv+"="+string(text), "GORACE=atexit_sleep_ms=0 halt_on_error=1")
 	p.cmd.Stderr = &p.log
 	p.stdin, err = p.cmd.StdinPipe()
-	must(t, err)
+	expect.Must(t, err)
 	stdout, err := p.cmd.StdoutPipe()
-	must(t, err)
-	must(t, p.cmd.Start())
+	expect.Must(t, err)
+	expect.Must(t, p.cmd.Start())
 	var reader sync.WaitGroup
 	reader.Go(func() {
 		var r Reading
@@ -73,14 +74,14 @@ func (p *Process) Name() string { return fmt.Sprint(p.cmd.Process.Pid) }
 func (p *Process) Load(workers int) {
 	p.t.Helper()
 	_, err := fmt.Fprintln(p.stdin, workers)
-	must(p.t, err)
+	expect.Must(p.t, err)
 }
 
 // Stop has the instance finish its work and leave. It does not wait.
-func (p *Process) Stop() { must(p.t, p.stdin.Close()) }
+func (p *Process) Stop() { expect.Must(p.t, p.stdin.Close()) }
 
 // Wait waits for a stopped instance to exit.
-func (p *Process) Wait() { must(p.t, p.wait()) }
+func (p *Process) Wait() { expect.Must(p.t, p.wait()) }
 
 // Kill is kill -9.
 func (p *Process) Kill() {
@@ -127,11 +128,4 @@ func (p *Process) steadyGoodput(conns int, span time.Duration) float64 {
 func Await(t *testing.T, what string, cond func() bool) {
 	t.Helper()
 	testdb.Within(t, 3*time.Minute, what, cond)
-}
-
-func must(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
 }

@@ -12,6 +12,7 @@ import (
 
 	"github.com/poolgate/poolgate"
 	. "github.com/poolgate/poolgate/e2e/handletest"
+	. "github.com/poolgate/poolgate/internal/testkit/expect"
 	"github.com/poolgate/poolgate/internal/testkit/versus"
 )
 
@@ -68,10 +69,10 @@ func fill(b *testing.B, k Kind, h *Handle) {
 	if k == MySQL {
 		rows = fmt.Sprintf("select seq, concat('the value of row ', seq) from seq_0_to_%d", benchRows)
 	}
-	must(b, h.Exec(b.Context(), "create table t (id integer primary key, value varchar(32))"))
-	must(b, h.Exec(b.Context(), "insert into t "+rows))
+	Must(b, h.Exec(b.Context(), "create table t (id integer primary key, value varchar(32))"))
+	Must(b, h.Exec(b.Context(), "insert into t "+rows))
 	if k != MySQL {
-		must(b, h.Exec(b.Context(), "analyze t"))
+		Must(b, h.Exec(b.Context(), "analyze t"))
 	}
 }
 

@@ -18,6 +18,7 @@ import (
 
 	"github.com/poolgate/poolgate"
 	"github.com/poolgate/poolgate/internal/pool/dialect"
+	"github.com/poolgate/poolgate/internal/testkit/expect"
 	"github.com/poolgate/poolgate/lab/testdb"
 	"github.com/poolgate/poolgate/pgxgate"
 	"github.com/poolgate/poolgate/sqlgate"
@@ -144,9 +145,7 @@ func (k Kind) OpenOn(t testing.TB, gate *poolgate.Gate, dsn string) *Handle {
 // OfPgx wraps the results of a pgxgate constructor.
 func (k Kind) OfPgx(t testing.TB, pool *pgxgate.Pool, err error) *Handle {
 	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
+	expect.Must(t, err)
 	t.Cleanup(pool.Close)
 	h := &Handle{Gate: pool.Gate(), Shutdown: pool.Shutdown, Close: pool.Close}
 	if k == Pgx {
@@ -162,14 +161,8 @@ func (k Kind) OfPgx(t testing.TB, pool *pgxgate.Pool, err error) *Handle {
 // OfSQL wraps the results of a sqlgate constructor.
 func (k Kind) OfSQL(t testing.TB, pool *sqlgate.Pool, err error) *Handle {
 	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-	closePool := func() {
-		if err := pool.Close(); err != nil {
-			t.Error(err)
-		}
-	}
+	expect.Must(t, err)
+	closePool := func() { expect.OK(t, pool.Close()) }
 	t.Cleanup(closePool)
 	return &Handle{Session: Session{kind: k, sql: pool.DB()}, DB: pool.DB(), Gate: pool.Gate(), Shutdown: pool.Shutdown, Close: closePool}
 }
@@ -188,9 +181,7 @@ func (h *Handle) Hold(t testing.TB, n int) []*Pinned {
 	var held []*Pinned
 	for range n {
 		pinned, err := h.Pin(t.Context())
-		if err != nil {
-			t.Fatal(err)
-		}
+		expect.Must(t, err)
 		t.Cleanup(pinned.Release)
 		held = append(held, pinned)
 	}

@@ -6,6 +6,8 @@ import (
 	"testing"
 
 	"github.com/jackc/pgx/v5/pgxpool"
+
+	"github.com/poolgate/poolgate/internal/testkit/expect"
 )
 
 // Plain opens the same kind of handle with no gate, to show that a test's
@@ -15,19 +17,15 @@ func (k Kind) Plain(t testing.TB, dsn string, maxConns int) *Handle {
 	h := &Handle{}
 	if k == Pgx {
 		config, err := pgxpool.ParseConfig(dsn)
-		if err != nil {
-			t.Fatal(err)
-		}
+		expect.Must(t, err)
 		config.MaxConns = int32(maxConns)
-		if h.Pgx, err = pgxpool.NewWithConfig(context.Background(), config); err != nil {
-			t.Fatal(err)
-		}
+		h.Pgx, err = pgxpool.NewWithConfig(context.Background(), config)
+		expect.Must(t, err)
 		h.Session, h.Close = Session{kind: k, pgx: h.Pgx}, func() { go h.Pgx.Close() }
 	} else {
 		var err error
-		if h.DB, err = sql.Open(k.Driver, dsn); err != nil {
-			t.Fatal(err)
-		}
+		h.DB, err = sql.Open(k.Driver, dsn)
+		expect.Must(t, err)
 		h.DB.SetMaxOpenConns(maxConns)
 		h.DB.SetMaxIdleConns(maxConns)
 		h.Session, h.Close = Session{kind: k, sql: h.DB}, func() { go h.DB.Close() }

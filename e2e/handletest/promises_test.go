@@ -10,15 +10,9 @@ import (
 
 	"github.com/poolgate/poolgate"
 	. "github.com/poolgate/poolgate/e2e/handletest"
+	. "github.com/poolgate/poolgate/internal/testkit/expect"
 	"github.com/poolgate/poolgate/lab/testdb"
 )
-
-func must(t testing.TB, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
 
 func wantInt(t testing.TB, s Session, want int, query string, args ...any) {
 	t.Helper()
@@ -50,17 +44,17 @@ func TestTransactionsCommitAndRollBack(t *testing.T) {
 	Each(t, All, func(t *testing.T, k Kind) {
 		_, dsn := k.NewDB(t)
 		h, ctx := k.Open(t, dsn, poolgate.Config{MaxConns: 2}), t.Context()
-		must(t, h.Exec(ctx, "create table t (n int)"))
+		Must(t, h.Exec(ctx, "create table t (n int)"))
 		for n, commit := range []bool{true, false} {
 			tx, err := h.Begin(ctx)
-			must(t, err)
-			must(t, tx.Exec(ctx, "insert into t values (?)", n))
+			Must(t, err)
+			Must(t, tx.Exec(ctx, "insert into t values (?)", n))
 			wantInt(t, tx.Session, 1, "select count(*) from t where n = ?", n)
 			wantInt(t, h.Session, 0, "select count(*) from t where n = ?", n)
 			if commit {
-				must(t, tx.Commit())
+				Must(t, tx.Commit())
 			} else {
-				must(t, tx.Rollback())
+				Must(t, tx.Rollback())
 			}
 		}
 		wantInt(t, h.Session, 1, "select count(*) from t")
@@ -95,10 +89,10 @@ func TestWaitingIsBounded(t *testing.T) {
 	Each(t, All, func(t *testing.T, k Kind) {
 		_, dsn := k.NewDB(t)
 		h := k.Open(t, dsn, poolgate.Config{MaxConns: 2, MaxQueue: 4})
-		must(t, h.Exec(t.Context(), "create table t (n int)"))
+		Must(t, h.Exec(t.Context(), "create table t (n int)"))
 		held := h.Hold(t, 2)
 		const maxWait = time.Second
-		must(t, h.Gate.Update(func(c *poolgate.Config) { c.MaxWait = maxWait }))
+		Must(t, h.Gate.Update(func(c *poolgate.Config) { c.MaxWait = maxWait }))
 		var mu sync.Mutex
 		var wg sync.WaitGroup
 		reasons := map[poolgate.Reason]int{}
@@ -139,7 +133,7 @@ func TestHeartbeatsPassBusyWorkers(t *testing.T) {
 		}
 		testdb.Eventually(t, "the workers to queue", func() bool { return h.Gate.Stats().Waiting == 45 })
 		for range 5 {
-			must(t, h.Exec(poolgate.WithClass(within(t, 10*time.Second), poolgate.Critical), "select 1"))
+			Must(t, h.Exec(poolgate.WithClass(within(t, 10*time.Second), poolgate.Critical), "select 1"))
 		}
 		if s := h.Gate.Stats(); s.Conns.Breaker != poolgate.BreakerClosed || s.Waiting != 45 {
 			t.Errorf("breaker %s with %d waiting; want a pool that is busy, not down", s.Conns.Breaker, s.Waiting)
@@ -165,15 +159,11 @@ func TestTimeoutsCanBeToldApart(t *testing.T) {
 			t.Errorf("busy pool: reason %q", reason)
 		}
 		held[0].Release()
-		if reason := timesOut(k.Sleep(time.Minute)); reason != "" {
-			t.Errorf("slow statement: refused for %q, though it was sent", reason)
-		}
+		Equal(t, "the reason for a statement that was sent", timesOut(k.Sleep(time.Minute)), "")
 		waitQuiet(t, h)
 		db.WaitRunning(t, 0)
 		r.SlowHandshakes(2 * time.Second)
-		if reason := reasonOf(h.Exec(poolgate.WithBudget(t.Context(), 300*time.Millisecond), "select 1")); reason != poolgate.ReasonConnecting {
-			t.Errorf("stalled handshake: reason %q", reason)
-		}
+		Equal(t, "the reason for a stalled handshake", reasonOf(h.Exec(poolgate.WithBudget(t.Context(), 300*time.Millisecond), "select 1")), poolgate.ReasonConnecting)
 	})
 }
 
@@ -185,13 +175,13 @@ func TestResize(t *testing.T) {
 		var txs []*Tx
 		for n := range 8 {
 			tx, err := h.Begin(ctx)
-			must(t, err)
-			must(t, tx.Exec(ctx, "insert into t values (?)", n))
+			Must(t, err)
+			Must(t, tx.Exec(ctx, "insert into t values (?)", n))
 			txs = append(txs, tx)
 		}
-		must(t, h.Gate.Resize(2))
+		Must(t, h.Gate.Resize(2))
 		for _, tx := range txs {
-			must(t, tx.Commit())
+			Must(t, tx.Commit())
 		}
 		db.WaitBackends(t, 2)
 		wantInt(t, h.Session, 8, "select count(*) from t")
@@ -201,18 +191,16 @@ func TestResize(t *testing.T) {
 		for range 4 {
 			go func() {
 				p, err := h.Pin(ctx)
-				if err != nil {
-					t.Error(err)
-				}
+				OK(t, err)
 				pinned <- p
 			}()
 		}
 		testdb.Eventually(t, "four waiters", func() bool { return h.Gate.Stats().Waiting == 4 })
-		must(t, h.Gate.Resize(6))
+		Must(t, h.Gate.Resize(6))
 		for range 4 {
 			defer (<-pinned).Release()
 		}
-		must(t, h.Gate.Resize(10))
+		Must(t, h.Gate.Resize(10))
 		h.Hold(t, 4)
 		db.WaitBackends(t, 10)
 	})
@@ -223,14 +211,14 @@ func TestStatementThatEndsWithinTheGraceKeepsItsConnection(t *testing.T) {
 		db, dsn := k.NewDB(t)
 		h := k.Open(t, dsn, poolgate.Config{MaxConns: 1, Conns: poolgate.ConnConfig{Grace: time.Minute}})
 		backend, err := h.Int(t.Context(), k.Backend())
-		must(t, err)
+		Must(t, err)
 		ctx, cancel := context.WithCancel(t.Context())
 		defer cancel()
 		result := make(chan error)
 		go func() { result <- h.Exec(ctx, k.Sleep(time.Second)) }()
 		db.WaitRunning(t, 1)
 		cancel()
-		must(t, <-result)
+		Must(t, <-result)
 		wantInt(t, h.Session, backend, k.Backend())
 	})
 }
@@ -249,10 +237,10 @@ func TestStatementLimit(t *testing.T) {
 
 		// The limit is each statement's, not the transaction's.
 		tx, err := h.Begin(ctx)
-		must(t, err)
+		Must(t, err)
 		time.Sleep(600 * time.Millisecond)
-		must(t, tx.Exec(ctx, "select 1"))
-		must(t, tx.Commit())
+		Must(t, tx.Exec(ctx, "select 1"))
+		Must(t, tx.Commit())
 
 		start := time.Now()
 		err = h.Exec(ctx, slow)
@@ -278,13 +266,13 @@ func TestHoldLimitRollsBackAndFreesTheSlot(t *testing.T) {
 		h := k.Open(t, dsn, poolgate.Config{MaxConns: 1, Classes: map[poolgate.Class]poolgate.ClassConfig{
 			poolgate.Batch: {MaxHold: 700 * time.Millisecond},
 		}})
-		must(t, h.Exec(t.Context(), "create table t (n int)"))
+		Must(t, h.Exec(t.Context(), "create table t (n int)"))
 		ctx := poolgate.WithClass(context.Background(), poolgate.Batch)
 		tx, err := h.Begin(ctx)
-		must(t, err)
-		must(t, tx.Exec(ctx, "insert into t values (1)"))
+		Must(t, err)
+		Must(t, tx.Exec(ctx, "insert into t values (1)"))
 		rows, err := tx.Query(ctx, "select n from t")
-		must(t, err)
+		Must(t, err)
 
 		counted := make(chan struct{})
 		go func() {
@@ -309,14 +297,14 @@ func TestHoldersShowTheirState(t *testing.T) {
 		h, ctx := k.Open(t, dsn, poolgate.Config{MaxConns: 4}), t.Context()
 		named := func(s poolgate.LeaseState) context.Context { return poolgate.WithOperation(ctx, string(s)) }
 		tx, err := h.Begin(named(poolgate.StateIdleInTx))
-		must(t, err)
-		defer func() { must(t, tx.Rollback()) }()
+		Must(t, err)
+		defer func() { Must(t, tx.Rollback()) }()
 		rows, err := h.Query(named(poolgate.StateRowsUnread), "select 1 union select 2")
-		must(t, err)
+		Must(t, err)
 		defer rows.Close()
 		rows.Next()
 		pinned, err := h.Pin(named(poolgate.StatePinned))
-		must(t, err)
+		Must(t, err)
 		defer pinned.Release()
 		go func() { _ = h.Exec(named(poolgate.StateInSQL), k.Sleep(time.Minute)) }()
 		testdb.Eventually(t, "each holder to show its state", func() bool {
@@ -345,7 +333,7 @@ func TestObserveModeNeverRefusesOrKills(t *testing.T) {
 			}
 		}
 		r.Refuse(false)
-		must(t, h.Exec(t.Context(), k.Sleep(100*time.Millisecond)))
+		Must(t, h.Exec(t.Context(), k.Sleep(100*time.Millisecond)))
 	})
 }
 
@@ -369,7 +357,7 @@ func TestUnreachableDatabaseIsRefusedAndRejoined(t *testing.T) {
 		}
 		r.Refuse(false)
 		testdb.Eventually(t, "a probe to succeed", func() bool { return h.Gate.Stats().Conns.Idle == 1 })
-		must(t, h.Exec(t.Context(), "select 1"))
+		Must(t, h.Exec(t.Context(), "select 1"))
 	})
 }
 
@@ -384,9 +372,7 @@ func TestLiveConnectionsServeWhileDialsFail(t *testing.T) {
 		for range 8 {
 			wg.Go(func() {
 				for range 5 {
-					if err := h.Exec(t.Context(), k.Sleep(10*time.Millisecond)); err != nil {
-						t.Error(err)
-					}
+					OK(t, h.Exec(t.Context(), k.Sleep(10*time.Millisecond)))
 				}
 			})
 		}
@@ -410,7 +396,7 @@ func TestPoolsOnOneGateShareItsCap(t *testing.T) {
 		if n := peak(); n > 3 {
 			t.Errorf("%d backends; want at most 3", n)
 		}
-		must(t, first.Shutdown(t.Context()))
+		Must(t, first.Shutdown(t.Context()))
 		if err := first.Exec(t.Context(), "select 1"); err == nil {
 			t.Error("a closed pool ran a statement")
 		}

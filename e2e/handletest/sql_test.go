@@ -16,6 +16,7 @@ import (
 
 	"github.com/poolgate/poolgate"
 	. "github.com/poolgate/poolgate/e2e/handletest"
+	. "github.com/poolgate/poolgate/internal/testkit/expect"
 	"github.com/poolgate/poolgate/lab/testdb"
 	"github.com/poolgate/poolgate/sqlgate"
 )
@@ -55,11 +56,11 @@ func TestResultsAndErrorsAreThoseOfTheBareDriver(t *testing.T) {
 			dsn += "&multiStatements=true"
 		}
 		bare, err := sql.Open(k.Driver, dsn)
-		must(t, err)
+		Must(t, err)
 		defer bare.Close()
 		h := k.Open(t, dsn, poolgate.Config{MaxConns: 1})
-		must(t, h.Exec(t.Context(), "create table t (n int not null, price decimal(8, 2), name varchar(20))"))
-		must(t, h.Exec(t.Context(), "insert into t values (1, 2.5, 'a'), (2, null, 'b')"))
+		Must(t, h.Exec(t.Context(), "create table t (n int not null, price decimal(8, 2), name varchar(20))"))
+		Must(t, h.Exec(t.Context(), "insert into t values (1, 2.5, 'a'), (2, null, 'b')"))
 		if got, want := fmt.Sprintf("%T", h.DB.Driver()), fmt.Sprintf("%T", bare.Driver()); got != want {
 			t.Errorf("driver %s; want %s", got, want)
 		}
@@ -105,9 +106,7 @@ func TestCopyThroughLibPq(t *testing.T) {
 	var wg sync.WaitGroup
 	for range 6 {
 		wg.Go(func() {
-			if err := copyIn(t.Context(), h.DB, 100); err != nil {
-				t.Error(err)
-			}
+			OK(t, copyIn(t.Context(), h.DB, 100))
 		})
 	}
 	wg.Wait()
@@ -144,7 +143,7 @@ func TestPreparedStatementIsBoundOncePerConnectionAndFreed(t *testing.T) {
 			t.Error("bad SQL was prepared")
 		}
 		stmt, err := h.DB.PrepareContext(ctx, k.Bind("select 41 + ?"))
-		must(t, err)
+		Must(t, err)
 		var wg sync.WaitGroup
 		for n := range 20 {
 			wg.Go(func() {
@@ -156,15 +155,15 @@ func TestPreparedStatementIsBoundOncePerConnectionAndFreed(t *testing.T) {
 		}
 		wg.Wait()
 		tx, err := h.DB.BeginTx(ctx, nil)
-		must(t, err)
+		Must(t, err)
 		_, err = tx.StmtContext(ctx, stmt).ExecContext(ctx, 1)
-		must(t, err)
-		must(t, tx.Commit())
+		Must(t, err)
+		Must(t, tx.Commit())
 		if k == SQLite {
 			return
 		}
 		status := func(name string) (n int) {
-			must(t, h.DB.QueryRowContext(ctx, "show session status like '"+name+"'").Scan(&name, &n))
+			Must(t, h.DB.QueryRowContext(ctx, "show session status like '"+name+"'").Scan(&name, &n))
 			return n
 		}
 		wantOpen := func(want int) {
@@ -175,8 +174,8 @@ func TestPreparedStatementIsBoundOncePerConnectionAndFreed(t *testing.T) {
 			}
 		}
 		wantOpen(1)
-		must(t, stmt.Close())
-		must(t, h.DB.PingContext(ctx))
+		Must(t, stmt.Close())
+		Must(t, h.DB.PingContext(ctx))
 		wantOpen(0)
 	})
 }
@@ -192,15 +191,11 @@ func TestPoolSettersReachTheGateAndRealConnections(t *testing.T) {
 		var wg sync.WaitGroup
 		for range 3 {
 			wg.Go(func() {
-				if err := h.Exec(t.Context(), "select 1"); err != nil {
-					t.Error(err)
-				}
+				OK(t, h.Exec(t.Context(), "select 1"))
 			})
 		}
 		testdb.Eventually(t, "the gate to see the queue", func() bool { return h.Gate.Stats().Waiting == 3 })
-		if dials := h.Gate.Stats().Conns.Dials; dials != 2 {
-			t.Errorf("%d dials; want 2", dials)
-		}
+		Equal(t, "dials", h.Gate.Stats().Conns.Dials, 2)
 		h.DB.SetMaxOpenConns(0)
 		wg.Wait()
 
@@ -220,17 +215,17 @@ func TestRawGivesTheDriversOwnConnection(t *testing.T) {
 		_, dsn := k.NewDB(t)
 		h := k.Open(t, dsn, poolgate.Config{MaxConns: 1})
 		bare, err := sql.Open(k.Driver, dsn)
-		must(t, err)
+		Must(t, err)
 		defer bare.Close()
 		types := map[string]bool{}
 		for _, db := range []*sql.DB{h.DB, bare} {
 			conn, err := db.Conn(t.Context())
-			must(t, err)
-			must(t, sqlgate.Raw(t.Context(), conn, func(c driver.Conn) error {
+			Must(t, err)
+			Must(t, sqlgate.Raw(t.Context(), conn, func(c driver.Conn) error {
 				types[fmt.Sprintf("%T", c)] = true
 				return c.(driver.Pinger).Ping(t.Context())
 			}))
-			must(t, conn.Close())
+			Must(t, conn.Close())
 		}
 		if len(types) != 1 || sqlgate.GateOf(h.DB) != h.Gate || sqlgate.GateOf(bare) != nil {
 			t.Errorf("types %v, gates %p and %p", types, sqlgate.GateOf(h.DB), sqlgate.GateOf(bare))
@@ -252,7 +247,7 @@ func TestPanicInAnArgumentHarmsNoLaterCaller(t *testing.T) {
 		t.Error("no panic:", h.Exec(ctx, "select ?", panicky{}))
 	}()
 	time.AfterFunc(50*time.Millisecond, cancel)
-	must(t, h.Exec(t.Context(), Pq.Sleep(300*time.Millisecond)))
+	Must(t, h.Exec(t.Context(), Pq.Sleep(300*time.Millisecond)))
 }
 
 func TestTransactionThatMySQLRolledBackAcceptsNothingMore(t *testing.T) {
@@ -261,7 +256,7 @@ func TestTransactionThatMySQLRolledBackAcceptsNothingMore(t *testing.T) {
 	db.Exec(t, "create table t (n int)")
 	h, ctx := MySQL.Open(t, dsn, poolgate.Config{}), t.Context()
 	tx, err := h.Begin(ctx)
-	must(t, err)
+	Must(t, err)
 	deadlock := tx.Exec(ctx, "SIGNAL SQLSTATE '40001' SET MYSQL_ERRNO = 1213")
 	for _, err := range []error{tx.Exec(ctx, "insert into t values (1)"), tx.Commit()} {
 		if deadlock == nil || !errors.Is(err, deadlock) {
@@ -293,18 +288,18 @@ func TestPrepareAfterUseRunsInTheNewDatabase(t *testing.T) {
 	h, ctx := MySQL.Open(t, dsn, poolgate.Config{MaxConns: 1}), t.Context()
 	const query = "select database()"
 	earlier, err := h.DB.PrepareContext(ctx, query)
-	must(t, err)
+	Must(t, err)
 	defer earlier.Close()
 	conn, err := h.DB.Conn(ctx)
-	must(t, err)
+	Must(t, err)
 	defer conn.Close()
 	_, err = conn.ExecContext(ctx, "use information_schema")
-	must(t, err)
+	Must(t, err)
 	later, err := conn.PrepareContext(ctx, query)
-	must(t, err)
+	Must(t, err)
 	defer later.Close()
 	var name string
-	if must(t, later.QueryRowContext(ctx).Scan(&name)); name != "information_schema" {
+	if Must(t, later.QueryRowContext(ctx).Scan(&name)); name != "information_schema" {
 		t.Errorf("the statement ran in %q", name)
 	}
 }

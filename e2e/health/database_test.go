@@ -3,25 +3,17 @@ package health_test
 import (
 	"context"
 	"database/sql"
-	"log/slog"
 	"sync"
 	"testing"
 	"time"
 
 	"github.com/poolgate/poolgate"
+	"github.com/poolgate/poolgate/e2e/handletest"
 	"github.com/poolgate/poolgate/health"
+	. "github.com/poolgate/poolgate/internal/testkit/expect"
 	"github.com/poolgate/poolgate/lab/relay"
 	"github.com/poolgate/poolgate/lab/testdb"
-	"github.com/poolgate/poolgate/pgxgate"
-	"github.com/poolgate/poolgate/sqlgate"
 )
-
-func must[T any](v T, err error) T {
-	if err != nil {
-		panic(err)
-	}
-	return v
-}
 
 type database struct {
 	*sql.DB
@@ -31,28 +23,18 @@ type database struct {
 }
 
 func eachDatabase(t *testing.T, cfg poolgate.Config, test func(*testing.T, database)) {
-	t.Parallel()
-	cfg.Logger = slog.New(slog.DiscardHandler)
-	t.Run("pgxgate", func(t *testing.T) {
-		t.Parallel()
-		r, dsn := testdb.Postgres(t).Relay(t)
-		pool := must(pgxgate.Open(t.Context(), dsn, cfg))
-		defer pool.Close()
-		test(t, database{pool.DB(), pool.Gate(), r, "SELECT pg_sleep(1)"})
-	})
-	t.Run("sqlgate", func(t *testing.T) {
-		t.Parallel()
-		r, dsn := testdb.MySQL(t).Relay(t)
-		pool := must(sqlgate.Open("mysql", dsn, cfg))
-		defer pool.Close()
-		test(t, database{pool.DB(), pool.Gate(), r, "DO SLEEP(1)"})
+	handletest.Each(t, []handletest.Kind{handletest.PgxDB, handletest.MySQL}, func(t *testing.T, k handletest.Kind) {
+		server, _ := k.NewDB(t)
+		r, dsn := server.Relay(t)
+		h := k.Open(t, dsn, cfg)
+		test(t, database{h.DB, h.Gate, r, k.Sleep(time.Second)})
 	})
 }
 
 func TestAPoolFullOfWorkersIsBusyNotDown(t *testing.T) {
 	cfg := poolgate.Config{MaxConns: 6, Classes: map[poolgate.Class]poolgate.ClassConfig{poolgate.Critical: {Reserve: 1}}}
 	eachDatabase(t, cfg, func(t *testing.T, db database) {
-		c := must(health.New(db.gate, health.Config{
+		c := Got(health.New(db.gate, health.Config{
 			Probe: db.PingContext, ProbeEvery: time.Millisecond, ProbeTimeout: 50 * time.Millisecond, UnreadyAfter: time.Millisecond,
 		}))
 		ctx, stop := context.WithCancel(t.Context())
@@ -89,7 +71,7 @@ func TestAnOutageIsSeenAndSoIsItsEnd(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			eachDatabase(t, poolgate.Config{MaxConns: 4}, func(t *testing.T, db database) {
-				c := must(health.New(db.gate, health.Config{
+				c := Got(health.New(db.gate, health.Config{
 					Probe: db.PingContext, ProbeEvery: 50 * time.Millisecond, ProbeTimeout: 500 * time.Millisecond,
 					UnreadyAfter: 100 * time.Millisecond, ReadyAfter: 100 * time.Millisecond,
 				}))
@@ -106,7 +88,7 @@ func TestAnOutageIsSeenAndSoIsItsEnd(t *testing.T) {
 
 func TestTrafficAloneShowsAnOutage(t *testing.T) {
 	eachDatabase(t, poolgate.Config{MaxConns: 4}, func(t *testing.T, db database) {
-		c := must(health.New(db.gate, health.Config{}))
+		c := Got(health.New(db.gate, health.Config{}))
 		becomes := func(want health.Status) {
 			testdb.Eventually(t, string(want), func() bool {
 				ctx, cancel := context.WithTimeout(t.Context(), 300*time.Millisecond)
@@ -126,10 +108,10 @@ func TestTrafficAloneShowsAnOutage(t *testing.T) {
 
 func TestAServerThatOnlyTurnsAwayMoreConnectionsIsNotDown(t *testing.T) {
 	eachDatabase(t, poolgate.Config{MaxConns: 4}, func(t *testing.T, db database) {
-		held := must(db.Conn(t.Context()))
+		held := Got(db.Conn(t.Context()))
 		defer held.Close()
 		db.relay.Refuse(true)
-		c := must(health.New(db.gate, health.Config{Probe: db.PingContext, ProbeEvery: time.Millisecond, ProbeTimeout: time.Minute}))
+		c := Got(health.New(db.gate, health.Config{Probe: db.PingContext, ProbeEvery: time.Millisecond, ProbeTimeout: time.Minute}))
 		testdb.Eventually(t, "several probes to find no connection", func() bool {
 			if got := c.Check(t.Context()); got.Status == health.Down {
 				t.Fatalf("got %+v while a connection stands", got)

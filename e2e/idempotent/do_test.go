@@ -241,9 +241,8 @@ func formatOne[T any](t *testing.T, e *Env[T]) {
 	e.Restore(t, "format1")
 	s := newShop(t, e, nil, idempotent.Config{})
 	s.expect(t, key("1"), 9007199254740993, true)
-	if _, _, err := s.pay(t.Context(), key("2"), nil); err == nil || !strings.Contains(err.Error(), "format 2") {
-		t.Errorf("a key of a later format: got %v", err)
-	}
+	_, _, err := s.pay(t.Context(), key("2"), nil)
+	Says(t, err, "format 2")
 	Equal(t, "payments", s.payments(t), 0)
 	s.expect(t, key("new"), 1, false)
 }
@@ -260,10 +259,8 @@ func migrations[T any](t *testing.T, e *Env[T]) {
 			return err
 		}
 	})
-	if _, err := idempotent.New(e.DB, idempotent.Config{Table: "keys; DROP TABLE x", TTL: -1}); err == nil ||
-		!strings.Contains(err.Error(), "Config.Table") || !strings.Contains(err.Error(), "Config.TTL") {
-		t.Errorf("a bad config: got %v", err)
-	}
+	_, err := idempotent.New(e.DB, idempotent.Config{Table: "keys; DROP TABLE x", TTL: -1})
+	Says(t, err, "Config.Table", "Config.TTL")
 }
 
 func TestNestedReplayDoesNotPassALostWriteOffAsDone(t *testing.T) {
@@ -312,9 +309,7 @@ func changed[T any](t *testing.T, e *Env[T]) {
 		Cents int
 	}
 	for _, err := range []error{payWith(t, s, lossy{500}), payWith(t, s, stamped{time.Now(), 500})} {
-		if err == nil || !strings.Contains(err.Error(), "ents: it does not come back equal") {
-			t.Errorf("got %v, want an error that names the field", err)
-		}
+		Says(t, err, "ents: it does not come back equal")
 	}
 	Equal(t, "payments", s.payments(t), 0)
 }

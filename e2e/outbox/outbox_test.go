@@ -41,9 +41,7 @@ func newPost[T any](t *testing.T, e *Env[T], cfg outbox.Config) *post[T] {
 
 func (p *post[T]) send(t *testing.T, messages ...outbox.Message) {
 	t.Helper()
-	if err := p.DB.Tx(t.Context(), func(ctx context.Context, tx T) error { return p.Add(ctx, tx, messages...) }); err != nil {
-		t.Error(err)
-	}
+	OK(t, p.DB.Tx(t.Context(), func(ctx context.Context, tx T) error { return p.Add(ctx, tx, messages...) }))
 }
 
 // messages makes one for each id, whose first letter is its key.
@@ -260,7 +258,6 @@ func migrations[T any](t *testing.T, e *Env[T]) {
 			return errors.Join(added, box.Relay(ctx, func(context.Context, outbox.Delivery) error { cancel(); return nil }))
 		}
 	})
-	if _, err := outbox.New(e.DB, outbox.Config{Concurrency: -1}); err == nil || !strings.Contains(err.Error(), "Config.Concurrency") {
-		t.Errorf("a bad config: got %v", err)
-	}
+	_, err := outbox.New(e.DB, outbox.Config{Concurrency: -1})
+	Says(t, err, "Config.Concurrency")
 }

@@ -15,6 +15,7 @@ import (
 	"github.com/poolgate/poolgate/internal/pool/dialect"
 	"github.com/poolgate/poolgate/internal/pool/peek"
 	"github.com/poolgate/poolgate/internal/pool/sqlcall"
+	. "github.com/poolgate/poolgate/internal/testkit/expect"
 )
 
 // instrumented stands for a wrapper such as a tracing driver's.
@@ -29,14 +30,10 @@ func TestConnFindsSocketAndDriver(t *testing.T) {
 	handletest.Each(t, kinds, func(t *testing.T, k handletest.Kind) {
 		server, dsn := k.NewDB(t)
 		db, err := sql.Open(k.Driver, dsn)
-		if err != nil {
-			t.Fatal(err)
-		}
+		Must(t, err)
 		defer db.Close()
 		conn, err := db.Driver().Open(dsn)
-		if err != nil {
-			t.Fatal(err)
-		}
+		Must(t, err)
 		defer conn.Close()
 		for _, c := range []driver.Conn{conn, instrumented{conn}, &instrumented{instrumented{conn}}} {
 			inside := peek.Conn(c)
@@ -60,9 +57,7 @@ func TestConnFindsSocketAndDriver(t *testing.T) {
 			t.Errorf("a transaction is not seen: %v", err)
 		}
 		if k == handletest.MySQL {
-			if got := inside.Server(); got != server.Addr {
-				t.Errorf("the server is %q; want %q", got, server.Addr)
-			}
+			Equal(t, "the server", inside.Server(), server.Addr)
 			return
 		}
 		if pid, err := session.Ask(t.Context(), k.Backend()); err != nil || pid[0] != fmt.Sprint(inside.PID()) {
@@ -80,9 +75,7 @@ func TestConnFindsSocketAndDriver(t *testing.T) {
 
 func TestSettersAreRead(t *testing.T) {
 	db, err := sql.Open("sqlite", ":memory:")
-	if err != nil {
-		t.Fatal(err)
-	}
+	Must(t, err)
 	defer db.Close()
 	db.SetConnMaxLifetime(time.Hour)
 	db.SetConnMaxIdleTime(time.Minute)
@@ -100,9 +93,7 @@ func TestPgxpoolsListAndConfigAreRead(t *testing.T) {
 		t.Error("the idle connection was not counted")
 	}
 	held, err := pool.Acquire(t.Context())
-	if err != nil {
-		t.Fatal(err)
-	}
+	Must(t, err)
 	if members, ok := peek.Members[pgx.Conn](pool); !ok || !members[held.Conn()] {
 		t.Errorf("got %v, %t; want the held connection", members, ok)
 	}

@@ -18,16 +18,10 @@ import (
 	"go.uber.org/goleak"
 
 	"github.com/poolgate/poolgate"
+	. "github.com/poolgate/poolgate/internal/testkit/expect"
 	"github.com/poolgate/poolgate/lab/testdb"
 	"github.com/poolgate/poolgate/pgxgate"
 )
-
-func must(t testing.TB, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
 
 // each runs a test on a pool from New and one from New2. Hooks are set on config.
 func each(t *testing.T, cfg poolgate.Config, test func(t *testing.T, db *testdb.DB, open opener)) {
@@ -38,7 +32,7 @@ func each(t *testing.T, cfg poolgate.Config, test func(t *testing.T, db *testdb.
 			db := testdb.Postgres(t)
 			test(t, db, func(set func(*pgxpool.Config)) (pool *pgxgate.Pool) {
 				c, err := pgxpool.ParseConfig(db.DSN())
-				must(t, err)
+				Must(t, err)
 				if set != nil {
 					set(c)
 				}
@@ -50,7 +44,7 @@ func each(t *testing.T, cfg poolgate.Config, test func(t *testing.T, db *testdb.
 					opts.Connection.BuildContextWatcherHandler = c.ConnConfig.BuildContextWatcherHandler
 					pool, err = pgxgate.New2(t.Context(), db.DSN(), opts, cfg)
 				}
-				must(t, err)
+				Must(t, err)
 				t.Cleanup(pool.Close)
 				return pool
 			})
@@ -119,10 +113,10 @@ func TestHooksTracerAndDialerSeeEachEventOnce(t *testing.T) {
 			config.BeforeClose = func(*pgx.Conn) { c.add("BeforeClose") }
 		})
 		_, err := pool.Pgx().Exec(t.Context(), "select 1")
-		must(t, err)
+		Must(t, err)
 		_, err = pool.DB().ExecContext(t.Context(), "select 1")
-		must(t, err)
-		must(t, pool.Shutdown(t.Context()))
+		Must(t, err)
+		Must(t, pool.Shutdown(t.Context()))
 		const want = "map[AfterConnect:1 AfterRelease:2 BeforeClose:1 PrepareConn:2 ShouldPing:2 acquire:2 connect:1 dial:1 query:2 release:2]"
 		testdb.Eventually(t, want, func() bool { return c.String() == want })
 	})
@@ -167,9 +161,7 @@ func TestHookThatRejectsEveryConnectionEndsTheCall(t *testing.T) {
 		pool := open(func(config *pgxpool.Config) {
 			config.PrepareConn = func(context.Context, *pgx.Conn) (bool, error) { return false, nil }
 		})
-		if err := pool.Pgx().Ping(context.Background()); err == nil || !strings.Contains(err.Error(), "too many failed attempts") {
-			t.Errorf("got %v", err)
-		}
+		Says(t, pool.Pgx().Ping(context.Background()), "too many failed attempts")
 	})
 }
 
@@ -184,9 +176,7 @@ func TestResetUnderLoadFailsNoCallAndKeepsTheCap(t *testing.T) {
 			wg.Go(func() {
 				ping := []func(context.Context) error{pool.Pgx().Ping, pool.DB().PingContext}[worker%2]
 				for ctx.Err() == nil {
-					if err := ping(t.Context()); err != nil {
-						t.Error(err)
-					}
+					OK(t, ping(t.Context()))
 				}
 			})
 		}
@@ -212,23 +202,23 @@ func TestHijackedConnectionLeavesTheCap(t *testing.T) {
 		for i := range held {
 			var err error
 			held[i], err = pool.Pgx().Acquire(ctx)
-			must(t, err)
+			Must(t, err)
 		}
 		time.Sleep(300 * time.Millisecond)
 		listener := held[0].Hijack() // either could be taken for it
 		_, err := listener.Exec(ctx, "listen news")
-		must(t, err)
+		Must(t, err)
 		_, err = pool.Pgx().Exec(ctx, "notify news")
-		must(t, err)
+		Must(t, err)
 		_, err = listener.WaitForNotification(ctx)
-		must(t, err)
+		Must(t, err)
 
 		held[1].Release()
 		testdb.Eventually(t, "the listener alone to be counted", func() bool {
 			s := pool.Gate().Stats()
 			return s.Running == 0 && s.Conns.Hijacked == 1 && s.Conns.Open == s.Conns.Idle
 		})
-		must(t, listener.Close(ctx))
+		Must(t, listener.Close(ctx))
 		testdb.Eventually(t, "its close to show", func() bool { return pool.Gate().Stats().Conns.Hijacked == 0 })
 	})
 }
@@ -248,10 +238,8 @@ func TestBatchAndCopyObeyTheStatementLimit(t *testing.T) {
 			return pool.SendBatch(ctx, &b).Close()
 		}
 		for _, insert := range []func(context.Context, int) error{copyIn, batch} {
-			must(t, insert(t.Context(), 1))
-			if err := insert(limited, 0); !errors.Is(err, context.DeadlineExceeded) {
-				t.Errorf("got %v; want a deadline error", err)
-			}
+			Must(t, insert(t.Context(), 1))
+			Is(t, insert(limited, 0), context.DeadlineExceeded)
 			db.WaitRunning(t, 0)
 		}
 	})
@@ -260,13 +248,13 @@ func TestBatchAndCopyObeyTheStatementLimit(t *testing.T) {
 func TestResultThatHadArrivedSurvivesItsContext(t *testing.T) {
 	each(t, poolgate.Config{MaxConns: 1}, func(t *testing.T, _ *testdb.DB, open opener) {
 		tx, err := open(nil).Pgx().Begin(t.Context())
-		must(t, err)
+		Must(t, err)
 		ctx, cancel := context.WithCancel(t.Context())
 		row := tx.QueryRow(ctx, "select 1")
 		cancel()
 		time.Sleep(200 * time.Millisecond)
-		must(t, row.Scan(new(int)))
-		must(t, tx.Commit(t.Context()))
+		Must(t, row.Scan(new(int)))
+		Must(t, tx.Commit(t.Context()))
 	})
 }
 
@@ -290,9 +278,7 @@ func TestUsersContextHandlerIsKept(t *testing.T) {
 				t.Errorf("got %v; want the server's query_canceled", err)
 			}
 		}
-		if dials := pool.Gate().Stats().Conns.Dials; dials != 1 {
-			t.Errorf("%d dials; want 1", dials)
-		}
+		Equal(t, "dials", pool.Gate().Stats().Conns.Dials, 1)
 	})
 }
 
@@ -300,7 +286,7 @@ func TestPoolBuiltFromOurConfigIsNotGated(t *testing.T) {
 	each(t, poolgate.Config{MaxConns: 1}, func(t *testing.T, _ *testdb.DB, open opener) {
 		pool, ctx := open(nil), t.Context()
 		held, err := pool.Pgx().Acquire(ctx)
-		must(t, err)
+		Must(t, err)
 		defer held.Release()
 
 		if config := pool.Pgx().Config(); config.MaxConns != 1 || config.PrepareConn != nil || config.MaxConnLifetime != time.Hour {
@@ -310,17 +296,17 @@ func TestPoolBuiltFromOurConfigIsNotGated(t *testing.T) {
 		var single *pgx.Conn
 		if config, cc := pool.Pgx().Config(), held.Conn().Config(); config.New2Options == nil {
 			copied, err = pgxpool.NewWithConfig(ctx, config)
-			must(t, err)
+			Must(t, err)
 			single, err = pgx.ConnectConfig(ctx, cc)
 		} else {
 			copied, err = pgxpool.New2(ctx, config.ConnString(), *config.New2Options)
-			must(t, err)
+			Must(t, err)
 			single, err = pgx.Connect2(ctx, cc.ConnString(), *cc.Connect2Options)
 		}
-		must(t, err)
+		Must(t, err)
 		defer copied.Close()
 		_, err = copied.Exec(ctx, "select 1")
-		must(t, errors.Join(err, single.Ping(ctx), single.Close(ctx)))
+		Must(t, errors.Join(err, single.Ping(ctx), single.Close(ctx)))
 		if s := pool.Gate().Stats(); s.Admitted != 1 || s.Conns.Dials != 1 || pgxgate.GateOf(copied) != nil || pgxgate.GateOf(pool.Pgx()) != pool.Gate() {
 			t.Errorf("%d admitted, %+v", s.Admitted, s.Conns)
 		}
@@ -329,20 +315,20 @@ func TestPoolBuiltFromOurConfigIsNotGated(t *testing.T) {
 
 func TestClosingOneHandleLeavesNothingRunning(t *testing.T) {
 	db := testdb.Postgres(t)
-	ping := func(pool *pgxgate.Pool) { must(t, pool.DB().PingContext(t.Context())) }
+	ping := func(pool *pgxgate.Pool) { Must(t, pool.DB().PingContext(t.Context())) }
 	for name, use := range map[string]func(*pgxgate.Pool){
 		"Pgx, never used": func(p *pgxgate.Pool) { p.Pgx().Close() },
 		"Pgx":             func(p *pgxgate.Pool) { ping(p); p.Pgx().Close() },
-		"DB":              func(p *pgxgate.Pool) { ping(p); must(t, p.DB().Close()) },
+		"DB":              func(p *pgxgate.Pool) { ping(p); Must(t, p.DB().Close()) },
 		"DB, and Pgx goes on": func(p *pgxgate.Pool) {
 			pool := p.Pgx()
-			must(t, errors.Join(p.DB().Close(), pool.Ping(t.Context())))
+			Must(t, errors.Join(p.DB().Close(), pool.Ping(t.Context())))
 			pool.Close()
 		},
 		"DB, and Pgx comes later": func(p *pgxgate.Pool) {
 			ping(p)
-			must(t, p.DB().Close())
-			must(t, p.Pgx().Ping(t.Context()))
+			Must(t, p.DB().Close())
+			Must(t, p.Pgx().Ping(t.Context()))
 			p.Close()
 		},
 	} {
@@ -350,7 +336,7 @@ func TestClosingOneHandleLeavesNothingRunning(t *testing.T) {
 		db.Backends(t)
 		before := goleak.IgnoreCurrent()
 		pool, err := pgxgate.Open(t.Context(), db.DSN(), poolgate.Config{})
-		must(t, err)
+		Must(t, err)
 		use(pool)
 		db.WaitBackends(t, 0)
 		goleak.VerifyNone(t, before)
@@ -367,11 +353,9 @@ func TestSizeAndErrorsComeFromTheDSN(t *testing.T) {
 		},
 	} {
 		pool, err := open(dsn + "7")
-		must(t, err)
+		Must(t, err)
 		pool.Close()
-		if n := pool.Gate().Config().MaxConns; n != 7 {
-			t.Errorf("MaxConns is %d; want 7", n)
-		}
+		Equal(t, "MaxConns", pool.Gate().Config().MaxConns, 7)
 		if _, err := open(dsn + "many"); err == nil || !strings.Contains(err.Error(), "pool_max_conns") || strings.Contains(err.Error(), "SECRET") {
 			t.Errorf("got %v", err)
 		}

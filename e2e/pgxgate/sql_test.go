@@ -11,6 +11,7 @@ import (
 	"github.com/jackc/pgx/v5/pgxpool"
 
 	"github.com/poolgate/poolgate"
+	. "github.com/poolgate/poolgate/internal/testkit/expect"
 	"github.com/poolgate/poolgate/lab/testdb"
 	"github.com/poolgate/poolgate/pgxgate"
 )
@@ -44,7 +45,7 @@ func TestConnectionsOfDBJoinThePgxpoolOnceThatIsInUse(t *testing.T) {
 		old := latest.Load()
 		pool.Pgx().Reset()
 		testdb.Eventually(t, "a new backend", func() bool { return latest.Load() != old })
-		must(t, pool.Pgx().Ping(t.Context()))
+		Must(t, pool.Pgx().Ping(t.Context()))
 		stop()
 		testdb.Eventually(t, "an idle pgxpool", func() bool { return pool.Pgx().Stat().IdleConns() == 1 })
 	})

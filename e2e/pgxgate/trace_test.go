@@ -7,13 +7,14 @@ import (
 	"github.com/jackc/pgx/v5"
 
 	"github.com/poolgate/poolgate"
+	. "github.com/poolgate/poolgate/internal/testkit/expect"
 	"github.com/poolgate/poolgate/lab/testdb"
 )
 
 func TestCopyToAMissingTableHarmsNoLaterStatement(t *testing.T) {
 	each(t, poolgate.Config{MaxConns: 1}, func(t *testing.T, _ *testdb.DB, open opener) {
 		conn, err := open(nil).Pgx().Acquire(t.Context())
-		must(t, err)
+		Must(t, err)
 		defer conn.Release()
 		ctx, cancel := context.WithCancel(t.Context())
 		_, err = conn.CopyFrom(ctx, pgx.Identifier{"missing"}, []string{"n"}, pgx.CopyFromRows([][]any{{1}}))
@@ -21,7 +22,7 @@ func TestCopyToAMissingTableHarmsNoLaterStatement(t *testing.T) {
 			t.Fatal("the copy succeeded")
 		}
 		_, err = conn.Exec(t.Context(), "select pg_sleep(0.3)")
-		must(t, err)
+		Must(t, err)
 	})
 }
 
@@ -29,20 +30,18 @@ func TestHandWrittenCommitThatWasNotSentCanBeRepeated(t *testing.T) {
 	each(t, poolgate.Config{MaxConns: 1}, func(t *testing.T, db *testdb.DB, open opener) {
 		db.Exec(t, "create table t (n int)")
 		conn, err := open(nil).Pgx().Acquire(t.Context())
-		must(t, err)
+		Must(t, err)
 		defer conn.Release()
 		_, err = conn.Exec(t.Context(), "begin; insert into t values (1)")
-		must(t, err)
+		Must(t, err)
 		ended, cancel := context.WithCancel(t.Context())
 		cancel()
 		if _, err = conn.Exec(ended, "commit"); err == nil {
 			t.Fatal("a commit with an ended context succeeded")
 		}
 		_, err = conn.Exec(t.Context(), "commit")
-		must(t, err)
-		if rows := db.Int(t, "select count(*) from t"); rows != 1 {
-			t.Errorf("the commit succeeded and left %d rows; want 1", rows)
-		}
+		Must(t, err)
+		Equal(t, "rows after the commit", db.Int(t, "select count(*) from t"), 1)
 	})
 }
 
@@ -50,15 +49,13 @@ func TestACallOnPgConnIsSQLAndNoLeak(t *testing.T) {
 	each(t, poolgate.Config{MaxConns: 1}, func(t *testing.T, db *testdb.DB, open opener) {
 		pool := open(nil)
 		conn, err := pool.Pgx().Acquire(t.Context())
-		must(t, err)
+		Must(t, err)
 		defer conn.Release()
 		done := make(chan error)
 		go func() { done <- conn.Conn().PgConn().Exec(t.Context(), "select pg_sleep(60)").Close() }()
 		db.WaitRunning(t, 1)
-		if state := pool.Gate().Holders()[0].State; state != poolgate.StateInSQL {
-			t.Errorf("during the call the state is %s", state)
-		}
-		must(t, conn.Conn().PgConn().CancelRequest(t.Context()))
+		Equal(t, "the state during the call", pool.Gate().Holders()[0].State, poolgate.StateInSQL)
+		Must(t, conn.Conn().PgConn().CancelRequest(t.Context()))
 		if err := <-done; err == nil {
 			t.Fatal("the call outlived its cancel request")
 		}

@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"io"
 	"runtime"
-	"strings"
 	"sync"
 	"testing"
 	"time"
@@ -122,9 +121,7 @@ func nestedCalls[T any](t *testing.T, e *Env[T]) {
 			_ = e.DB.Tx(ctx, n.writeThen("panic", func(context.Context, T) error { panic("boom") }))
 		}()
 		err := e.DB.With(retry.Options{Isolation: sql.LevelSerializable}).Tx(ctx, n.write("stricter"))
-		if err == nil || !strings.Contains(err.Error(), "Serializable") {
-			t.Errorf("a nested call that needs more isolation: got %v", err)
-		}
+		Says(t, err, "Serializable")
 		return n.write("d")(ctx, tx)
 	})))
 	n.want(t, "a b c d")
@@ -378,16 +375,9 @@ func classed[T any](t *testing.T, e *Env[T]) {
 func TestConnectFailureIsRetried(t *testing.T) { Each(t, Everywhere, connectFailure, connectFailure) }
 
 func connectFailure[T any](t *testing.T, e *Env[T]) {
-	n := withNotes(t, e)
-	db := e.NewDB(t, retry.Config{MaxAttempts: 50, MaxDelay: 5 * time.Second})
 	e.Relay.Cut()
 	e.Relay.Refuse(true)
-	done := make(chan error)
-	go func() { done <- db.Tx(t.Context(), n.write("once")) }()
-	testdb.Eventually(t, "a retry", func() bool { return db.Stats().Retries > 0 })
-	e.Relay.Refuse(false)
-	Must(t, <-done)
-	n.want(t, "once")
+	outlasts(t, withNotes(t, e), func() { e.Relay.Refuse(false) })
 }
 
 func TestDoNeverRepeatsACommittedTransaction(t *testing.T) {
@@ -451,11 +441,7 @@ func TestDoDoesNotTakeAWritesFailureForThatOfAnEarlierRead(t *testing.T) {
 
 func TestBadConfigNamesItsField(t *testing.T) {
 	_, err := retry.New(new(sql.DB), retry.Config{MaxAttempts: -1, CommitTimeout: -time.Second})
-	for _, want := range []string{"Config.MaxAttempts is -1", "Config.CommitTimeout is -1s"} {
-		if err == nil || !strings.Contains(err.Error(), want) {
-			t.Errorf("got %v, want %q in it", err, want)
-		}
-	}
+	Says(t, err, "Config.MaxAttempts is -1", "Config.CommitTimeout is -1s")
 	if _, err := retry.New(nil, retry.Config{}); err == nil {
 		t.Error("a nil pool was accepted")
 	}

@@ -17,16 +17,10 @@ import (
 func CheckMigrations[T any](t *testing.T, e *Env[T], files fs.FS, table string, open func(db *retry.DB[T], name string) (migrate, use func(context.Context) error)) {
 	ctx := t.Context()
 	migrate, use := open(e.DB, strings.Repeat("n", 48))
-	if err := use(ctx); err == nil || !strings.Contains(err.Error(), "call Migrate") {
-		t.Errorf("before the migration: got %v, want the remedy", err)
-	}
+	expect.Says(t, use(ctx), "call Migrate")
 	var wg sync.WaitGroup
 	for range 6 {
-		wg.Go(func() {
-			if err := migrate(ctx); err != nil {
-				t.Errorf("migrating at the same time as others: %v", err)
-			}
-		})
+		wg.Go(func() { expect.OK(t, migrate(ctx)) })
 	}
 	wg.Wait()
 	expect.Must(t, use(ctx))

@@ -13,19 +13,17 @@ import (
 
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
-	_ "github.com/lib/pq" // registers "postgres"
 
 	"github.com/poolgate/poolgate"
+	"github.com/poolgate/poolgate/e2e/handletest"
 	"github.com/poolgate/poolgate/internal/pool/dialect"
 	"github.com/poolgate/poolgate/internal/testkit/expect"
 	"github.com/poolgate/poolgate/internal/write/txn"
 	"github.com/poolgate/poolgate/lab/relay"
 	"github.com/poolgate/poolgate/lab/server"
 	"github.com/poolgate/poolgate/lab/testdb"
-	"github.com/poolgate/poolgate/pgxgate"
 	"github.com/poolgate/poolgate/retry"
 	"github.com/poolgate/poolgate/retry/pgxretry"
-	"github.com/poolgate/poolgate/sqlgate"
 )
 
 // Handle is a way into a database.
@@ -59,12 +57,14 @@ func (h Handle) String() string {
 	return name
 }
 
+func (h Handle) kind() handletest.Kind {
+	return map[string]handletest.Kind{"pgxpool": handletest.Pgx, "pgx": handletest.PgxDB, "postgres": handletest.Pq, "mysql": handletest.MySQL}[h.Driver]
+}
+
 // Database returns an empty database that suits the handle.
 func (h Handle) Database(t testing.TB) *testdb.DB {
-	if h.Driver == "mysql" {
-		return testdb.MySQL(t)
-	}
-	return testdb.Postgres(t)
+	db, _ := h.kind().NewDB(t)
+	return db
 }
 
 // Unprepared returns the end of a DSN that suits a pooler in transaction mode.
@@ -86,48 +86,21 @@ type Pool struct {
 }
 
 // Open returns a pool of size connections, which the test's end closes.
-func (h Handle) Open(t testing.TB, dsn string, size int) (p Pool) {
+func (h Handle) Open(t testing.TB, dsn string, size int) Pool {
 	t.Helper()
 	if h.Gated {
-		gate, err := poolgate.New(poolgate.Config{MaxConns: size, Logger: Quiet})
-		expect.Must(t, err)
-		t.Cleanup(gate.Close)
-		return h.OpenOn(t, gate, dsn)
+		return poolOf(h.kind().Open(t, dsn, poolgate.Config{MaxConns: size}))
 	}
-	if h.Driver == "pgxpool" {
-		cfg, err := pgxpool.ParseConfig(dsn)
-		expect.Must(t, err)
-		cfg.MaxConns = int32(size)
-		p.Pgx, err = pgxpool.NewWithConfig(context.Background(), cfg)
-		expect.Must(t, err)
-		t.Cleanup(p.Pgx.Close)
-		return p
-	}
-	db, err := sql.Open(h.Driver, dsn)
-	expect.Must(t, err)
-	db.SetMaxOpenConns(size)
-	db.SetMaxIdleConns(size)
-	t.Cleanup(func() { _ = db.Close() }) // fails on connections that the test has cut
-	return Pool{SQL: db}
+	return poolOf(h.kind().Plain(t, dsn, size))
 }
 
 // OpenOn returns a pool behind an existing gate, which the test's end closes.
 func (h Handle) OpenOn(t testing.TB, gate *poolgate.Gate, dsn string) Pool {
 	t.Helper()
-	if h.Driver == "postgres" || h.Driver == "mysql" {
-		pool, err := sqlgate.OpenOn(gate, h.Driver, dsn)
-		expect.Must(t, err)
-		t.Cleanup(func() { expect.Must(t, pool.Close()) })
-		return Pool{SQL: pool.DB(), Gate: gate}
-	}
-	pool, err := pgxgate.OpenOn(context.Background(), gate, dsn)
-	expect.Must(t, err)
-	t.Cleanup(pool.Close)
-	if h.Driver == "pgx" {
-		return Pool{SQL: pool.DB(), Gate: gate}
-	}
-	return Pool{Pgx: pool.Pgx(), Gate: gate}
+	return poolOf(h.kind().OpenOn(t, gate, dsn))
 }
+
+func poolOf(h *handletest.Handle) Pool { return Pool{h.Pgx, h.DB, h.Gate} }
 
 // InUse returns how many connections are held.
 func (p Pool) InUse() int {

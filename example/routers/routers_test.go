@@ -14,6 +14,7 @@ import (
 	"github.com/poolgate/poolgate"
 	"github.com/poolgate/poolgate/example/routers"
 	"github.com/poolgate/poolgate/httpgate"
+	. "github.com/poolgate/poolgate/internal/testkit/expect"
 )
 
 // pay is a handler's work. Each handler flattens its error to a 500.
@@ -62,14 +63,10 @@ func TestEveryRouterGivesTheSameAnswers(t *testing.T) {
 	for name, setup := range setups {
 		t.Run(name, func(t *testing.T) {
 			gate, err := poolgate.New(poolgate.Config{MaxConns: 1, MaxWait: time.Millisecond})
-			if err != nil {
-				t.Fatal(err)
-			}
+			Must(t, err)
 			defer gate.Close()
 			guard, err := httpgate.New(gate, httpgate.Config{})
-			if err != nil {
-				t.Fatal(err)
-			}
+			Must(t, err)
 			runs := 0
 			router := setup(guard, func(ctx context.Context, id string) error {
 				runs++
@@ -99,9 +96,7 @@ func TestEveryRouterGivesTheSameAnswers(t *testing.T) {
 				t.Errorf("want one operation named after the route, got %d, the first %q", len(ops), ops[0].Name)
 			}
 			held, err := gate.Acquire(t.Context())
-			if err != nil {
-				t.Fatal(err)
-			}
+			Must(t, err)
 			expect("refused", 503, 4)
 			held.Release()
 			gate.Close()

@@ -20,6 +20,7 @@ import (
 
 	"github.com/poolgate/poolgate"
 	"github.com/poolgate/poolgate/example/wallet"
+	. "github.com/poolgate/poolgate/internal/testkit/expect"
 	"github.com/poolgate/poolgate/lab/testdb"
 	"github.com/poolgate/poolgate/outbox"
 )
@@ -27,9 +28,7 @@ import (
 func open(t *testing.T, cfg wallet.Config) *wallet.Service {
 	cfg.Logger = slog.New(slog.NewTextHandler(t.Output(), nil))
 	s, err := wallet.Open(t.Context(), cfg)
-	if err != nil {
-		t.Fatal(err)
-	}
+	Must(t, err)
 	t.Cleanup(s.Close)
 	return s
 }
@@ -88,9 +87,7 @@ func TestClientsThatRepeatRefusedTransfersPayOnce(t *testing.T) {
 	t.Parallel()
 	db := testdb.Postgres(t)
 	s := open(t, wallet.Config{DSN: db.DSN(), MaxConns: 2, TransferDelay: 20 * time.Millisecond})
-	if err := s.Gate.Update(func(c *poolgate.Config) { c.MaxQueue = 4 }); err != nil {
-		t.Fatal(err)
-	}
+	Must(t, s.Gate.Update(func(c *poolgate.Config) { c.MaxQueue = 4 }))
 	const transfers = 20
 	var wg sync.WaitGroup
 	for i := range 2 * transfers {
@@ -102,9 +99,7 @@ func TestClientsThatRepeatRefusedTransfersPayOnce(t *testing.T) {
 		})
 	}
 	wg.Wait()
-	if got := db.Int(t, "SELECT balance FROM wallet_accounts WHERE id = 1"); got != wallet.OpeningBalance+transfers {
-		t.Errorf("the balance is %d after %d transfers of 1", got, transfers)
-	}
+	Equal(t, "the balance", db.Int(t, "SELECT balance FROM wallet_accounts WHERE id = 1"), wallet.OpeningBalance+transfers)
 	if s.Gate.Stats().Refused[poolgate.ReasonQueueFull] == 0 {
 		t.Error("nothing was refused")
 	}
@@ -114,21 +109,15 @@ func TestBalancesAreServedStaleWhileTheGateRefuses(t *testing.T) {
 	t.Parallel()
 	s := open(t, wallet.Config{DSN: testdb.Postgres(t).DSN()})
 	listener, err := net.Listen("tcp", "127.0.0.1:0")
-	if err != nil {
-		t.Fatal(err)
-	}
+	Must(t, err)
 	go func() { _ = s.GRPC.Serve(listener) }()
 	defer s.GRPC.Stop()
 	conn, err := grpc.NewClient(listener.Addr().String(), grpc.WithTransportCredentials(insecure.NewCredentials()))
-	if err != nil {
-		t.Fatal(err)
-	}
+	Must(t, err)
 	defer conn.Close()
 
 	settle(t, s, "GET", "/accounts/1", "", "")
-	if err := s.Gate.Update(func(c *poolgate.Config) { c.Breaker.Force = poolgate.BreakerOpen }); err != nil {
-		t.Fatal(err)
-	}
+	Must(t, s.Gate.Update(func(c *poolgate.Config) { c.Breaker.Force = poolgate.BreakerOpen }))
 	if w := send(s, "POST", "/transfers", "k", `{"from":1,"to":2,"amount":1}`); w.Code != 503 {
 		t.Errorf("a transfer: got %d %s, want 503", w.Code, w.Body)
 	}

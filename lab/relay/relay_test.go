@@ -10,6 +10,7 @@ import (
 
 	"go.uber.org/goleak"
 
+	. "github.com/poolgate/poolgate/internal/testkit/expect"
 	"github.com/poolgate/poolgate/lab/relay"
 )
 
@@ -20,13 +21,6 @@ const (
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
-func check(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
-
 // end is one side of a stream, driven by the test.
 type end struct {
 	net.Conn
@@ -36,7 +30,7 @@ type end struct {
 func (e end) send(text string) {
 	e.t.Helper()
 	_, err := io.WriteString(e, text)
-	check(e.t, err)
+	Must(e.t, err)
 }
 
 func (e end) read(n int, limit time.Duration) (string, error) {
@@ -75,7 +69,7 @@ type rig struct {
 
 func listen(t *testing.T) net.Listener {
 	l, err := net.Listen("tcp", "127.0.0.1:0")
-	check(t, err)
+	Must(t, err)
 	t.Cleanup(func() { _ = l.Close() })
 	return l
 }
@@ -84,13 +78,13 @@ func newRig(t *testing.T) *rig {
 	t.Parallel()
 	target := listen(t)
 	r, err := relay.Start(target.Addr().String())
-	check(t, err)
+	Must(t, err)
 	t.Cleanup(r.Close)
 	return &rig{r, t, target}
 }
 
 func (r *rig) end(c net.Conn, err error) end {
-	check(r.t, err)
+	Must(r.t, err)
 	r.t.Cleanup(func() { _ = c.Close() })
 	return end{c, r.t}
 }
@@ -120,7 +114,7 @@ func TestFreezeHoldsDataAndCloseUntilThaw(t *testing.T) {
 	client, server := r.connect("hello")
 	r.Freeze()
 	client.send("late")
-	check(t, client.Close())
+	Must(t, client.Close())
 	r.connect("a new stream works")
 	server.expectSilence()
 	r.Thaw()
@@ -144,7 +138,7 @@ func TestFreezeAllSilencesNewConnections(t *testing.T) {
 	client.expectSilence()
 	r.Thaw()
 	client.expect("greeting")
-	check(t, <-greeted)
+	Must(t, <-greeted)
 }
 
 func TestCutEndsBothSidesAndDropsHeldData(t *testing.T) {
@@ -156,9 +150,7 @@ func TestCutEndsBothSidesAndDropsHeldData(t *testing.T) {
 	client.expectEnd()
 	server.expectEnd()
 	r.Close()
-	if n := r.Open(); n != 0 {
-		t.Errorf("%d streams are open, want 0", n)
-	}
+	Equal(t, "open streams", r.Open(), 0)
 }
 
 func TestRefusedConnectionsAreCounted(t *testing.T) {
@@ -179,7 +171,7 @@ func TestRedirectMovesOnlyNewConnections(t *testing.T) {
 	r := newRig(t)
 	client, server := r.connect("to A")
 	r.target = listen(t)
-	check(t, r.Redirect(r.target.Addr().String()))
+	Must(t, r.Redirect(r.target.Addr().String()))
 	r.connect("to B")
 	client.send("still A")
 	server.expect("still A")
@@ -211,7 +203,7 @@ func TestHandshakesAndCancelsAreDelayedApart(t *testing.T) {
 	takesAtLeast(t, pause, func() {
 		client := r.dial()
 		client.send(cancelRequest)
-		check(t, client.Close())
+		Must(t, client.Close())
 		r.end(r.target.Accept()).expect(cancelRequest)
 	})
 	if all, dials := len(r.Accepted()), len(r.Dials()); all != 2 || dials != 1 {

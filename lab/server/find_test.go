@@ -6,6 +6,8 @@ import (
 	"path/filepath"
 	"strings"
 	"testing"
+
+	. "github.com/poolgate/poolgate/internal/testkit/expect"
 )
 
 func TestFindPrefersTheHighestVersion(t *testing.T) {
@@ -18,9 +20,7 @@ func TestFindPrefersTheHighestVersion(t *testing.T) {
 	}
 	for _, version := range []string{"9", "15", "17"} {
 		dir := filepath.Join(root, version)
-		if err := errors.Join(os.Mkdir(dir, 0o700), os.WriteFile(filepath.Join(dir, program), nil, 0o700)); err != nil {
-			t.Fatal(err)
-		}
+		Must(t, errors.Join(os.Mkdir(dir, 0o700), os.WriteFile(filepath.Join(dir, program), nil, 0o700)))
 	}
 	want := filepath.Join(root, "17", program)
 	if got, err := find(program, "", pattern); got != want {

@@ -134,24 +134,22 @@ func startMySQL(ctx context.Context, product *mysqlProduct, password string, set
 	return m, nil
 }
 
-func openMySQL(e Endpoint) (*sql.DB, error) {
+// withMySQL runs work on a pool that lasts only as long.
+func withMySQL(e Endpoint, work func(*sql.DB) error) error {
 	cfg, err := mysql.ParseDSN(e.DSN())
 	if err != nil {
-		return nil, err
+		return err
 	}
 	cfg.Logger = &mysql.NopLogger{}
 	connector, err := mysql.NewConnector(cfg)
 	if err != nil {
-		return nil, err
+		return err
 	}
-	return sql.OpenDB(connector), nil
+	db := sql.OpenDB(connector)
+	defer db.Close()
+	return work(db)
 }
 
 func pingMySQL(ctx context.Context, e Endpoint) error {
-	db, err := openMySQL(e)
-	if err != nil {
-		return err
-	}
-	defer db.Close()
-	return db.PingContext(ctx)
+	return withMySQL(e, func(db *sql.DB) error { return db.PingContext(ctx) })
 }

@@ -2,6 +2,7 @@ package server
 
 import (
 	"context"
+	"database/sql"
 	"errors"
 	"fmt"
 	"maps"
@@ -68,24 +69,16 @@ func (m *MariaDB) Promote(ctx context.Context) error {
 }
 
 func (m *MariaDB) exec(ctx context.Context, statements ...string) error {
-	db, err := openMySQL(m.Endpoint)
-	if err != nil {
-		return err
-	}
-	defer db.Close()
-	for _, statement := range statements {
-		if _, err := db.ExecContext(ctx, statement); err != nil {
-			return fmt.Errorf("changing replication: %w", err)
+	return withMySQL(m.Endpoint, func(db *sql.DB) error {
+		for _, statement := range statements {
+			if _, err := db.ExecContext(ctx, statement); err != nil {
+				return fmt.Errorf("changing replication: %w", err)
+			}
 		}
-	}
-	return nil
+		return nil
+	})
 }
 
 func (m *MariaDB) query(ctx context.Context, result *string, query string, args ...any) error {
-	db, err := openMySQL(m.Endpoint)
-	if err != nil {
-		return err
-	}
-	defer db.Close()
-	return db.QueryRowContext(ctx, query, args...).Scan(result)
+	return withMySQL(m.Endpoint, func(db *sql.DB) error { return db.QueryRowContext(ctx, query, args...).Scan(result) })
 }

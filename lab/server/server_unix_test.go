@@ -13,6 +13,7 @@ import (
 	"strings"
 	"testing"
 
+	. "github.com/poolgate/poolgate/internal/testkit/expect"
 	"github.com/poolgate/poolgate/lab/server"
 	"github.com/poolgate/poolgate/lab/testdb"
 )
@@ -22,9 +23,7 @@ func check(t *testing.T, err error) {
 	if _, ok := errors.AsType[*server.NotInstalledError](err); ok {
 		testdb.Missing(t, err)
 	}
-	if err != nil {
-		t.Fatal(err)
-	}
+	Must(t, err)
 }
 
 // useTempDir points TMPDIR at a directory that, unlike t.TempDir, the servers'

@@ -2,25 +2,18 @@ package testdb_test
 
 import (
 	"database/sql"
-	"strings"
 	"testing"
 
+	. "github.com/poolgate/poolgate/internal/testkit/expect"
 	"github.com/poolgate/poolgate/lab/relay"
 	"github.com/poolgate/poolgate/lab/server"
 	"github.com/poolgate/poolgate/lab/testdb"
 )
 
-func check(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
-
 func open(t *testing.T, driver, dsn string) *sql.DB {
 	t.Helper()
 	pool, err := sql.Open(driver, dsn)
-	check(t, err)
+	Must(t, err)
 	t.Cleanup(func() { _ = pool.Close() })
 	return pool
 }
@@ -43,10 +36,10 @@ func TestEachDatabaseCountsItsOwnBackends(t *testing.T) {
 		db.Exec(t, "insert into item values (1)")
 		pool := open(t, db.Driver(), db.DSN())
 		tx, err := pool.Begin()
-		check(t, err)
+		Must(t, err)
 		defer tx.Rollback()
 		_, err = tx.Exec("update item set id = 2")
-		check(t, err)
+		Must(t, err)
 		blocked := make(chan error, 1)
 		go func() {
 			_, err := pool.Exec("update item set id = 3")
@@ -54,15 +47,9 @@ func TestEachDatabaseCountsItsOwnBackends(t *testing.T) {
 		}()
 		db.WaitBackends(t, 2)
 		db.WaitRunning(t, 1)
-		if n := other.Backends(t); n != 0 {
-			t.Errorf("the other database has %d backends, want 0", n)
-		}
-		if n := peak(); n != 2 {
-			t.Errorf("peak is %d, want 2", n)
-		}
-		if n := db.Terminate(t); n != 2 {
-			t.Errorf("terminated %d backends, want 2", n)
-		}
+		Equal(t, "backends of the other database", other.Backends(t), 0)
+		Equal(t, "the peak", peak(), 2)
+		Equal(t, "backends terminated", db.Terminate(t), 2)
 		// The update may have got its lock before its own turn came.
 		t.Log(<-blocked)
 		if tx.Commit() == nil {
@@ -81,7 +68,7 @@ func TestRotatedPasswordReplacesTheOldOne(t *testing.T) {
 			t.Error("the old password still works")
 		}
 		_, err := open(t, user.Driver(), user.DSN()).Exec("insert into item values (1)")
-		check(t, err)
+		Must(t, err)
 	})
 }
 
@@ -92,16 +79,14 @@ func TestCommitWhoseReplyIsDroppedTookEffect(t *testing.T) {
 		r, dsn := db.Relay(t)
 		r.DropReply(relay.Commit)
 		tx, err := open(t, db.Driver(), dsn).BeginTx(t.Context(), &sql.TxOptions{Isolation: sql.LevelReadCommitted})
-		check(t, err)
+		Must(t, err)
 		defer tx.Rollback()
 		_, err = tx.Exec("insert into item values (1)")
-		check(t, err)
+		Must(t, err)
 		if tx.Commit() == nil {
 			t.Error("Commit got its reply")
 		}
-		if n := db.Int(t, "select count(*) from item"); n != 1 {
-			t.Errorf("%d rows, want 1", n)
-		}
+		Equal(t, "rows", db.Int(t, "select count(*) from item"), 1)
 	})
 }
 
@@ -111,31 +96,26 @@ func TestPgBouncerSharesItsBackends(t *testing.T) {
 	pool := open(t, "pgx", db.PgBouncer(t, server.PgBouncerOptions{PoolSize: 1}).DSN())
 	for range 3 {
 		conn, err := pool.Conn(t.Context())
-		check(t, err)
+		Must(t, err)
 		t.Cleanup(func() { _ = conn.Close() })
-		check(t, conn.PingContext(t.Context()))
+		Must(t, conn.PingContext(t.Context()))
 	}
-	if n := db.Backends(t); n != 1 {
-		t.Errorf("three clients have %d backends, want 1", n)
-	}
+	Equal(t, "backends of three clients", db.Backends(t), 1)
 }
 
 func TestReplicaFollowsAndTakesWritesOncePromoted(t *testing.T) {
 	t.Parallel()
 	db, primary := testdb.PrivatePostgres(t, server.Settings{"max_connections": "17"})
 	db.Exec(t, "create table item (id int)")
-	check(t, primary.Restart(t.Context()))
+	Must(t, primary.Restart(t.Context()))
 	copied, replica := testdb.Replica(t, db, primary)
-	if n := copied.Int(t, "show max_connections"); n != 17 {
-		t.Errorf("max_connections is %d, want 17", n)
-	}
+	Equal(t, "max_connections", copied.Int(t, "show max_connections"), 17)
 	db.Exec(t, "insert into item values (1)")
 	testdb.Eventually(t, "the row to replicate", func() bool { return copied.Int(t, "select count(*) from item") == 1 })
-	if _, err := copied.Observer.Exec("insert into item values (2)"); err == nil || !strings.Contains(err.Error(), "25006") {
-		t.Errorf("write to the replica: got %v, want a read-only error", err)
-	}
-	check(t, primary.Crash(t.Context()))
-	check(t, replica.Promote(t.Context()))
+	_, err := copied.Observer.Exec("insert into item values (2)")
+	Says(t, err, "25006")
+	Must(t, primary.Crash(t.Context()))
+	Must(t, replica.Promote(t.Context()))
 	copied.Exec(t, "insert into item values (2)")
 }
 
@@ -143,15 +123,13 @@ func TestMariaDBKeepsCommitsAcrossACrashAndARestart(t *testing.T) {
 	t.Parallel()
 	db, s := testdb.PrivateMySQL(t, server.Settings{"max_connections": "17"})
 	db.Exec(t, "create table item select 1 id")
-	check(t, s.Crash(t.Context()))
+	Must(t, s.Crash(t.Context()))
 	if db.Observer.Ping() == nil {
 		t.Error("a crashed server answers")
 	}
-	check(t, s.Start(t.Context()))
-	check(t, s.Restart(t.Context()))
-	if n := db.Int(t, "select count(*) * @@max_connections from item"); n != 17 {
-		t.Errorf("rows times max_connections is %d, want 17", n)
-	}
+	Must(t, s.Start(t.Context()))
+	Must(t, s.Restart(t.Context()))
+	Equal(t, "rows times max_connections", db.Int(t, "select count(*) * @@max_connections from item"), 17)
 }
 
 func TestMariaDBReplicasFailOver(t *testing.T) {
@@ -163,21 +141,18 @@ func TestMariaDBReplicasFailOver(t *testing.T) {
 	copied, replica := testdb.Replica(t, db, primary)
 	user.Addr = promoted.Addr
 	pool := open(t, user.Driver(), user.DSN())
-	if _, err := pool.Exec("insert into item values (1)"); err == nil || !strings.Contains(err.Error(), "1290") {
-		t.Errorf("write to the replica: got %v, want a read-only error", err)
-	}
+	_, err := pool.Exec("insert into item values (1)")
+	Says(t, err, "1290")
 	db.Exec(t, "insert into item values (2)")
-	check(t, promoted.CatchUp(t.Context(), primary))
-	check(t, primary.Crash(t.Context()))
-	check(t, promoted.Promote(t.Context()))
-	check(t, replica.Follow(t.Context(), promoted.Addr))
-	_, err := pool.Exec("insert into item values (4)")
-	check(t, err)
-	check(t, replica.CatchUp(t.Context(), promoted))
+	Must(t, promoted.CatchUp(t.Context(), primary))
+	Must(t, primary.Crash(t.Context()))
+	Must(t, promoted.Promote(t.Context()))
+	Must(t, replica.Follow(t.Context(), promoted.Addr))
+	_, err = pool.Exec("insert into item values (4)")
+	Must(t, err)
+	Must(t, replica.CatchUp(t.Context(), promoted))
 	for _, db := range []*testdb.DB{next, copied} {
-		if sum := db.Int(t, "select sum(id) from item"); sum != 6 {
-			t.Errorf("the ids add up to %d, want 6", sum)
-		}
+		Equal(t, "the sum of the ids", db.Int(t, "select sum(id) from item"), 6)
 	}
 }
 

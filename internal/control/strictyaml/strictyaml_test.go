@@ -10,6 +10,8 @@ import (
 	"time"
 
 	"golang.org/x/text/encoding/unicode"
+
+	. "github.com/poolgate/poolgate/internal/testkit/expect"
 )
 
 type limits struct {
@@ -45,9 +47,7 @@ func TestFilesAsPeopleSaveThemReadAlike(t *testing.T) {
 		Classes: map[string]limits{"batch": {MaxConns: 10}}, Pools: []limits{{MaxConns: 10}},
 	}
 	utf16, err := unicode.UTF16(unicode.LittleEndian, unicode.UseBOM).NewEncoder().String(clean)
-	if err != nil {
-		t.Fatal(err)
-	}
+	Must(t, err)
 	for name, text := range map[string]string{
 		"clean":           clean,
 		"BOM":             "\ufeff" + clean,
@@ -87,9 +87,8 @@ func TestErrorsNameLineAndField(t *testing.T) {
 		"mode: a\n---\nmode: b":              "f:2: a second document",
 		"part: 4.000":                        "write 4000 or 4.0000",
 	} {
-		if _, err := Decode("f", []byte(text), new(sample)); err == nil || !strings.Contains(err.Error(), want) {
-			t.Errorf("%.60q: got %v, want %s", text, err, want)
-		}
+		_, err := Decode("f", []byte(text), new(sample))
+		Says(t, err, want)
 	}
 }
 
@@ -113,9 +112,7 @@ func TestInputPastALimitIsRefused(t *testing.T) {
 
 func TestLaterChecksFindTheLine(t *testing.T) {
 	doc, err := Decode("f", []byte(clean), new(sample))
-	if err != nil {
-		t.Fatal(err)
-	}
+	Must(t, err)
 	if got := doc.Errorf([]string{"classes", "batch", "max_wait"}, "is missing").Error(); got != "f:7: classes.batch.max_wait: is missing" {
 		t.Error(got)
 	}

@@ -11,6 +11,7 @@ import (
 
 	"github.com/poolgate/poolgate"
 	"github.com/poolgate/poolgate/internal/gate/tags"
+	. "github.com/poolgate/poolgate/internal/testkit/expect"
 )
 
 type stateError string
@@ -25,9 +26,7 @@ var errDial = &net.OpError{Op: "dial", Err: errors.New("connection refused")}
 func newDB(t *testing.T, cfg Config) *DB[struct{}] {
 	t.Helper()
 	db, err := New[struct{}](new([64]byte), nil, nil, cfg)
-	if err != nil {
-		t.Fatal(err)
-	}
+	Must(t, err)
 	return db.With(Options{ReadOnly: true})
 }
 
@@ -172,28 +171,22 @@ func TestRetriesStopWhenTheBucketIsEmpty(t *testing.T) {
 		}
 		return n
 	}
-	check := func(what string, got, want int) {
-		t.Helper()
-		if got != want {
-			t.Errorf("%s: %d attempts, want %d", what, got, want)
-		}
-	}
 	synctest.Test(t, func(t *testing.T) {
 		ctx, db := t.Context(), newDB(t, quick)
-		check("contention that retries overcome", total(ctx, db, 1000, errConflict, 2), 3000)
-		check("calls that always fail", total(ctx, db, 1000, errConflict, 99), 1100)
+		Equal(t, "attempts: contention that retries overcome", total(ctx, db, 1000, errConflict, 2), 3000)
+		Equal(t, "attempts: calls that always fail", total(ctx, db, 1000, errConflict, 99), 1100)
 		total(ctx, db, 100, nil, 0)
-		check("after 100 successes", total(ctx, db, 100, errConflict, 99), 110)
+		Equal(t, "attempts: after 100 successes", total(ctx, db, 100, errConflict, 99), 110)
 		time.Sleep(5 * time.Second)
-		check("after five quiet seconds", total(ctx, db, 100, errConflict, 99), 105)
+		Equal(t, "attempts: after five quiet seconds", total(ctx, db, 100, errConflict, 99), 105)
 		total(ctx, db, 1000, &poolgate.Refusal{Reason: poolgate.ReasonShedding}, 99)
-		check("after refusals", total(ctx, db, 100, errConflict, 99), 100)
+		Equal(t, "attempts: after refusals", total(ctx, db, 100, errConflict, 99), 100)
 
 		db = newDB(t, quick)
 		repeat := tags.With(ctx, func(t *tags.Tags) { t.Request = &tags.Request{Repeat: true} })
 		total(repeat, db, 1000, nil, 0)
-		check("clients' repeats that always fail", total(repeat, db, 1000, errConflict, 99), 1050)
+		Equal(t, "attempts: clients' repeats that always fail", total(repeat, db, 1000, errConflict, 99), 1050)
 		total(repeat, db, 1000, nil, 0)
-		check("after those repeats", total(ctx, db, 100, errConflict, 99), 150)
+		Equal(t, "attempts: after those repeats", total(ctx, db, 100, errConflict, 99), 150)
 	})
 }

@@ -8,6 +8,7 @@ import (
 	"pgregory.net/rapid"
 
 	"github.com/poolgate/poolgate/internal/control/adminapi"
+	. "github.com/poolgate/poolgate/internal/testkit/expect"
 )
 
 func TestStatementsLoseTheirValues(t *testing.T) {
@@ -30,9 +31,7 @@ func TestStatementsLoseTheirValues(t *testing.T) {
 		{true, `set app.token="secret"`, "set app.token=?"},
 		{false, "select /*! '*/ secret' */", "select …"},
 	} {
-		if got := redact(c.query, c.postgres); got != c.want {
-			t.Errorf("%q: got %q, want %q", c.query, got, c.want)
-		}
+		Equal(t, c.query, redact(c.query, c.postgres), c.want)
 	}
 }
 

@@ -12,6 +12,8 @@ import (
 	"time"
 
 	"pgregory.net/rapid"
+
+	. "github.com/poolgate/poolgate/internal/testkit/expect"
 )
 
 func read(text string) (Plan, error) {
@@ -42,17 +44,13 @@ services:
 		"fleet: {budget: 55}":                                                       "[fleet 56/55 database 79/395] false",
 	} {
 		p, err := read(base + extra)
-		if err != nil {
-			t.Fatal(err)
-		}
+		Must(t, err)
 		r := Check(p)
 		var limits []string
 		for _, l := range r.Limits {
 			limits = append(limits, fmt.Sprintf("%s %d/%d", l.Name, l.Needed, l.Available))
 		}
-		if got := fmt.Sprint(limits, r.Fits); got != want {
-			t.Errorf("with %q: got %s, want %s", extra, got, want)
-		}
+		Equal(t, "with "+extra, fmt.Sprint(limits, r.Fits), want)
 	}
 }
 
@@ -118,9 +116,7 @@ database: {max_connections: 18}
 pooler: {instances: 2, max_clients: 100, server_conns: 2, mode: session}
 allowances: {failover: 4}
 services: [{instances: 1, pool: 27, direct: true}]`)
-	if err != nil {
-		t.Fatal(err)
-	}
+	Must(t, err)
 	if r := Check(p); r.Proposal == nil || r.Proposal.PoolerServerConns != 0 || r.Proposal.Pools[0].Pool != 10 {
 		t.Errorf("want a pool of 10 and the pooler as it is:\n%s", r)
 	}
@@ -149,9 +145,7 @@ func TestPoolForMeetsTheWaitWithLittleToSpare(t *testing.T) {
 
 func FuzzPlanFile(f *testing.F) {
 	shop, err := os.ReadFile("testdata/shop.yaml")
-	if err != nil {
-		f.Fatal(err)
-	}
+	Must(f, err)
 	f.Add(string(shop))
 	f.Add("database: {max_connections: 9}\nfleet: {budget: 1000000, floor: 1000000}\n" +
 		"services: [{instances: 1000000, surge: 1000%, pool: 1000000, rate: 1e9, hold: 1us, attempts: [100, 100]}]")

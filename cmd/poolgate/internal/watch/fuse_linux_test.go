@@ -13,6 +13,8 @@ import (
 	"github.com/cilium/ebpf/link"
 
 	"github.com/poolgate/poolgate/cmd/poolgate/internal/watch"
+	. "github.com/poolgate/poolgate/internal/testkit/expect"
+	"github.com/poolgate/poolgate/lab/testdb"
 )
 
 func TestFuseHoldsAStormAtItsCount(t *testing.T) {
@@ -36,10 +38,10 @@ func TestFuseHoldsAStormAtItsCount(t *testing.T) {
 		c.expect("close", 2, to, outcome{ok: 2})
 		c.expect("reset", 2, to, outcome{failed: 2})
 		c.expect("hangup", 1, to, outcome{failed: 1})
-		eventually(t, "five places are free", func() bool { return now(t, w).Fuse.Open == 5 })
+		testdb.Eventually(t, "five free places", func() bool { return now(t, w).Fuse.Open == 5 })
 		c.expect("open", 50, to, outcome{ok: 5, fused: 45})
 		c.expect("close", 13, to, outcome{ok: 13})
-		eventually(t, "all places are free", func() bool { return now(t, w).Fuse.Open == 0 })
+		testdb.Eventually(t, "all places to be free", func() bool { return now(t, w).Fuse.Open == 0 })
 	})
 }
 
@@ -52,7 +54,7 @@ func TestFuseHoldsAStormAtItsRate(t *testing.T) {
 	began := time.Now()
 	c.expect("churn", rate, to, outcome{ok: rate})
 	admitted := rate
-	eventually(t, "the bucket refills", func() bool {
+	testdb.Eventually(t, "the bucket to refill", func() bool {
 		admitted += c.do("churn", 50, to).ok
 		return admitted >= rate+10
 	})
@@ -81,7 +83,7 @@ func TestKernelEndsTheFuseWithoutTheCommandsHelp(t *testing.T) {
 	began := time.Now()
 	start(t, watch.Config{Cgroup: group, Fuse: &watch.Fuse{MaxOpen: new(0), For: life}}, to)
 	c.expect("echo", 3, to, outcome{ok: 3})
-	eventually(t, "the fuse expires", func() bool { return c.do("churn", 1, to).ok == 1 })
+	testdb.Eventually(t, "the fuse to expire", func() bool { return c.do("churn", 1, to).ok == 1 })
 	if lasted := time.Since(began); lasted < life {
 		t.Errorf("a connect passed after %v, want %v", lasted, life)
 	}
@@ -108,11 +110,9 @@ func TestFuseGoesWithTheCommand(t *testing.T) {
 		t.Fatal(line)
 	}
 	c.expect("churn", 5, to, outcome{fused: 5})
-	if n := attached(); n != 3 {
-		t.Errorf("%d programs attached, want 3", n)
-	}
-	must(0, cmd.Process.Signal(syscall.SIGKILL))(t)
-	eventually(t, "the killed command's programs are gone", func() bool { return attached() == 0 })
+	Equal(t, "programs attached", attached(), 3)
+	Must(t, cmd.Process.Signal(syscall.SIGKILL))
+	testdb.Eventually(t, "the killed command's programs to go", func() bool { return attached() == 0 })
 	c.expect("churn", 5, to, outcome{ok: 5})
 
 	out, err := child(t, "command", append(fuse, "--for=100ms")...).CombinedOutput()

@@ -5,6 +5,8 @@ import (
 	"encoding/binary"
 	"os"
 	"testing"
+
+	. "github.com/poolgate/poolgate/internal/testkit/expect"
 )
 
 // CgroupMount is for the tests that make a cgroup.
@@ -14,19 +16,13 @@ func TestCommittedObjectIsBuiltFromTheSources(t *testing.T) {
 	hash := sha256.New()
 	for _, name := range []string{"bpf/kernel.h", "bpf/watch.c"} {
 		source, err := os.ReadFile(name)
-		if err != nil {
-			t.Fatal(err)
-		}
+		Must(t, err)
 		hash.Write(source)
 	}
 	spec, err := configure(Config{}, 0)
-	if err != nil {
-		t.Fatal(err)
-	}
+	Must(t, err)
 	var sum uint64
-	if err := spec.Variables["source_sum"].Get(&sum); err != nil {
-		t.Fatal(err)
-	}
+	Must(t, spec.Variables["source_sum"].Get(&sum))
 	if sum != binary.BigEndian.Uint64(hash.Sum(nil)) {
 		t.Error("bpf/watch.o is stale: run go generate ./cmd/poolgate/internal/watch")
 	}

@@ -13,6 +13,8 @@ import (
 	"time"
 
 	"github.com/poolgate/poolgate/cmd/poolgate/internal/watch"
+	. "github.com/poolgate/poolgate/internal/testkit/expect"
+	"github.com/poolgate/poolgate/lab/testdb"
 )
 
 func inBothFamilies(t *testing.T, test func(t *testing.T, to netip.AddrPort)) {
@@ -55,7 +57,7 @@ func TestConnectsAreCountedExactly(t *testing.T) {
 			t.Errorf("got  %+v\nwant %+v", r, want)
 		}
 		// The outsider takes ports too. Loopback may reuse those in TIME_WAIT.
-		eventually(t, "14 ports are live and others wait", func() bool {
+		testdb.Eventually(t, "14 live ports, and others in TIME_WAIT", func() bool {
 			p := now(t, w).Ports
 			return len(p) == 1 && p[0].Used-p[0].TimeWait == 14 && p[0].TimeWait > 0 && p[0].Range > p[0].Used
 		})
@@ -89,12 +91,12 @@ func TestFailuresAreToldApart(t *testing.T) {
 	}
 
 	// A backlog of 1 takes two connections, and drops the handshakes of later ones.
-	must(0, syscall.Listen(listener, 1))(t)
+	Must(t, syscall.Listen(listener, 1))
 	for range 2 {
 		c := must(net.Dial("tcp", to.String()))(t)
 		defer c.Close()
 	}
-	eventually(t, "the queue is full", func() bool { return now(t, w).Listeners[0].Queued == 2 })
+	testdb.Eventually(t, "a full queue", func() bool { return now(t, w).Listeners[0].Queued == 2 })
 	if _, err := net.DialTimeout("tcp", to.String(), 500*time.Millisecond); !os.IsTimeout(err) {
 		t.Fatalf("Dial: %v", err)
 	}
@@ -129,7 +131,7 @@ func TestRunningOutOfLocalPortsIsNamed(t *testing.T) {
 func TestBlockedSendIsSeenUntilItsConnectionIsReset(t *testing.T) {
 	needRoot(t)
 	listener, to := reserve(t)
-	must(0, syscall.Listen(listener, 8))(t)
+	Must(t, syscall.Listen(listener, 8))
 	w := start(t, watch.Config{}, to)
 	idle := must(net.Dial("tcp", to.String()))(t)
 	defer idle.Close()
@@ -139,10 +141,10 @@ func TestBlockedSendIsSeenUntilItsConnectionIsReset(t *testing.T) {
 		t.Errorf("before any send: %+v", r)
 	}
 	go func() { _, _ = c.Write(make([]byte, 32<<20)) }() // ends at Close
-	eventually(t, "the send blocks", func() bool { return onlyRow(t, now(t, w)).BlockedSends == 1 })
-	must(0, errors.Join(c.SetLinger(0), c.Close()))(t)
+	testdb.Eventually(t, "the send to block", func() bool { return onlyRow(t, now(t, w)).BlockedSends == 1 })
+	Must(t, errors.Join(c.SetLinger(0), c.Close()))
 	sent := 0
-	eventually(t, "the reset shows", func() bool {
+	testdb.Eventually(t, "the reset to show", func() bool {
 		r := onlyRow(t, now(t, w))
 		sent += r.ResetsSent
 		return sent == 1 && r.BlockedSends == 0 && r.Open == 1
@@ -153,8 +155,8 @@ func TestPortAloneMatchesEitherKindOfSocket(t *testing.T) {
 	needRoot(t)
 	to := serve(t, "127.0.0.1")
 	w := start(t, watch.Config{}, netip.AddrPortFrom(netip.Addr{}, to.Port()))
-	must(0, syscall.Connect(socket(t, syscall.AF_INET), &syscall.SockaddrInet4{Addr: to.Addr().As4(), Port: int(to.Port())}))(t)
-	must(0, syscall.Connect(socket(t, syscall.AF_INET6), &syscall.SockaddrInet6{Addr: to.Addr().As16(), Port: int(to.Port())}))(t)
+	Must(t, syscall.Connect(socket(t, syscall.AF_INET), &syscall.SockaddrInet4{Addr: to.Addr().As4(), Port: int(to.Port())}))
+	Must(t, syscall.Connect(socket(t, syscall.AF_INET6), &syscall.SockaddrInet6{Addr: to.Addr().As16(), Port: int(to.Port())}))
 	if r := onlyRow(t, now(t, w)); r.Destination != to || r.Connects != 2 || r.Open != 2 {
 		t.Errorf("got %+v", r)
 	}
@@ -183,7 +185,7 @@ func TestCommandsReportsAddUpToTheWhole(t *testing.T) {
 	connects := 0
 	read := func() watch.Report {
 		var report watch.Report
-		must(0, reports.Decode(&report))(t)
+		Must(t, reports.Decode(&report))
 		for _, r := range report.Rows {
 			connects += r.Connects
 		}
@@ -195,9 +197,7 @@ func TestCommandsReportsAddUpToTheWhole(t *testing.T) {
 	}
 	for done := time.Now().Add(200 * time.Millisecond); read().Time.Before(done); {
 	}
-	if connects != 200 {
-		t.Errorf("%d connects, want 200", connects)
-	}
+	Equal(t, "connects", connects, 200)
 }
 
 func TestWithoutPrivilegesItSaysWhatIsNeeded(t *testing.T) {
@@ -216,7 +216,7 @@ func TestReplacedCgroupIsReported(t *testing.T) {
 	if reported() {
 		t.Error("reported while the cgroup is there")
 	}
-	must(0, errors.Join(os.Remove(group), os.Mkdir(group, 0o700)))(t)
+	Must(t, errors.Join(os.Remove(group), os.Mkdir(group, 0o700)))
 	if !reported() {
 		t.Error("not reported")
 	}
@@ -225,7 +225,5 @@ func TestReplacedCgroupIsReported(t *testing.T) {
 func TestDirectoryThatIsNoCgroupIsRefused(t *testing.T) {
 	needRoot(t)
 	_, err := watch.Start(watch.Config{To: []netip.AddrPort{serve(t, "127.0.0.1")}, Cgroup: t.TempDir()})
-	if err == nil || !strings.Contains(err.Error(), "is not a cgroup") {
-		t.Errorf("got %v", err)
-	}
+	Says(t, err, "is not a cgroup")
 }

@@ -18,6 +18,8 @@ import (
 
 	command "github.com/poolgate/poolgate/cmd/poolgate/internal/command/watch"
 	"github.com/poolgate/poolgate/cmd/poolgate/internal/watch"
+	. "github.com/poolgate/poolgate/internal/testkit/expect"
+	"github.com/poolgate/poolgate/lab/testdb"
 )
 
 // Every test filters on a port of its own, and sets a fuse only on a cgroup that it made.
@@ -117,9 +119,7 @@ func needRoot(t *testing.T) {
 func must[T any](value T, err error) func(*testing.T) T {
 	return func(t *testing.T) T {
 		t.Helper()
-		if err != nil {
-			t.Fatal(err)
-		}
+		Must(t, err)
 		return value
 	}
 }
@@ -132,17 +132,8 @@ func newCgroup(t *testing.T, parent string) string {
 		parent = must(watch.CgroupMount())(t) + strings.TrimSpace(own)
 	}
 	dir := must(os.MkdirTemp(parent, "poolgate-test-"))(t)
-	t.Cleanup(func() { eventually(t, "the cgroup is removed", func() bool { return os.Remove(dir) == nil }) })
+	t.Cleanup(func() { testdb.Eventually(t, "the cgroup to be removed", func() bool { return os.Remove(dir) == nil }) })
 	return dir
-}
-
-func eventually(t *testing.T, what string, holds func() bool) {
-	t.Helper()
-	for end := time.Now().Add(20 * time.Second); !holds(); time.Sleep(10 * time.Millisecond) {
-		if time.Now().After(end) {
-			t.Fatalf("still waiting until %s", what)
-		}
-	}
 }
 
 func child(t *testing.T, role string, args ...string) *exec.Cmd {
@@ -154,9 +145,7 @@ func child(t *testing.T, role string, args ...string) *exec.Cmd {
 
 func launch(t *testing.T, cmd *exec.Cmd) {
 	t.Helper()
-	if err := cmd.Start(); err != nil {
-		t.Fatal(err)
-	}
+	Must(t, cmd.Start())
 	t.Cleanup(func() { _ = cmd.Wait() }) // the test's context has killed it
 }
 
@@ -202,7 +191,7 @@ func serve(t *testing.T, host string) netip.AddrPort {
 	if err != nil && host == "::1" {
 		t.Skipf("no IPv6 loopback: %v", err)
 	}
-	must(l, err)(t)
+	Must(t, err)
 	t.Cleanup(func() { l.Close() })
 	go func() {
 		for {
@@ -237,7 +226,7 @@ func reserve(t *testing.T) (fd int, address netip.AddrPort) {
 	t.Helper()
 	fd = socket(t, syscall.AF_INET)
 	loopback := [4]byte{127, 0, 0, 1}
-	must(0, syscall.Bind(fd, &syscall.SockaddrInet4{Addr: loopback}))(t)
+	Must(t, syscall.Bind(fd, &syscall.SockaddrInet4{Addr: loopback}))
 	port := must(syscall.Getsockname(fd))(t).(*syscall.SockaddrInet4).Port
 	return fd, netip.AddrPortFrom(netip.AddrFrom4(loopback), uint16(port))
 }
@@ -253,7 +242,7 @@ func start(t *testing.T, c watch.Config, to netip.AddrPort) *watch.Watcher {
 	t.Helper()
 	c.To, c.Short = []netip.AddrPort{to}, time.Minute
 	w := must(watch.Start(c))(t)
-	t.Cleanup(func() { must(0, w.Close())(t) })
+	t.Cleanup(func() { Must(t, w.Close()) })
 	return w
 }
 

@@ -7,6 +7,8 @@ import (
 	"strings"
 	"testing"
 	"time"
+
+	. "github.com/poolgate/poolgate/internal/testkit/expect"
 )
 
 func at(address string) endpoint {
@@ -66,9 +68,7 @@ func TestUnfilteredReportLeavesOutWhatIsIdleAndSaysWhatItMissed(t *testing.T) {
 
 func TestFuseNeedsACgroup(t *testing.T) {
 	c := Config{To: []netip.AddrPort{at("127.0.0.1:1").addrPort()}, Fuse: &Fuse{MaxOpen: new(1), For: time.Second}}
-	if err := c.validate(); err == nil || !strings.Contains(err.Error(), "--cgroup") {
-		t.Errorf("got %v", err)
-	}
+	Says(t, c.validate(), "--cgroup")
 }
 
 func TestConnectionStringGivesEveryHost(t *testing.T) {

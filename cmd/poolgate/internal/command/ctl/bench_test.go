@@ -10,6 +10,7 @@ import (
 	"github.com/poolgate/poolgate/admin"
 	"github.com/poolgate/poolgate/cmd/poolgate/internal/command/ctl"
 	"github.com/poolgate/poolgate/internal/testkit/busygate"
+	. "github.com/poolgate/poolgate/internal/testkit/expect"
 )
 
 // BenchmarkCtl counts the instances' own work too, since they run in this process.
@@ -21,9 +22,7 @@ func BenchmarkCtl(b *testing.B) {
 				args := strings.Fields(line)
 				for range size.instances {
 					handler, err := admin.New(busygate.New(b, size.scale), admin.Config{Token: token})
-					if err != nil {
-						b.Fatal(err)
-					}
+					Must(b, err)
 					b.Cleanup(handler.Close)
 					server := httptest.NewServer(handler)
 					b.Cleanup(server.Close)

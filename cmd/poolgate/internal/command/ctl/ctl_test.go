@@ -9,8 +9,6 @@ import (
 	"math/rand/v2"
 	"net/http"
 	"net/http/httptest"
-	"os"
-	"path/filepath"
 	"regexp"
 	"strings"
 	"sync"
@@ -21,6 +19,8 @@ import (
 	"github.com/poolgate/poolgate/admin"
 	"github.com/poolgate/poolgate/cmd/poolgate/internal/command/ctl"
 	"github.com/poolgate/poolgate/config"
+	. "github.com/poolgate/poolgate/internal/testkit/expect"
+	"github.com/poolgate/poolgate/lab/stage"
 	"github.com/poolgate/poolgate/lab/testdb"
 )
 
@@ -42,18 +42,12 @@ func newFleet(t *testing.T, n int) *fleet {
 	f := &fleet{t: t}
 	for i := range n {
 		gate, err := poolgate.New(poolgate.Config{MaxConns: 10, Logger: slog.New(slog.DiscardHandler)})
-		if err != nil {
-			t.Fatal(err)
-		}
+		Must(t, err)
 		m, err := config.Manage(gate, config.Options{File: f.file("{max_conns: 8, phases: {peak: {lasts: 1h, settings: {max_conns: 30}}}}")})
-		if err != nil {
-			t.Fatal(err)
-		}
+		Must(t, err)
 		t.Cleanup(m.Close)
 		handler, err := admin.New(m, admin.Config{Token: token, Instance: fmt.Sprint("wallet-", i)})
-		if err != nil {
-			t.Fatal(err)
-		}
+		Must(t, err)
 		t.Cleanup(handler.Close)
 		mux := http.NewServeMux()
 		mux.Handle("/poolgate/", handler)
@@ -64,13 +58,7 @@ func newFleet(t *testing.T, n int) *fleet {
 	return f
 }
 
-func (f *fleet) file(text string) string {
-	path := filepath.Join(f.t.TempDir(), "file")
-	if err := os.WriteFile(path, []byte(text), 0o600); err != nil {
-		f.t.Fatal(err)
-	}
-	return path
-}
+func (f *fleet) file(text string) string { return stage.File(f.t, text) }
 
 func (f *fleet) runContext(ctx context.Context, args ...string) (code int, stdout, failure string) {
 	var out strings.Builder
@@ -180,9 +168,7 @@ func TestRollbackNeverLeavesAGoodVersion(t *testing.T) {
 	f.want("config apply -m why "+f.file("max_conns: 1"), 0)
 	f.want("rollback -m why", 0, good)
 	f.wantSizes("[20 20]")
-	if err := f.instances[0].Apply([]byte("max_conns: 2"), config.Author{Owner: "o", Reason: "r"}); err != nil {
-		t.Fatal(err)
-	}
+	Must(t, f.instances[0].Apply([]byte("max_conns: 2"), config.Author{Owner: "o", Reason: "r"}))
 	f.want("rollback -m why", 1, "differ in their versions")
 	f.want("rollback -m why "+good, 0)
 	f.wantSizes("[20 20]")
@@ -195,9 +181,8 @@ func TestRollbackNeverLeavesAGoodVersion(t *testing.T) {
 func TestAnInstancesTextCannotActOnTheTerminal(t *testing.T) {
 	f := newFleet(t, 1)
 	const text = "a\x1b[2J\r\nb\u202e"
-	if _, err := f.instances[0].Gate().Acquire(poolgate.WithTenant(poolgate.WithOperation(t.Context(), text), text)); err != nil {
-		t.Fatal(err)
-	}
+	_, err := f.instances[0].Gate().Acquire(poolgate.WithTenant(poolgate.WithOperation(t.Context(), text), text))
+	Must(t, err)
 	for _, line := range []string{"status", "holders"} {
 		f.want(line, 0, `a\x1b[2J\r\nb\u202e`)
 	}

@@ -17,6 +17,7 @@ import (
 	"github.com/poolgate/poolgate/cmd/poolgate/internal/inspect"
 	"github.com/poolgate/poolgate/config"
 	"github.com/poolgate/poolgate/fleet"
+	. "github.com/poolgate/poolgate/internal/testkit/expect"
 	"github.com/poolgate/poolgate/lab/stage"
 	"github.com/poolgate/poolgate/lab/testdb"
 	"github.com/poolgate/poolgate/sqlgate"
@@ -117,9 +118,7 @@ func TestOnlyWhatWasChosenIsStopped(t *testing.T) {
 			s.WaitRunning(t, 1)
 			text := interact(s, &keyboard{Reader: strings.NewReader("y\ny\n"), meanwhile: func() {
 				for _, statement := range []string{"commit", "begin", stage.Update(2)} {
-					if err := <-s.Start(conn, statement); err != nil {
-						t.Error(err)
-					}
+					OK(t, <-s.Start(conn, statement))
 				}
 			}})
 			stage.Want(t, text, "skipped  terminate", "left alone")
@@ -267,8 +266,6 @@ func TestVerificationFailsOnEachKindOfHarm(t *testing.T) {
 		for _, check := range judge(well(), after) {
 			got = append(got, check.Answer)
 		}
-		if got := strings.Join(got, " "); got != c.want {
-			t.Errorf("%s: got %s, want %s", name, got, c.want)
-		}
+		Equal(t, name, strings.Join(got, " "), c.want)
 	}
 }

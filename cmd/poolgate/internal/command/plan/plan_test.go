@@ -10,6 +10,7 @@ import (
 
 	"github.com/poolgate/poolgate/cmd/poolgate/cli"
 	"github.com/poolgate/poolgate/cmd/poolgate/internal/plan"
+	. "github.com/poolgate/poolgate/internal/testkit/expect"
 	"github.com/poolgate/poolgate/lab/server"
 	"github.com/poolgate/poolgate/lab/testdb"
 )
@@ -57,9 +58,7 @@ func TestFlagsGiveTheSizing(t *testing.T) {
 
 func TestFileAsPeopleSaveItGivesTheSameReport(t *testing.T) {
 	text, err := os.ReadFile(shop)
-	if err != nil {
-		t.Fatal(err)
-	}
+	Must(t, err)
 	_, want := run(t, "", shop)
 	saved := "\ufeff" + strings.NewReplacer("\n", "\r\n", "pool: 40", `pool: "40"`, "50ms\n", "50 ms\n", "version: 1", "---").Replace(string(text))
 	expect(t, saved, "-", 1, want)
@@ -68,9 +67,7 @@ func TestFileAsPeopleSaveItGivesTheSameReport(t *testing.T) {
 // The file and its report are of version 1, which every release must keep.
 func TestJSONKeepsItsFormat(t *testing.T) {
 	want, err := os.ReadFile("../../plan/testdata/shop.json")
-	if err != nil {
-		t.Fatal(err)
-	}
+	Must(t, err)
 	expect(t, "", shop+" --json", 1, string(want))
 }
 

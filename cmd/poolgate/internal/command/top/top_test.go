@@ -12,6 +12,7 @@ import (
 
 	"github.com/poolgate/poolgate"
 	"github.com/poolgate/poolgate/cmd/poolgate/internal/inspect"
+	. "github.com/poolgate/poolgate/internal/testkit/expect"
 	"github.com/poolgate/poolgate/lab/server"
 	"github.com/poolgate/poolgate/lab/stage"
 	"github.com/poolgate/poolgate/lab/testdb"
@@ -176,17 +177,13 @@ func TestASilentServerCostsOneTimeoutAndOneLogin(t *testing.T) {
 	db := testdb.Postgres(t)
 	relay, dsn := db.Relay(t)
 	sampler, err := inspect.Sources{DSN: dsn, Timeout: 2 * time.Second}.Open(t.Context(), "top")
-	if err != nil {
-		t.Fatal(err)
-	}
+	Must(t, err)
 	defer sampler.Close()
 	f := &feed{sampler: sampler}
 	for range 3 {
 		f.refresh(t.Context())
 	}
-	if n := len(relay.Dials()); n != 1 {
-		t.Errorf("three refreshes took %d connections", n)
-	}
+	Equal(t, "connections for three refreshes", len(relay.Dials()), 1)
 	relay.Freeze()
 	stage.Want(t, fmt.Sprint(f.refresh(t.Context()).Unseen), "the database at "+relay.Addr())
 	relay.Thaw()

@@ -8,6 +8,7 @@ import (
 	"testing"
 
 	"github.com/poolgate/poolgate/cmd/poolgate/cli"
+	. "github.com/poolgate/poolgate/internal/testkit/expect"
 	"github.com/poolgate/poolgate/vet/vetrun"
 )
 
@@ -36,9 +37,7 @@ func vet(t *testing.T, module files, args ...string) (code int, stdout, stderr s
 	t.Chdir(t.TempDir())
 	module["go.mod"] = "module example.com/shop\n\ngo 1.26\n"
 	for name, text := range module {
-		if err := os.WriteFile(name, []byte(text), 0o600); err != nil {
-			t.Fatal(err)
-		}
+		Must(t, os.WriteFile(name, []byte(text), 0o600))
 	}
 	var out, errOut strings.Builder
 	code = cli.Run(t.Context(), append([]string{"vet"}, args...), nil, &out, &errOut)
