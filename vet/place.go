@@ -3,6 +3,7 @@ package vet
 import (
 	"go/token"
 	"go/types"
+	"slices"
 	"strconv"
 	"strings"
 
@@ -74,24 +75,12 @@ func origin(v ssa.Value) place {
 	return p
 }
 
-// closureOf returns the instruction that makes fn, if fn captures variables.
-func closureOf(fn *ssa.Function) *ssa.MakeClosure {
-	if fn.Parent() != nil {
-		for _, ref := range *fn.Referrers() {
-			if mc, ok := ref.(*ssa.MakeClosure); ok {
-				return mc
-			}
-		}
-	}
-	return nil
-}
-
 // binding returns the enclosing function's variable behind v.
 func binding(v *ssa.FreeVar) ssa.Value {
-	if mc := closureOf(v.Parent()); mc != nil {
-		for i, free := range v.Parent().FreeVars {
-			if free == v {
-				return mc.Bindings[i]
+	if fn := v.Parent(); fn.Parent() != nil {
+		for _, ref := range *fn.Referrers() {
+			if mc, ok := ref.(*ssa.MakeClosure); ok {
+				return mc.Bindings[slices.Index(fn.FreeVars, v)]
 			}
 		}
 	}
