@@ -12,6 +12,8 @@ import (
 	"time"
 
 	"pgregory.net/rapid"
+
+	. "github.com/poolgate/poolgate/internal/testkit/expect"
 )
 
 func read(text string) (Plan, error) {
@@ -37,20 +39,18 @@ services:
 		"pooler: {instances: 2, max_clients: 200, server_conns: 50, mode: Session}": "[pooler 329/100 database 117/395] false",
 		"pooler: {max_clients: 329, server_conns: 379}":                             "[pooler 329/329 database 396/395] false",
 		"fleet: {budget: 100, floor: 2}":                                            "[fleet 70/100 database 124/395] true",
+		"fleet: {budget: 280}":                                                      "[fleet 182/280 database 304/395] true", // floors of 10
+		"fleet: {budget: 69}":                                                       "[fleet 56/69 database 93/395] true",    // floors of 3, or 2, would not fit
 		"fleet: {budget: 55}":                                                       "[fleet 56/55 database 79/395] false",
 	} {
 		p, err := read(base + extra)
-		if err != nil {
-			t.Fatal(err)
-		}
+		Must(t, err)
 		r := Check(p)
 		var limits []string
 		for _, l := range r.Limits {
 			limits = append(limits, fmt.Sprintf("%s %d/%d", l.Name, l.Needed, l.Available))
 		}
-		if got := fmt.Sprint(limits, r.Fits); got != want {
-			t.Errorf("with %q: got %s, want %s", extra, got, want)
-		}
+		Equal(t, "with "+extra, fmt.Sprint(limits, r.Fits), want)
 	}
 }
 
@@ -80,7 +80,7 @@ func TestProposalFitsAndIsMissingOnlyIfNothingWould(t *testing.T) {
 				}
 			}
 			if next.Fleet != nil {
-				next.Fleet.Budget = next.floors()
+				next.Fleet.Budget = next.leastBudget()
 			}
 			for fits := next.fits(); fits || next.Pooler != nil && next.Pooler.ServerConns > 1; fits = next.fits() {
 				if fits {
@@ -116,9 +116,7 @@ database: {max_connections: 18}
 pooler: {instances: 2, max_clients: 100, server_conns: 2, mode: session}
 allowances: {failover: 4}
 services: [{instances: 1, pool: 27, direct: true}]`)
-	if err != nil {
-		t.Fatal(err)
-	}
+	Must(t, err)
 	if r := Check(p); r.Proposal == nil || r.Proposal.PoolerServerConns != 0 || r.Proposal.Pools[0].Pool != 10 {
 		t.Errorf("want a pool of 10 and the pooler as it is:\n%s", r)
 	}
@@ -147,9 +145,7 @@ func TestPoolForMeetsTheWaitWithLittleToSpare(t *testing.T) {
 
 func FuzzPlanFile(f *testing.F) {
 	shop, err := os.ReadFile("testdata/shop.yaml")
-	if err != nil {
-		f.Fatal(err)
-	}
+	Must(f, err)
 	f.Add(string(shop))
 	f.Add("database: {max_connections: 9}\nfleet: {budget: 1000000, floor: 1000000}\n" +
 		"services: [{instances: 1000000, surge: 1000%, pool: 1000000, rate: 1e9, hold: 1us, attempts: [100, 100]}]")
