@@ -117,9 +117,16 @@ func (f *Finder) decide(now time.Duration, level, ceiling int) int {
 	case f.kept > level:
 		f.nextRise = now + riseEvery
 		f.nextSearch = now + time.Duration(float64(now-f.began)/searchShare)
+		if f.kept < ceiling && inflation > relaxed { // the knee is lower still, so noise may have misled it
+			f.nextSearch = min(f.nextSearch, f.nextRise)
+		}
 		return f.endTrial(f.kept)
 	case f.kept > 0 && pays(f.measured(level), f.throughput, level, f.kept, 0):
-		return f.try(level, 2*level)
+		if inflation < inflated {
+			return f.try(level, 2*level)
+		}
+		f.nextSearch = min(f.nextSearch, now+riseEvery)
+		return f.endTrial(level)
 	case f.kept > 0:
 		f.nextRise = now + riseEvery
 		return f.endTrial(f.kept)

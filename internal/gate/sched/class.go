@@ -41,7 +41,8 @@ type Class struct {
 	shares
 	room
 	leeway
-	finder knee.Finder // for its slow work
+	finder    knee.Finder // for its slow work
+	lateUntil Time        // until when that counts as ending late
 }
 
 // Shedding reports whether a lane of the class is in lasting overload.

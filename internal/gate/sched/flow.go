@@ -11,9 +11,8 @@ const (
 	rateWindow = 500 * time.Millisecond
 	// A flow is idle after this long with no call. Room is kept for it until then.
 	idleAfter = 10 * time.Second
-	// A lease is overdue at this many times its flow's mean hold. At less, work
-	// whose holds vary looks stuck; at more, stuck work takes the pool first.
-	overdueAt = 3
+	// Holds this many times longer than others are not so by chance.
+	farLonger = 3
 	// A young flow's rate is averaged over its life, which over time counts its first
 	// arrival 1 + ln 11 times. This weight undoes that, or many rare operations
 	// would seem to need three times the connections.
@@ -79,6 +78,7 @@ type flow struct {
 type history struct {
 	count       int
 	mean, usual Time
+	spread      Time    // the mean distance of a hold from the mean
 	settled     bool    // usual is known
 	least       [2]Time // of the last few holds, and of the few before
 	outlive     int     // above zero if its deadlines cover only the wait
@@ -134,7 +134,7 @@ func (s *Scheduler) see(now Time, f *flow, t *Ticket) {
 		f.active, f.firstSeen, f.gap, f.rate = true, now, 0, 0
 		f.arrivals += firstArrival - 1
 		if f.count == 0 {
-			f.mean = s.meanHold // a guess, which its first hold replaces
+			f.mean, f.spread = s.meanHold, s.meanHold // a guess, which its first hold replaces
 		}
 		s.setTier(now, f, s.tierOf(f))
 		s.flows = append(s.flows, f)
@@ -150,8 +150,6 @@ func (f *flow) addHeld(delta int) {
 
 func (f *flow) record(now Time, t *Ticket, hold Time, outcome Outcome) {
 	overtaken, statement := t.Granted < f.lastStart, t.Owner.Statement()
-	// The mean looks back a fixed time, but over no fewer holds than show a typical one.
-	weight := min(max(float64(now-f.lastEnd)/float64(rateWindow/2), 1.0/memory/memory), 2.0/memory)
 	f.lastEnd = now
 	f.tables |= statement.Tables
 	if f.outlive = max(f.outlive-1, 0); outcome == Outlived {
@@ -170,7 +168,7 @@ func (f *flow) record(now Time, t *Ticket, hold Time, outcome Outcome) {
 	}
 	switch {
 	case overtaken:
-	case hold <= overdueAt*f.mean || f.count == 0:
+	case hold <= f.overdueAfter() || f.count == 0:
 		f.lastStart, f.surprise = t.Granted, 0
 	case f.surprise == 0 || t.Granted < f.surprisedAt:
 		f.surprise, f.surprisedAt = hold, now
@@ -183,7 +181,14 @@ func (f *flow) record(now Time, t *Ticket, hold Time, outcome Outcome) {
 	}
 	f.count++
 	f.least[0] = min(f.least[0], hold)
-	f.mean += scale(hold-f.mean, max(weight, 1/float64(f.count)))
+	// The mean looks back a fixed time, but over no fewer holds than show a typical one.
+	ending := min(f.rate, float64(f.held)/max(f.mean, 1).Seconds()) * (rateWindow / 2).Seconds()
+	if n := Time(min(f.count, max(int(min(ending, memory*memory)), memory/2))); n == 1 {
+		f.mean, f.spread = hold, hold
+	} else {
+		f.spread += ((hold - f.mean).Abs() - f.spread) / n
+		f.mean += (hold - f.mean) / n
+	}
 }
 
 // quickest returns the shortest of the last 8 to 16 holds.
@@ -198,8 +203,11 @@ func (h *history) quickest() Time {
 // count, since a query that turns slow fills the pool before the first one ends.
 func (f *flow) expected() Time { return max(f.mean, f.surprise, f.age) }
 
+// overdueAfter is the hold that the flow's history does not explain, as TCP times a lost packet.
+func (f *flow) overdueAfter() Time { return f.mean + max(f.mean, 4*f.spread) }
+
 // rising reports whether its holds have lately grown far past the usual.
-func (f *flow) rising() bool { return f.mean > overdueAt*f.usual }
+func (f *flow) rising() bool { return f.mean > farLonger*f.usual }
 
 func (f *flow) window() Time { return max(rateWindow, 2*f.expected()) }
 

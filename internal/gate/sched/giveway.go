@@ -52,7 +52,7 @@ func (s *Scheduler) giveWay(now Time, c *Class, fast, rest *part, usable int) {
 	if fast.patience > 0 {
 		patience = min(patience, fast.patience)
 	}
-	drains := (fast.backlog+rest.backlog)/Time(usable) < patience
+	drains := (fast.backlog+rest.backlog)/Time(usable)+rest.hold/2 < patience
 	c.inOrder, c.lendable = aged && drains && !rest.rising && !losing && !reordered && s.uses(GiveWay), 0
 	spare := usable - c.slowCap
 	switch {
@@ -64,7 +64,11 @@ func (s *Scheduler) giveWay(now Time, c *Class, fast, rest *part, usable int) {
 	case drains:
 		c.lendable = spare
 	case fast.load+rest.load < fitsUpTo*float64(usable):
-		c.lendable = max(0, spare-int(fast.load))
+		kept := int(fast.load)
+		if rest.hold > fast.patience { // quick work could not wait for a slow lease to end
+			kept++
+		}
+		c.lendable = max(0, spare-kept)
 	}
 	c.lent = min(c.lent, c.lendable)
 }

@@ -16,6 +16,8 @@ func (s *Scheduler) reviseFinders(now Time) {
 				own, pool = own || capped && l.tier != quick, pool || !capped || l.tier == quick
 			}
 		}
+		// Flows come and go from the slow work, which misleads a trial, so it needs more cause.
+		own = own && (now < c.lateUntil || c.finder.Cap(c.slowCap) < c.slowCap)
 		c.finder.Revise(now, usable && own, c.slowRunning, c.slowCap)
 		s.pressed = s.pressed || own
 		// Stuck leases, or slow ones from before the limit, explain a full pool well enough.

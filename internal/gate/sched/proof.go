@@ -31,7 +31,7 @@ func (s *Scheduler) reviseAge(now Time, f *flow) {
 		if f.age == 0 && t.Granted >= f.lastStart {
 			f.age = now - t.Granted
 		}
-		if f.mean > 0 && now-t.Granted > max(overdueAt*f.mean, youngestStuck) {
+		if f.mean > 0 && now-t.Granted > max(f.overdueAfter(), youngestStuck) {
 			f.overdue++
 			newest = t
 		}

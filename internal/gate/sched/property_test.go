@@ -20,13 +20,14 @@ type machine struct {
 	ops       []*Op
 	statement Statement // what every holder is taken to be running
 
+	opened                    map[*key]bool // those that let all their waiters pass while passive
 	waiting, running          []*Ticket
 	arrived, granted, refused int
 	released                  int
 }
 
 func newMachine(t *rapid.T) *machine {
-	m := &machine{t: t, ops: []*Op{{}, {}, {}}}
+	m := &machine{t: t, ops: []*Op{{}, {}, {}}, opened: map[*key]bool{}}
 	pool := &Group{}
 	m.groups = []*Group{pool, {Parent: pool}, {}}
 	for _, name := range []string{"a", "b", "c"} {
@@ -84,7 +85,7 @@ func (m *machine) checkGrant(t *Ticket) {
 	if t.Deadline <= m.now {
 		m.t.Fatalf("granted a lease %v after its deadline", m.now-t.Deadline)
 	}
-	if k := t.keys[1]; k != nil && m.count(func(o *Ticket) bool { return o.keys[1] == k }) > t.Keys[1].Limit {
+	if k := t.keys[1]; k != nil && !m.opened[k] && m.count(func(o *Ticket) bool { return o.keys[1] == k }) > t.Keys[1].Limit {
 		m.t.Fatalf("granted a lease beyond key %+v", t.Keys[1])
 	}
 }
@@ -112,6 +113,9 @@ func (m *machine) reconfigure(t *rapid.T) {
 			p.Cap = p.Reserve + rapid.IntRange(1, 4).Draw(t, "cap")
 		}
 		m.policy.Classes[c] = p
+	}
+	for _, k := range m.s.keys[1] {
+		m.opened[k] = m.opened[k] || m.policy.Passive
 	}
 	m.s.SetPolicy(m.now, m.policy)
 }

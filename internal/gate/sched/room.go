@@ -197,8 +197,13 @@ func (s *Scheduler) capSlow(fast, rest *part, important float64, usable int) int
 		room = max(room+1, math.Ceil(pool/4))
 	case rest.tenanted && fast.present > usable:
 		least = 2 * half // both sides queue, so the tenants share by turns
-	case rest.load <= half && (fast.load >= pool || rest.present <= usable): // workers show what they want by waiting
-		least = math.Round(withMargin(rest.load))
+	default:
+		wanted := rest.load
+		if fast.present <= usable { // workers show what they want only by waiting
+			wanted = max(wanted, float64(rest.present)/2)
+		}
+		// The more that it wants beyond half, the less it keeps.
+		least = math.Round(withMargin(min(wanted, half)) * math.Pow(min(1, half/max(wanted, 1e-9)), 3))
 	}
 	if limit := max(int(max(pool-room, least)), (usable+guaranteedShare-1)/guaranteedShare); limit < usable {
 		return limit

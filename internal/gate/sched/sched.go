@@ -217,6 +217,9 @@ func (s *Scheduler) learn(now Time, t *Ticket, hold Time, outcome Outcome) {
 	}
 	if late {
 		t.lane.lose(now)
+		if f.rising() {
+			c.lateUntil = now + pressureLasts
+		}
 	} else if s.meanHold = average(s.meanHold, hold); t.lane.tier != quick && !f.rising() {
 		c.lend()
 	}

@@ -9,8 +9,11 @@ const (
 	// A queue stands once it has reached a new length in this many windows, with any
 	// other counting half against. A burst is over sooner.
 	windowsToStand = 3
-	// It no longer does after this many with no new high or low: those are workers.
-	windowsToSettle = 10
+	// Nor does it before its oldest caller has waited this long, which few mind.
+	standingWait = 4 * window
+	// It no longer does after as many windows with no new high or low as it had with a
+	// new high, up to this many: those are workers.
+	windowsToSettle = 2 * memory
 	// Nobody waits for ever: a waiter that has had this long gets one turn in guaranteedShare.
 	waitBeforeOldest = StallLimit / 3
 )
@@ -27,13 +30,13 @@ func (tr *trend) standing() bool { return tr.rising >= 2*windowsToStand }
 func (tr *trend) note(length int) {
 	switch {
 	case length > tr.high:
-		tr.high, tr.low, tr.flat, tr.rising = length, length, 0, min(tr.rising+2, 2*windowsToStand)
+		tr.high, tr.low, tr.flat, tr.rising = length, length, 0, min(tr.rising+2, 2*windowsToSettle)
 	case !tr.standing():
 		tr.rising, tr.high = max(0, tr.rising-1), min(tr.high, 2*length)
 	case length < tr.low:
 		tr.low, tr.flat = length, 0
 	default:
-		if tr.flat++; tr.flat >= windowsToSettle {
+		if tr.flat++; 2*tr.flat >= tr.rising {
 			tr.rising = 0
 		}
 	}
@@ -43,27 +46,30 @@ func (s *Scheduler) reviseStanding(now Time, l *lane) {
 	capacity := s.capacity(l)
 	if l.waiting <= capacity {
 		l.trend = trend{checked: now}
-	} else if now-l.checked >= max(window, l.meanHold/4) {
+	} else if now-l.checked >= max(window, memory/2*l.meanHold/Time(capacity)) {
 		l.checked = now
 		l.note(l.waiting)
 	}
-	l.newestFirst = l.standing() && s.uses(Standing) && s.hasSlack(now, l) ||
+	l.newestFirst = l.standing() && s.uses(Standing) && s.mayReverse(now, l) ||
 		l.probing() || l.strikes > 0 && l.waiting > l.short+capacity+slack
 }
 
-// hasSlack reports whether every waiter of l could still finish behind all the others.
-func (s *Scheduler) hasSlack(now Time, l *lane) bool {
+// mayReverse reports whether the wait in l has grown long, and every waiter could
+// still finish behind all the others.
+func (s *Scheduler) mayReverse(now Time, l *lane) bool {
 	var work Time
 	for q := l.first; q != nil; q = q.next {
 		work += Time(q.len) * q.flow.expected()
 	}
+	long := 2*l.waiting > s.maxQueue
 	for q := l.first; q != nil; q = q.next {
 		t := q.head
 		if now-t.Arrived+work/Time(s.capacity(l))+t.flow.expected() > (t.Deadline-t.Arrived)/4*3 {
 			return false
 		}
+		long = long || now-t.Arrived >= standingWait
 	}
-	return true
+	return long
 }
 
 func (s *Scheduler) oldestTurn(now Time, oldest *Ticket) bool {

@@ -152,7 +152,7 @@ func (s *Scheduler) findHotArgument(now Time, f *flow) {
 		f.cool(now)
 	}
 	// Its mean may include the slow leases, so this goes by its quickest.
-	long := now - max(overdueAt*f.quickest(), youngestStuck)
+	long := now - max(farLonger*f.quickest(), youngestStuck)
 	if f.held < hotLeases || f.quickEnds < recentKept || 2*s.running < s.limit || f.running.head.Granted > long || !s.maySplit(f.site) {
 		return
 	}
