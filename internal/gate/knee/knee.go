@@ -121,7 +121,7 @@ func (f *Finder) decide(now time.Duration, level, ceiling int) int {
 			f.nextSearch = min(f.nextSearch, f.nextRise)
 		}
 		return f.endTrial(f.kept)
-	case f.kept > 0 && pays(f.measured(level), f.throughput, level, f.kept, 0):
+	case f.kept > 0 && pays(f.measured(level), f.throughput, level, f.kept, 0) && (inflation < inflated || f.proportional(level)):
 		if inflation < inflated {
 			return f.try(level, 2*level)
 		}
@@ -143,6 +143,12 @@ func (f *Finder) decide(now time.Duration, level, ceiling int) int {
 func (f *Finder) hopeless(level int) bool {
 	return f.kept > level && f.count >= 2*fewestLeases && f.elapsed() > shortestSample.Seconds()/2 &&
 		pays(f.throughput, f.measured(level), f.kept, level, -math.Hypot(f.noise, f.relativeError()))
+}
+
+// proportional reports whether throughput rose nearly as much as the limit. Where the
+// server has a queue, that is a larger share of it, and anything less is noise.
+func (f *Finder) proportional(level int) bool {
+	return f.measured(level) > f.throughput*math.Pow(float64(level)/float64(f.kept), 1-paysPower)
 }
 
 func (f *Finder) try(level, next int) int {

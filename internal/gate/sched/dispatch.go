@@ -14,7 +14,9 @@ func (s *Scheduler) dispatch(now Time) {
 			s.refuse(now, t, Doomed)
 			continue
 		}
-		s.grant(now, t, t.queue.lane)
+		l := t.queue.lane
+		l.pace, l.moved = average(l.pace, now-max(l.moved, t.queue.head.Arrived)), now
+		s.grant(now, t, l)
 	}
 }
 
@@ -47,7 +49,7 @@ func (s *Scheduler) nextOf(now Time, c *Class) *Ticket {
 	var best *queue
 	for _, l := range c.lanes {
 		if l.waiting > 0 && s.hasRoom(l) {
-			if q := l.neediest(now); best == nil || q.before(best) {
+			if q := l.neediest(now); best == nil || c.prefers(now, q, best) {
 				best = q
 			}
 		}
@@ -55,9 +57,8 @@ func (s *Scheduler) nextOf(now Time, c *Class) *Ticket {
 	if best == nil {
 		return nil
 	}
-	if t := c.waiters.head; (c.inOrder && (!best.started || best.band > t.band) || !s.uses(Share) || s.oldestTurn(now, t)) && t.queue != nil && s.hasRoom(t.queue.lane) {
-		best = t.queue
-		if !s.tight(now, t) && s.uses(Share) {
+	if t := c.waiters.head; t.queue != nil && s.takesTurn(now, t, best) && s.hasRoom(t.queue.lane) {
+		if best = t.queue; !s.tight(now, t) && s.uses(Share) {
 			return t
 		}
 	}
@@ -65,6 +66,12 @@ func (s *Scheduler) nextOf(now Time, c *Class) *Ticket {
 		return best.tail
 	}
 	return best.head
+}
+
+// takesTurn reports whether the oldest waiter of a class goes ahead of the neediest queue.
+func (s *Scheduler) takesTurn(now Time, t *Ticket, neediest *queue) bool {
+	yields := neediest.cutsIn(t.queue) && neediest.band <= t.band
+	return t.Class.inOrder && t.aged(now) && !yields || s.oldestTurn(now, t) || !s.uses(Share)
 }
 
 func (s *Scheduler) hasRoom(l *lane) bool { return s.bound(l).room() > 0 }

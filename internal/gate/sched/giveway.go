@@ -32,17 +32,27 @@ func nominal(patience Time) Time {
 	return patience
 }
 
+func (t *Ticket) aged(now Time) bool { return now-t.Arrived > nominal(t.Deadline-t.Arrived)/agedAt }
+
+// prefers reports whether q is served before the other, which is in another lane.
+func (c *Class) prefers(now Time, q, other *queue) bool {
+	if aged := q.head.aged(now); c.inOrder && aged != other.head.aged(now) && q.band != other.band {
+		return aged
+	}
+	return q.before(other)
+}
+
 func (s *Scheduler) giveWay(now Time, c *Class, fast, rest *part, usable int) {
 	aged, slowAged, losing, reordered := false, false, false, false
 	for _, l := range c.lanes {
 		losing = losing || l.strikes > 0
 		reordered = reordered || l.newestFirst
 		for q := l.first; q != nil; q = q.next {
-			waited, patience := now-q.head.Arrived, nominal(q.head.Deadline-q.head.Arrived)
-			if waited > patience/agedAt {
+			t := q.head
+			if t.aged(now) {
 				aged, slowAged = true, slowAged || l.tier != quick
 			}
-			if l.tier == quick && (l.strikes > 0 || q.head.Deadline != Never && waited > patience/starvedAt) {
+			if l.tier == quick && (l.strikes > 0 || now-t.Arrived > (t.Deadline-t.Arrived)/starvedAt) {
 				c.starved = now + pressureLasts
 			}
 			reordered = reordered || q.account.tenant

@@ -42,6 +42,7 @@ type lane struct {
 	waiting     int
 	listed      bool
 	meanHold    Time
+	pace, moved Time // between the turns of its waiters, and the last of them
 	newestFirst bool
 
 	trend
@@ -169,6 +170,7 @@ func (l *lane) insert(q, prev, next *queue) {
 func (l *lane) leave(q *queue) {
 	l.waiting -= q.len
 	l.link(q.prev, q.next)
+	q.prev, q.next = nil, nil
 }
 
 func (l *lane) link(a, b *queue) {

@@ -59,9 +59,10 @@ func (t *Ticket) charge() {
 }
 
 // greedy reports whether what an account has had and waits for is its share or more.
+// Its first waiter always has a place.
 func (l *lane) greedy(f *flow, a *account) bool {
 	clock := l.class.clock[l.tier]
-	return max(a.used[l.tier], clock-credit*f.mean)+Time(a.waiting)*f.mean > clock
+	return a.waiting > 1 && max(a.used[l.tier], clock-credit*f.mean)+Time(a.waiting)*f.mean > clock
 }
 
 // neediest returns the queue of a lane that is to be served next.
@@ -95,11 +96,17 @@ func (q *queue) needier(other *queue) bool {
 	return q.debt() < other.debt()
 }
 
-// before orders the queues of two lanes. Started requests go first, but slow ones
-// not ahead of quick work.
+// before orders the queues of two lanes.
 func (q *queue) before(other *queue) bool {
-	if q.started != other.started && (q.lane.tier == other.lane.tier || q.started == (q.lane.tier == quick)) {
-		return q.started
+	if first := q.cutsIn(other); first || other.cutsIn(q) {
+		return first
 	}
 	return q.needier(other) || !other.needier(q) && q.head.serial < other.head.serial
+}
+
+// cutsIn reports whether q holds started requests that go ahead of the other's new
+// ones. Slow ones do not go ahead of quick work, nor a flood of them ahead of needier work.
+func (q *queue) cutsIn(other *queue) bool {
+	flood := q.lane.waiting > q.lane.class.running+slack
+	return q.started && !other.started && (q.lane.tier == quick || other.lane.tier != quick) && (!flood || !other.needier(q))
 }

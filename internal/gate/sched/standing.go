@@ -57,14 +57,10 @@ func (s *Scheduler) reviseStanding(now Time, l *lane) {
 // mayReverse reports whether the wait in l has grown long, and every waiter could
 // still finish behind all the others.
 func (s *Scheduler) mayReverse(now Time, l *lane) bool {
-	var work Time
-	for q := l.first; q != nil; q = q.next {
-		work += Time(q.len) * q.flow.expected()
-	}
 	long := 2*l.waiting > s.maxQueue
 	for q := l.first; q != nil; q = q.next {
 		t := q.head
-		if now-t.Arrived+work/Time(s.capacity(l))+t.flow.expected() > (t.Deadline-t.Arrived)/4*3 {
+		if now-t.Arrived+Time(l.waiting)*l.pace > (t.Deadline-t.Arrived)/3*2 {
 			return false
 		}
 		long = long || now-t.Arrived >= standingWait
