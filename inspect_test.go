@@ -181,3 +181,66 @@ func TestAMisspeltClassIsLoggedOnce(t *testing.T) {
 		}
 	})
 }
+
+func TestADeadlockIsBrokenEachTimeItForms(t *testing.T) {
+	withGate(t, poolgate.Config{MaxConns: 7}, func(t *testing.T, r *rig) {
+		for round := range 4 {
+			began := time.Now()
+			if errs := r.nest(7); len(errs) != 1 || time.Since(began) > 2*time.Second {
+				t.Fatalf("round %d: got %v after %v; want one error within 2s", round, errs, time.Since(began))
+			}
+			time.Sleep(time.Duration(round) * 6 * time.Second)
+		}
+	})
+}
+
+// fanOut has two transactions each start goroutines that use the pool, and then wait.
+func (r *rig) fanOut(wait func(*sync.WaitGroup)) (errs []error) {
+	var met, done sync.WaitGroup
+	var mu sync.Mutex
+	met.Add(2)
+	for range 2 {
+		done.Go(func() {
+			tx, err := r.group.Acquire(background)
+			r.must(err)
+			defer tx.Release()
+			tx.SetState(gate.IdleInTx)
+			met.Done()
+			met.Wait()
+			var children sync.WaitGroup
+			for range 3 {
+				done.Add(1)
+				children.Go(func() {
+					defer done.Done()
+					if err := r.use(background, 10*ms); err != nil {
+						mu.Lock()
+						defer mu.Unlock()
+						errs = append(errs, err)
+					}
+				})
+			}
+			wait(&children)
+		})
+	}
+	done.Wait()
+	return errs
+}
+
+func TestADeadlockThroughAWaitGroupIsBroken(t *testing.T) {
+	withGate(t, poolgate.Config{MaxConns: 2}, func(t *testing.T, r *rig) {
+		if errs := r.fanOut(func(*sync.WaitGroup) { time.Sleep(8 * time.Second) }); len(errs) > 0 {
+			t.Fatalf("holders that do not wait for their goroutines: %v", errs)
+		}
+		for range 2 {
+			began := time.Now()
+			errs := r.fanOut((*sync.WaitGroup).Wait)
+			if len(errs) != 3 || time.Since(began) > 5*time.Second {
+				t.Fatalf("got %v after %v; want one holder's three goroutines refused within 5s", errs, time.Since(began))
+			}
+			refusal, _ := errors.AsType[*poolgate.Refusal](errs[0])
+			if refusal.Reason != poolgate.ReasonDeadlock || !strings.Contains(refusal.Site, "rig_test.go:") || len(refusal.Holders) != 1 || !strings.Contains(refusal.Holders[0].Site, "fanOut") {
+				t.Errorf("%v does not name both call sites", refusal.LogValue())
+			}
+		}
+	})
+}

@@ -34,6 +34,12 @@ func (l *Lease) state() (State, sched.Time) {
 	return state, max(since, l.ticket.Granted)
 }
 
+// InSQL is called by the scheduler, under mu.
+func (l *Lease) InSQL() bool {
+	state, _ := l.state()
+	return state == InSQL
+}
+
 // SetState says what the holder is doing. Time in InSQL is time in SQL.
 func (l *Lease) SetState(s State) {
 	for {

@@ -84,6 +84,9 @@ func (a *attempt) acquire(known *sched.Statement) {
 // Statement implements sched.Owner.
 func (a *attempt) Statement() sched.Statement { return a.sql }
 
+// InSQL implements sched.Owner.
+func (*attempt) InSQL() bool { return true }
+
 // Decided implements sched.Owner.
 func (a *attempt) Decided(t *sched.Ticket) {
 	r := a.run

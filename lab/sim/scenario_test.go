@@ -3,6 +3,7 @@ package sim
 import (
 	"fmt"
 	"reflect"
+	"strings"
 	"testing"
 	"time"
 
@@ -35,11 +36,19 @@ func TestScenariosMeetTheirTargets(t *testing.T) {
 		if s.Name == "point-read" { // it measures cost, which fake time hides
 			continue
 		}
-		for seed, pool := range []float64{1, 2} {
+		sizes := []float64{1, 2}
+		if s.Incident {
+			sizes = []float64{1, 0.5, 4, 1}
+		}
+		for seed, pool := range sizes {
+			if pool == 4 && strings.HasSuffix(s.Name, "surge") { // its backlog passes MaxQueue
+				pool = 1.5
+			}
 			s := s.Scaled(scenario.Scale{Pool: pool})
 			t.Run(fmt.Sprintf("%s/pool=%d", s.Name, s.Pool), func(t *testing.T) {
 				t.Parallel()
 				opts := loopback(uint64(seed))
+				opts.Pgx = seed >= 2
 				var rivals scenario.Rivals
 				if s.NoHarm {
 					figures := plain(s, opts)
@@ -88,6 +97,16 @@ func TestModestWorkClearsItsBacklogBesideAFlood(t *testing.T) {
 	s.Streams[1].Rate = s.Streams[1].Rate.Then(3*time.Second, 400).Then(3100*ms, 50)
 	if f := Run(s, loopback(1)).Figures.Stream("checkout"); f.Failures() > 0 || f.P99 > 600*ms {
 		t.Errorf("over a burst of its own, checkout has %d failures and a p99 of %v", f.Failures(), f.P99)
+	}
+}
+
+func TestAHiccupLetsNoStuckWorkIntoTheRoom(t *testing.T) {
+	for _, length := range []time.Duration{20 * ms, 60 * ms, 200 * ms} {
+		s := find(t, "table-lock-no-context")
+		s.Freeze = scenario.Span{From: 3 * time.Second, Until: 3*time.Second + length}
+		if served := Run(s, loopback(1)).Figures.Stream("web").ServedShare(); served < 0.99 {
+			t.Errorf("%.0f%% of web was served with a pause of %v", 100*served, length)
+		}
 	}
 }
 

@@ -12,6 +12,8 @@ func (g *lastGrant) Decided(t *Ticket) { g.ticket = t }
 
 func (*lastGrant) Statement() Statement { return Statement{} }
 
+func (*lastGrant) InSQL() bool { return true }
+
 // BenchmarkDecision is the scheduler's own cost for one lease that waits its
 // turn, in fake time that passes as it would at 100,000 leases a second.
 func BenchmarkDecision(b *testing.B) {

@@ -71,7 +71,7 @@ func (s *Scheduler) nextOf(now Time, c *Class) *Ticket {
 // takesTurn reports whether the oldest waiter of a class goes ahead of the neediest queue.
 func (s *Scheduler) takesTurn(now Time, t *Ticket, neediest *queue) bool {
 	yields := neediest.cutsIn(t.queue) && neediest.band <= t.band
-	return t.Class.inOrder && t.aged(now) && !yields || s.oldestTurn(now, t) || !s.uses(Share)
+	return t.Class.inOrder && t.Deadline != Never && t.aged(now) && !yields || s.oldestTurn(now, t) || !s.uses(Share)
 }
 
 func (s *Scheduler) hasRoom(l *lane) bool { return s.bound(l).room() > 0 }

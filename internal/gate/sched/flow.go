@@ -157,12 +157,10 @@ func (f *flow) record(now Time, t *Ticket, hold Time, outcome Outcome) {
 	}
 	if f.failed = outcome == Cut && (hold >= f.mean || f.count == 0) && !overtaken; outcome != Cut {
 		f.finished = now
-	} else if hold < f.mean && !f.failed {
-		return
 	} else {
-		hold += hold / 2 // all that is known is that it needed longer
+		hold = max(hold+hold/2, f.mean) // all that is known is that it needed longer
 	}
-	if hold <= 2*f.quickest() {
+	if hold <= f.brief() {
 		f.recent[f.quickEnds%recentKept] = statement.Marks
 		f.quickEnds++
 	}

@@ -13,6 +13,7 @@ const youngestStuck = 10 * time.Millisecond
 
 type alarm struct {
 	on       bool
+	blocked  bool // some of the stuck leases wait for the database
 	since    Time
 	cleared  int     // tries in a row that went well
 	suspects uint64  // tables, as in Statement
@@ -61,7 +62,7 @@ func (a *alarm) learn(f *flow) {
 func (s *Scheduler) reviseAlarm() {
 	a, stuck, began := &s.alarm, 0, Time(0)
 	once, untried := uint64(0), false
-	a.suspects = 0
+	a.suspects, a.blocked = 0, false
 	for _, f := range s.flows {
 		if !f.stuck() {
 			untried = untried || f.waiting > 0 && f.finished <= a.since
@@ -69,6 +70,7 @@ func (s *Scheduler) reviseAlarm() {
 		}
 		if stuck += f.held; f.held > 0 {
 			began = max(began, f.running.head.Granted)
+			a.blocked = a.blocked || f.running.head.Owner.InSQL()
 		}
 		a.suspects |= once & f.tables
 		once |= f.tables

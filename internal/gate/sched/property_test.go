@@ -57,6 +57,8 @@ func (m *machine) Decided(t *Ticket) {
 
 func (m *machine) Statement() Statement { return m.statement }
 
+func (m *machine) InSQL() bool { return m.statement.ID == 1 }
+
 func (m *machine) count(match func(*Ticket) bool) (n int) {
 	for _, t := range m.running {
 		if match(t) {

@@ -34,6 +34,7 @@ type room struct {
 	slowRunning int
 	slowCap     int // zero if no room is kept
 	stuck       bool
+	keptUntil   Time
 	starved     Time // until when the quick work counts as starved
 }
 
@@ -160,8 +161,13 @@ func (s *Scheduler) keepRoom(now Time) {
 				}
 			}
 		}
-		if c.stuck, c.slowCap = s.alarm.on, 0; fast.patience > 0 && rest.patience > 0 {
-			c.slowCap = s.capSlow(&fast, &rest, important, max(1, usable))
+		switch c.stuck = s.alarm.on; {
+		case fast.patience > 0 && rest.patience > 0:
+			c.slowCap, c.keptUntil = s.capSlow(&fast, &rest, important, max(1, usable)), now+idleAfter
+		// A connection that work blocked in the database takes does not come back,
+		// so beside such work the room outlasts the quick work.
+		case !s.alarm.blocked || now >= c.keptUntil:
+			c.slowCap = 0
 		}
 		s.giveWay(now, c, &fast, &rest, max(1, usable))
 		usable -= min(c.slowRunning, int(rest.load))
@@ -175,10 +181,12 @@ func (s *Scheduler) deservesRoom(f *flow) bool {
 	return f.count > 0 && scale(f.mean, f.ratio()*doubt) < s.filling && scale(f.expected(), quickRatioKept) < s.filling && s.leadsTo(f.site) == nil && s.uses(Room)
 }
 
-// current reports whether f still has traffic: it has had some since the slow
-// leases began, or is steady and has not been silent for longer than chance explains.
+// current reports whether f still has traffic. Room for work that has gone would
+// only hold up code that wants the whole pool.
 func (f *flow) current(now, slowSince Time) bool {
-	return f.held+f.waiting > 0 || f.lastSeen > slowSince || f.count >= memory/2 && now-f.lastSeen < memory/2*f.gap
+	silence := now - f.lastSeen
+	steady := f.count >= memory/2 && silence < memory/2*f.gap
+	return f.held+f.waiting > 0 || f.count >= holdsToJudge && (f.lastSeen > slowSince || steady) && silence < nominalPatience
 }
 
 // capSlow returns how many connections the slow work may hold, or zero for all.

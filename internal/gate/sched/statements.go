@@ -146,14 +146,16 @@ func (at *site) chooseLobby(f *flow) {
 	}
 }
 
+// brief is the longest hold that no hot argument has caused. The mean may include such holds.
+func (f *flow) brief() Time { return max(farLonger*f.quickest(), youngestStuck) }
+
 // findHotArgument gives a flow of its own to an argument that explains the overdue leases of f.
 func (s *Scheduler) findHotArgument(now Time, f *flow) {
 	if f.mark != 0 {
 		f.cool(now)
 	}
-	// Its mean may include the slow leases, so this goes by its quickest.
-	long := now - max(farLonger*f.quickest(), youngestStuck)
-	if f.held < hotLeases || f.quickEnds < recentKept || 2*s.running < s.limit || f.running.head.Granted > long || !s.maySplit(f.site) {
+	long := now - f.brief()
+	if f.held < hotLeases || f.count < recentKept || 2*s.running < s.limit || f.running.head.Granted > long || !s.maySplit(f.site) {
 		return
 	}
 	counts, hot := map[Mark]int{}, Mark(0)

@@ -58,6 +58,8 @@ type Owner interface {
 	Decided(t *Ticket)
 	// Statement returns the latest statement of a running ticket, or the zero one.
 	Statement() Statement
+	// InSQL reports whether a running ticket waits for the database.
+	InSQL() bool
 }
 
 // Key limits how many tickets with the same name run at once. A zero Limit
