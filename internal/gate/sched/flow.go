@@ -202,7 +202,7 @@ func (h *history) quickest() Time {
 func (f *flow) expected() Time { return max(f.mean, f.surprise, f.age) }
 
 // overdueAfter is the hold that the flow's history does not explain, as TCP times a lost packet.
-func (f *flow) overdueAfter() Time { return f.mean + max(f.mean, 4*f.spread) }
+func (f *flow) overdueAfter() Time { return max(f.mean+max(f.mean, 4*f.spread), youngestStuck) }
 
 // rising reports whether its holds have lately grown far past the usual.
 func (f *flow) rising() bool { return f.mean > farLonger*f.usual }

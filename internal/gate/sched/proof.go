@@ -32,7 +32,7 @@ func (s *Scheduler) reviseAge(now Time, f *flow) {
 		if f.age == 0 && t.Granted >= f.lastStart {
 			f.age = now - t.Granted
 		}
-		if f.mean > 0 && now-t.Granted > max(f.overdueAfter(), youngestStuck) {
+		if f.mean > 0 && now-t.Granted > f.overdueAfter() {
 			f.overdue++
 			newest = t
 		}

@@ -155,7 +155,7 @@ func (s *Scheduler) findHotArgument(now Time, f *flow) {
 		f.cool(now)
 	}
 	long := now - f.brief()
-	if f.held < hotLeases || f.count < recentKept || 2*s.running < s.limit || f.running.head.Granted > long || !s.maySplit(f.site) {
+	if f.held < hotLeases || f.quickEnds < hotLeases || 2*s.running < s.limit || f.running.head.Granted > long || !s.maySplit(f.site) {
 		return
 	}
 	counts, hot := map[Mark]int{}, Mark(0)
