@@ -2,12 +2,17 @@ package poolgate_test
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 
 	"github.com/poolgate/poolgate"
+	"github.com/poolgate/poolgate/internal/gate/fingerprint"
+	"github.com/poolgate/poolgate/internal/gate/sched"
+	"github.com/poolgate/poolgate/internal/gate/tags"
 )
 
 func TestARefusalAndAWaitNameTheLimitThatBound(t *testing.T) {
@@ -101,6 +106,48 @@ func TestQuickWorkThatHasGoneKeepsNoRoom(t *testing.T) {
 		for range 4 {
 			r.hold(named("long"), 1)
 			time.Sleep(50 * ms)
+		}
+	})
+}
+
+func TestAStatementThatStarvesOthersIsRefusedUnlessItsRequestHasHadAnEffect(t *testing.T) {
+	withGate(t, poolgate.Config{MaxConns: 8}, func(t *testing.T, r *rig) {
+		run := func(ctx context.Context, sql string, hold time.Duration) error {
+			ctx, cancel := context.WithTimeout(ctx, time.Second)
+			defer cancel()
+			l, err := r.group.Acquire(poolgate.WithOperation(ctx, "runner"))
+			if err != nil {
+				return err
+			}
+			defer l.Release()
+			if _, err = l.Declare(ctx, fingerprint.Of(sql), sched.Refuse); err == nil {
+				time.Sleep(hold)
+			} else if _, later := l.Declare(ctx, fingerprint.Of("select 3"), sched.Refuse); !errors.Is(later, err) {
+				t.Errorf("the statement after a refused one got %v", later)
+			}
+			return err
+		}
+		var refused [2]atomic.Int32
+		var calls atomic.Int32
+		r.every(2*ms, func() {
+			n, ctx, sql, hold := calls.Add(1), poolgate.WithRequest(background), "select quick", 4*ms
+			kind := 0
+			if n%10 == 0 {
+				sql, hold = "select slow", 800*ms
+			}
+			if n%1000 == 0 {
+				kind = 1
+				tags.From(ctx).Request.Committed.Store(true)
+			}
+			if refusal, ok := errors.AsType[*poolgate.Refusal](run(ctx, sql, hold)); ok && refusal.Reason == poolgate.ReasonShedding {
+				if refused[kind].Add(1); sql != "select slow" {
+					t.Errorf("quick work got %v", refusal)
+				}
+			}
+		})
+		time.Sleep(11 * time.Second)
+		if refused[0].Load() < 300 || refused[1].Load() > 0 {
+			t.Errorf("%d ordinary and %d marked calls were refused; want most of 550, and none", refused[0].Load(), refused[1].Load())
 		}
 	})
 }

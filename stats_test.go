@@ -93,6 +93,7 @@ func TestTotalsOutliveTheirPool(t *testing.T) {
 func heapInUse() float64 {
 	var m runtime.MemStats
 	runtime.GC()
+	runtime.GC() // a sync.Pool keeps its gate through one
 	runtime.ReadMemStats(&m)
 	return float64(m.HeapAlloc)
 }

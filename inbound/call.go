@@ -130,6 +130,7 @@ func MarkStarted(ctx context.Context) {
 	c := callOf(ctx)
 	if c != nil {
 		c.tags.Request.CountLease() // the gate does not shed a request that has had one
+		c.tags.Request.Committed.Store(true)
 	}
 	for ; c != nil; c = c.earlier {
 		c.started.Store(true)

@@ -25,6 +25,9 @@ func TraceWait(ctx context.Context, w poolgate.Wait) {
 		attribute.String("poolgate.class", string(w.Class)),
 		attribute.String("poolgate.operation", strings.ToValidUTF8(w.Operation, "\uFFFD")),
 	))
+	if b := w.Bound; b.Kind != "" {
+		span.SetAttributes(attribute.String("poolgate.bound", string(b.Kind)), attribute.Int("poolgate.bound.limit", b.Limit))
+	}
 	if r := w.Refusal; r != nil {
 		span.SetAttributes(
 			attribute.String("error.type", string(r.Reason)),

@@ -61,6 +61,9 @@ func (l *Lease) Declare(ctx context.Context, st sched.Statement, recourse sched.
 
 func (l *Lease) judge(ctx context.Context, st sched.Statement, recourse sched.Recourse) (context.Context, error) {
 	g, d, verdict := l.gate, &l.declared, sched.Run
+	if request := l.tags.Request; recourse == sched.Refuse && request != nil && request.Committed.Load() {
+		recourse = sched.Run
+	}
 	g.mu.Lock()
 	if l.ticket.State == sched.Running {
 		verdict = g.sched.Declare(g.now(), &l.ticket, &st, recourse)

@@ -10,8 +10,10 @@ type Request struct {
 	// the request is put in a context.
 	Repeat bool
 
-	leases  atomic.Int32
-	refusal atomic.Pointer[error]
+	leases atomic.Int32
+	// Committed says that it has had an effect that a refusal would waste.
+	Committed atomic.Bool
+	refusal   atomic.Pointer[error]
 }
 
 // CountLease notes that the request was given a connection.
