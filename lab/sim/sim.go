@@ -99,9 +99,6 @@ func Run(s scenario.Scenario, opts Options) Result {
 		}
 	}
 	r.sampleLimit()
-	if hook != nil {
-		hook(r)
-	} //DBG
 	r.runUntil(s.End())
 	for req := range r.open {
 		r.result.Record(scenario.Outcome{Stream: req.Stream, At: req.At, End: s.End(), Result: scenario.Unfinished})
