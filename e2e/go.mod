@@ -14,6 +14,7 @@ require (
 	github.com/poolgate/poolgate/cmd/poolgate v0.0.0
 	github.com/poolgate/poolgate/contrib/etcd v0.0.0
 	github.com/poolgate/poolgate/contrib/prometheus v0.0.0
+	github.com/poolgate/poolgate/example v0.0.0
 	github.com/poolgate/poolgate/lab v0.0.0
 	github.com/pressly/goose/v3 v3.30.2
 	github.com/prometheus/client_golang v1.25.0
@@ -116,11 +117,10 @@ replace (
 	github.com/poolgate/poolgate => ../
 	github.com/poolgate/poolgate/cmd/poolgate => ../cmd/poolgate
 	github.com/poolgate/poolgate/contrib/etcd => ../contrib/etcd
+	github.com/poolgate/poolgate/contrib/grpc => ../contrib/grpc
+	github.com/poolgate/poolgate/contrib/otel => ../contrib/otel
 	github.com/poolgate/poolgate/contrib/prometheus => ../contrib/prometheus
+	github.com/poolgate/poolgate/example => ../example
 	github.com/poolgate/poolgate/lab => ../lab
 	github.com/poolgate/poolgate/vet => ../vet
 )
-
-replace github.com/poolgate/poolgate/contrib/grpc => ../contrib/grpc
-
-replace github.com/poolgate/poolgate/contrib/otel => ../contrib/otel

@@ -18,6 +18,7 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
+	"github.com/poolgate/poolgate/example/operate"
 	"github.com/poolgate/poolgate/example/wallet"
 	"github.com/poolgate/poolgate/lab/server"
 )
@@ -90,13 +91,13 @@ func run(ctx context.Context, args []string, stdout, stderr io.Writer) error {
 		return err
 	}
 	defer service.Close()
-	ops, err := operate(service, *configFile, adminListener)
+	ops, err := operate.Start(service, *configFile, adminListener)
 	if err != nil {
 		return err
 	}
-	defer ops.close()
-	fmt.Fprintf(stdout, "serving http://%s and gRPC on %s\nadmin page on %s\n", httpListener.Addr(), grpcListener.Addr(), ops.link)
-	return serve(ctx, service, ops.api, httpListener, grpcListener, *lameDuck)
+	defer ops.Close()
+	fmt.Fprintf(stdout, "serving http://%s and gRPC on %s\nadmin page on %s\n", httpListener.Addr(), grpcListener.Addr(), ops.Link)
+	return serve(ctx, service, ops.API, httpListener, grpcListener, *lameDuck)
 }
 
 // serve stops in the order that loses no request: unready first, then the

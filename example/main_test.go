@@ -9,6 +9,8 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/poolgate/poolgate/config"
+	"github.com/poolgate/poolgate/internal/control/strictyaml"
 	. "github.com/poolgate/poolgate/internal/testkit/expect"
 	"github.com/poolgate/poolgate/lab/server"
 	"github.com/poolgate/poolgate/lab/testdb"
@@ -47,4 +49,12 @@ func TestStartsWithItsOwnDatabaseAndIsUnreadyBeforeItStops(t *testing.T) {
 	answers("/readyz", http.StatusServiceUnavailable)
 	answers("/accounts/2", http.StatusOK)
 	OK(t, <-done)
+}
+
+func TestTheSampleConfigIsValid(t *testing.T) {
+	text, err := strictyaml.ReadFile("poolgate.yml")
+	if err == nil {
+		_, err = config.Check("poolgate.yml", text)
+	}
+	OK(t, err)
 }

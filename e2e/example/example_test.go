@@ -1,4 +1,5 @@
-package main
+// Package example_test runs the command against the example service.
+package example_test
 
 import (
 	"cmp"
@@ -15,23 +16,24 @@ import (
 	"strconv"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
+	"github.com/poolgate/poolgate"
 	"github.com/poolgate/poolgate/cmd/poolgate/cli"
-	"github.com/poolgate/poolgate/config"
+	"github.com/poolgate/poolgate/example/operate"
 	"github.com/poolgate/poolgate/example/wallet"
-	"github.com/poolgate/poolgate/internal/control/strictyaml"
 	. "github.com/poolgate/poolgate/internal/testkit/expect"
+	"github.com/poolgate/poolgate/lab/stage"
 	"github.com/poolgate/poolgate/lab/testdb"
 )
 
-func TestTheSampleConfigIsValid(t *testing.T) {
-	text, err := strictyaml.ReadFile("poolgate.yml")
-	if err == nil {
-		_, err = config.Check("poolgate.yml", text)
-	}
-	OK(t, err)
+func send(ctx context.Context, api http.Handler, method, path, body string) (status int) {
+	r, w := httptest.NewRequestWithContext(ctx, method, path, strings.NewReader(body)), httptest.NewRecorder()
+	r.Header.Set("Idempotency-Key", rand.Text())
+	api.ServeHTTP(w, r)
+	return w.Code
 }
 
 // total adds up the series of a scrape that start with a prefix.
@@ -54,9 +56,9 @@ func TestPausingBatchThroughCtlRelievesTransfersUntilItExpires(t *testing.T) {
 	defer service.Close()
 	listener, err := net.Listen("tcp", "127.0.0.1:0")
 	Must(t, err)
-	ops, err := operate(service, "", listener)
+	ops, err := operate.Start(service, "", listener)
 	Must(t, err)
-	defer ops.close()
+	defer ops.Close()
 
 	ctx, stop := context.WithCancel(t.Context())
 	var clients sync.WaitGroup
@@ -64,9 +66,7 @@ func TestPausingBatchThroughCtlRelievesTransfersUntilItExpires(t *testing.T) {
 	defer stop()
 	client := func(method, path, body string) {
 		for ; ctx.Err() == nil; time.Sleep(20 * time.Millisecond) {
-			r := httptest.NewRequestWithContext(ctx, method, path, strings.NewReader(body))
-			r.Header.Set("Idempotency-Key", rand.Text())
-			ops.api.ServeHTTP(httptest.NewRecorder(), r)
+			send(ctx, ops.API, method, path, body)
 		}
 	}
 	clients.Go(func() { client("POST", "/transfers", `{"from":1,"to":2,"amount":1}`) })
@@ -92,7 +92,7 @@ func TestPausingBatchThroughCtlRelievesTransfersUntilItExpires(t *testing.T) {
 	)
 	await("refused transfers", func() bool { return total(scrape, refused) > 0 })
 
-	url, token, _ := strings.Cut(ops.link, "#token=")
+	url, token, _ := strings.Cut(ops.Link, "#token=")
 	tokenFile := filepath.Join(t.TempDir(), "token")
 	Must(t, os.WriteFile(tokenFile, []byte(cmp.Or(token, os.Getenv("POOLGATE_TOKEN"))), 0o600))
 	cmd := cli.Command()
@@ -113,4 +113,48 @@ func TestPausingBatchThroughCtlRelievesTransfersUntilItExpires(t *testing.T) {
 	}
 	await("the override to expire", func() bool { return total(scrape, `overrides{`)+total(scrape, paused) == 0 })
 	await("exports to resume", func() bool { return total(scrape, exports) > total(pausedAt, exports) })
+}
+
+func TestIncidentRestoresTransfersFromABatchFloodWithABlocker(t *testing.T) {
+	t.Parallel()
+	s := stage.Private(t, "postgres", nil).New(t)
+	service, err := wallet.Open(t.Context(), wallet.Config{DSN: s.App.DSN(), MaxConns: 4, ExportDelay: time.Second, Logger: slog.New(slog.DiscardHandler)})
+	Must(t, err)
+	t.Cleanup(service.Close)
+	flags := append([]string{"incident", "--dsn", s.DSN()}, stage.Admin(t, service.Gate)...)
+
+	backfill := s.Begin(s.Pool(s.App), "update wallet_accounts set balance = 0 where id = 1")
+	var paid, failed, exported atomic.Int64
+	s.Loop(30, 50*time.Millisecond, func(ctx context.Context, _ int) error {
+		if send(ctx, service.HTTP, http.MethodGet, "/export", "") == http.StatusOK {
+			exported.Add(1)
+		}
+		return nil
+	})
+	s.Loop(4, 50*time.Millisecond, func(ctx context.Context, _ int) error {
+		if send(ctx, service.HTTP, http.MethodPost, "/transfers", `{"from":1,"to":2,"amount":1}`) == http.StatusCreated {
+			paid.Add(1)
+		} else {
+			failed.Add(1)
+		}
+		return nil
+	})
+	testdb.Eventually(t, "transfers to fail in the flood", func() bool { return failed.Load() >= 4 && exported.Load() > 0 })
+	if paid.Load() > 0 {
+		t.Fatal("a transfer got past the blocker")
+	}
+
+	text, err := stage.Run(t, cli.Command(), append(flags, "--apply", "--verify=20s", "--terminate=roots", "--owner=ana", "-m", "transfers fail")...)
+	t.Log(text)
+	Must(t, err)
+	Has(t, text, "done     pause class batch", "done     terminate", "yes      unintended refusals stopped", "yes      useful completions recovered")
+	if backfill.Commit() == nil {
+		t.Error("the blocker's transaction survived")
+	}
+	testdb.Eventually(t, "the last export to end", func() bool { return service.Gate.Stats().Classes[poolgate.Batch].Running == 0 })
+	paidBefore, failedBefore := paid.Load(), failed.Load()
+	testdb.Eventually(t, "fifty transfers", func() bool { return paid.Load() >= paidBefore+50 })
+	if batch := service.Gate.Stats().Classes[poolgate.Batch]; failed.Load() > failedBefore || batch.Running > 0 {
+		t.Errorf("%d transfers failed since, and %d exports run", failed.Load()-failedBefore, batch.Running)
+	}
 }

@@ -1,4 +1,5 @@
-package main
+// Package operate gives the wallet service its config file, admin page and metrics.
+package operate
 
 import (
 	"crypto/rand"
@@ -17,17 +18,17 @@ import (
 	"github.com/poolgate/poolgate/example/wallet"
 )
 
-// operations is what an engineer on call needs of the service.
-type operations struct {
-	// api is the service's handler, timed.
-	api   http.Handler
-	link  string
-	close func()
+// Operations is what an engineer on call needs of the service.
+type Operations struct {
+	// API is the service's handler, timed.
+	API   http.Handler
+	Link  string // to the admin page
+	Close func()
 }
 
-// operate loads the config file, and serves the admin page and the metrics on
+// Start loads the config file, and serves the admin page and the metrics on
 // a listener of their own, which the service's overload does not reach.
-func operate(service *wallet.Service, file string, listener net.Listener) (*operations, error) {
+func Start(service *wallet.Service, file string, listener net.Listener) (*Operations, error) {
 	link := fmt.Sprintf("http://%s/poolgate/", listener.Addr())
 	token := os.Getenv("POOLGATE_TOKEN")
 	if token == "" { // one for this run, printed for whoever started it
@@ -52,7 +53,7 @@ func operate(service *wallet.Service, file string, listener net.Listener) (*oper
 	mux.Handle("GET /metrics", promhttp.HandlerFor(registry, promhttp.HandlerOpts{}))
 	server := &http.Server{Handler: mux, ReadTimeout: 10 * time.Second}
 	go func() { _ = server.Serve(listener) }() // it ends with Close
-	return &operations{api: collector.Instrument(service.HTTP), link: link, close: func() {
+	return &Operations{API: collector.Instrument(service.HTTP), Link: link, Close: func() {
 		server.Close()
 		page.Close()
 		manager.Close()
