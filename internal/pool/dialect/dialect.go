@@ -18,8 +18,8 @@ const (
 	SQLite     Database = "sqlite"
 )
 
-// Dialect describes one driver of one database. The zero value is a driver of
-// which nothing is known, and which is left to its own ways.
+// Dialect describes one driver of one database. The zero value stands for an
+// unknown driver, which gets no special handling.
 type Dialect struct {
 	Database Database
 	// Remote means that the data outlives any connection, so that one may be
@@ -60,7 +60,7 @@ type Peer struct {
 	PID uint64
 	// Local is the address of our socket, and Server the one that was dialed.
 	Local, Server string
-	// Multiplexed is the setting of that name.
+	// Multiplexed is Config.Conns.Multiplexed: a proxy shares sessions among clients.
 	Multiplexed bool
 }
 
@@ -105,8 +105,8 @@ const (
 	Other Kind = iota
 	// ReadOnly may be a write refused by a read-only server or transaction.
 	ReadOnly
-	// PreparedMixup is a prepared statement that the session should have and
-	// lacks, or the reverse, as behind a pooler in transaction mode.
+	// PreparedMixup means that a prepared statement is missing, or exists already,
+	// as happens behind a pooler in transaction mode.
 	PreparedMixup
 	// TxEnded means that the server has rolled back the whole transaction, and
 	// would run later statements outside it.
@@ -125,7 +125,7 @@ func KindOf(err error) Kind {
 	return mysqlKind(err)
 }
 
-// Denied reports whether a server refused a login for who it is.
+// Denied reports whether a server rejected a login's credentials or its access rights.
 func Denied(err error) bool {
 	number := MySQLNumber(err)
 	return strings.HasPrefix(SQLState(err), "28") || number == erAccessDenied || number == erDBAccessDenied

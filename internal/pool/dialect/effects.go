@@ -15,9 +15,9 @@ type Effects struct {
 	Sets, SetsLocally []string
 	// ResetsAll means that it resets every setting, those of connect hooks too.
 	ResetsAll bool
-	// ReadsLast means that it asks about the statement before it.
+	// ReadsLast means that it asks about the statement before it, as ROW_COUNT() does.
 	ReadsLast bool
-	// Streams means that it sends data that the caller produces meanwhile.
+	// Streams means that it reads data from the caller while it runs, as LOAD DATA does.
 	Streams bool
 	// Transacts means that it may begin or end a transaction. It is for SQLite,
 	// whose drivers do not say.
@@ -79,7 +79,7 @@ func (d *Dialect) opensEffect(first string) bool {
 	return slices.ContainsFunc(words, func(w string) bool { return len(w) == len(first) && strings.EqualFold(w, first) })
 }
 
-// containsFold looks for lead and then rest, in any case.
+// containsFold reports whether s has the byte lead followed by rest, ignoring case.
 func containsFold(s string, lead byte, rest string) bool {
 	for {
 		i := strings.IndexByte(s, lead)

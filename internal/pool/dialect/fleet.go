@@ -27,7 +27,7 @@ type FleetSQL struct {
 	InsertNew string
 
 	census func(fleet string, known []string) string
-	// settings returns names and values, from which plain makes a bracket.
+	// settings is a query for the session's defaults, from which plain makes a bracket.
 	settings string
 	plain    func(settings map[string]string) Bracket
 }
@@ -78,9 +78,9 @@ const AllRows = " LIMIT 1000000000"
 // Bracket holds the statements, if any, to run before and after another.
 type Bracket struct{ Before, After string }
 
-// Plain returns what makes a statement on conn commit at once, write if it
-// wants to, and wait for a row that is being changed, whatever the session's
-// defaults. It leaves the session as it was, and is empty for most.
+// Plain returns the bracket in which a statement on conn autocommits, may write,
+// and waits for a locked row, whatever the session's defaults are. The bracket
+// leaves the session as it was. Most sessions need none, and get an empty one.
 func (s *FleetSQL) Plain(ctx context.Context, conn *sql.Conn) (Bracket, error) {
 	settings, err := queryMap[string](ctx, conn, s.settings)
 	return s.plain(settings), err
@@ -209,9 +209,8 @@ func (f *Flavor) CheckLabels(ctx context.Context, conn *sql.Conn, fleet string) 
 	if f != MySQLSQL {
 		return nil
 	}
-	// ProxySQL answers this very text itself.
 	var comment string
-	if err := conn.QueryRowContext(ctx, "select @@version_comment limit 1").Scan(&comment); err != nil {
+	if err := conn.QueryRowContext(ctx, versionCommentQuery).Scan(&comment); err != nil {
 		return err
 	}
 	if strings.Contains(comment, "ProxySQL") {
@@ -227,7 +226,7 @@ func (f *Flavor) CheckLabels(ctx context.Context, conn *sql.Conn, fleet string) 
 }
 
 // noLabelsIfRefused marks the errors of a server that has no named locks, or not
-// in this form. Any other may pass, and must not be taken for a count of zero.
+// in this form. Other errors may be temporary, and must not count as zero sessions.
 func noLabelsIfRefused(err error) error {
 	const (
 		erParseError      = 1064

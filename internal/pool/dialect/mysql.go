@@ -1,12 +1,11 @@
 package dialect
 
 import (
-	"errors"
 	"reflect"
 )
 
-// MariaDB 12 makes read_only an enum, whose text is 0 as a number. Before that
-// it is 0 or 1.
+// read_only is compared as text. In MariaDB 12 it is an enum, and each of its
+// names would convert to the number 0.
 var mysql = &Dialect{
 	Database:      MySQL,
 	Remote:        true,
@@ -29,27 +28,25 @@ const (
 	erReadOnlyMode          = 1836
 )
 
-// TimeoutEndsTxQuery returns one row holding 0 if a lock wait timeout takes back
-// only its own statement.
+// versionCommentQuery detects a proxy: ProxySQL and Vitess answer this exact
+// text themselves.
+const versionCommentQuery = "select @@version_comment limit 1"
+
+// TimeoutEndsTxQuery returns 1 if a lock wait timeout rolls back the whole
+// transaction, and 0 if it rolls back only its statement.
 const TimeoutEndsTxQuery = "select @@innodb_rollback_on_timeout + 0"
 
 // MySQLNumber returns the number of a MySQL server's error, or 0.
-func MySQLNumber(err error) int {
-	for ; err != nil; err = errors.Unwrap(err) {
-		if joined, ok := err.(interface{ Unwrap() []error }); ok {
-			for _, part := range joined.Unwrap() {
-				if n := MySQLNumber(part); n != 0 {
-					return n
-				}
+func MySQLNumber(err error) (number int) {
+	anyCause(err, func(cause error) bool {
+		if v := reflect.Indirect(reflect.ValueOf(cause)); v.Kind() == reflect.Struct && v.Type().Name() == "MySQLError" {
+			if field := v.FieldByName("Number"); field.CanUint() {
+				number = int(field.Uint())
 			}
 		}
-		if v := reflect.Indirect(reflect.ValueOf(err)); v.Kind() == reflect.Struct && v.Type().Name() == "MySQLError" {
-			if number := v.FieldByName("Number"); number.CanUint() {
-				return int(number.Uint())
-			}
-		}
-	}
-	return 0
+		return number != 0
+	})
+	return number
 }
 
 func mysqlKind(err error) Kind {

@@ -28,15 +28,15 @@ func IdentifyMySQL(ctx context.Context, s Session, peer Peer) (id uint64, _ Kill
 	row, err := s.Ask(ctx, "select id, host from information_schema.processlist where id = connection_id()")
 	if err == nil && len(row) == 2 {
 		id, _ = strconv.ParseUint(row[0], 10, 64)
-		// The host may be shown by name. A proxy's port is ours only by rare chance.
+		// Only the ports are compared, since the host may be shown by name. Behind a
+		// proxy they match only by rare chance.
 		if port := portOf(row[1]); id != 0 && port != "" && port == portOf(peer.Local) {
 			victim := fmt.Sprint("@poolgate_", id)
 			find := fmt.Sprintf("SET %s = (SELECT id FROM information_schema.processlist WHERE id = %d AND hex(host) = '%X')", victim, id, row[1])
 			return id, killer(id, find, victim), nil
 		}
 	}
-	// Both proxies answer this exact text themselves.
-	if row, err = s.Ask(ctx, "select @@version_comment limit 1"); err != nil {
+	if row, err = s.Ask(ctx, versionCommentQuery); err != nil {
 		return id, nil, err
 	}
 	if comment := strings.ToLower(strings.Join(row, "")); strings.Contains(comment, "proxysql") || strings.Contains(comment, "git revision") {
@@ -61,8 +61,9 @@ func isRDSProxy(address string) bool {
 	return strings.Contains(host, ".proxy-") && strings.Contains(host, ".amazonaws.com")
 }
 
-// killer ends the session whose id is the value of victim, after running find.
-// If the control connection is replaced between the two, that value is NULL.
+// killer runs the statement find, if any, and then kills the session whose id is
+// the SQL expression victim. If the control connection is replaced between the
+// two, victim is NULL and no session is killed.
 func killer(id uint64, find, victim string) Killer {
 	return func(ctx context.Context, control Execer) error {
 		// A session that has not seen its socket close survives KILL QUERY,
@@ -85,8 +86,8 @@ func killer(id uint64, find, victim string) Killer {
 	}
 }
 
-// exiting reports whether the server still lists a session that has let go of
-// its locks, or that KILL no longer finds.
+// exiting reports whether a killed session is still in the process list. It can
+// stay there for a while after KILL has stopped finding it.
 func exiting(ctx context.Context, control Execer, id uint64) bool {
 	listed, err := control.ExecContext(ctx, fmt.Sprintf("SELECT id INTO @poolgate FROM information_schema.processlist WHERE id = %d AND command = 'Killed'", id))
 	if err != nil {

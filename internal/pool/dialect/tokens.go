@@ -1,6 +1,9 @@
 package dialect
 
-import "strings"
+import (
+	"slices"
+	"strings"
+)
 
 type tokenKind uint8
 
@@ -145,12 +148,7 @@ func after(tokens []token, words ...string) (rest []token, ok bool) {
 }
 
 func startsWithAny(tokens []token, words ...string) bool {
-	for _, w := range words {
-		if len(tokens) > 0 && tokens[0].is(w) {
-			return true
-		}
-	}
-	return false
+	return len(tokens) > 0 && slices.ContainsFunc(words, tokens[0].is)
 }
 
 // dottedName reads a name such as app.tenant, in lower case.

@@ -20,8 +20,8 @@ type Saved struct {
 }
 
 // Save reads a setting that is about to change. slot is different for each
-// setting that is saved at one time. shield says that the read is inside a
-// transaction and might fail, which on PostgreSQL would abort it.
+// setting that is saved at one time. shield puts a savepoint around the read,
+// since on PostgreSQL a read that fails would abort the open transaction.
 func (d *Dialect) Save(ctx context.Context, s Session, name string, slot int, shield bool) (Saved, error) {
 	switch {
 	case name == Unnamed:
@@ -59,7 +59,7 @@ func saveMySQL(ctx context.Context, s Session, name string, slot int) (Saved, er
 			return Saved{}, errors.Join(err, errNoUndo)
 		}
 		return Saved{name, true, backquote(row[0])}, nil
-	case "timestamp": // reads as the present time, at which writing it would stop the clock
+	case "timestamp": // it reads as the current time, and setting that would freeze the session's clock
 		return Saved{name, true, "DEFAULT"}, nil
 	case roleSetting, "insert_id", "rand_seed1", "rand_seed2":
 		return Saved{}, errNoUndo
@@ -90,7 +90,8 @@ func (d *Dialect) Undo(saved []Saved) []string {
 	rank := func(s Saved) int { return slices.Index([]string{"role", "session_authorization"}, s.Name) }
 	var calls []string
 	for _, s := range slices.SortedStableFunc(slices.Values(saved), func(a, b Saved) int { return rank(b) - rank(a) }) {
-		// A reset comes first: a value that was only the default goes on following it.
+		// Reset first, and set the old value only if that differs. A setting that was at
+		// its default then still follows later changes of the default.
 		name, value := literal(s.Name), literal(s.value)
 		reset := "pg_catalog.set_config(" + name + ", null, false)"
 		if s.Exists {

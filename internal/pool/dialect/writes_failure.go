@@ -7,6 +7,7 @@ import (
 	"errors"
 	"io"
 	"net"
+	"slices"
 	"strings"
 
 	"github.com/poolgate/poolgate"
@@ -72,8 +73,8 @@ func FailureOf(err error) Failure {
 	return FailurePermanent
 }
 
-// LockedOut reports whether a pool gave no session for a reason that lasts, but
-// that another pool need not share: it is closed, or its login was turned down.
+// LockedOut reports whether a pool is closed or its login was rejected. A retry
+// on that pool would fail again, but another pool may work.
 func LockedOut(err error) bool {
 	return Denied(err) || SQLState(err) == "08P01" && strings.Contains(err.Error(), "authentication failed") ||
 		hasSentinel(err, sqlPoolClosed) || hasSentinel(err, pgxPoolClosed)
@@ -106,15 +107,13 @@ func TableMissing(err error) bool {
 // hasSentinel finds a driver's sentinel by its text, since naming the variable
 // would compile the driver into every program.
 func hasSentinel(err error, text string) bool {
-	if err == nil {
-		return false
-	}
+	return anyCause(err, func(cause error) bool { return cause.Error() == text })
+}
+
+// anyCause calls match on err and on all that it wraps, until one matches.
+func anyCause(err error, match func(error) bool) bool {
 	if joined, ok := err.(interface{ Unwrap() []error }); ok {
-		for _, inner := range joined.Unwrap() {
-			if hasSentinel(inner, text) {
-				return true
-			}
-		}
+		return match(err) || slices.ContainsFunc(joined.Unwrap(), func(part error) bool { return anyCause(part, match) })
 	}
-	return err.Error() == text || hasSentinel(errors.Unwrap(err), text)
+	return err != nil && (match(err) || anyCause(errors.Unwrap(err), match))
 }

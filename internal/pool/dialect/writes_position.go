@@ -48,8 +48,8 @@ func (p Position) Exceeds(primary Position) bool {
 	return false
 }
 
-// Meets reports whether a standby that names an older timeline than primary
-// stands at the very same byte, as it does if it has in fact followed.
+// Meets reports whether p has an older timeline than primary but exactly the same
+// offset. Such a standby has followed a failover, and only reports it late.
 func (p Position) Meets(primary Position) bool {
 	return p.timeline < primary.timeline && p.reaches(primary) && primary.reaches(p)
 }

@@ -1,9 +1,9 @@
 // Package dsn hands connection strings to their drivers, and keeps their
 // passwords out of errors.
 //
-// The driver judges the string. This package repairs the slips that the driver
-// would reject or misread, and refuses only the few that it would misread and
-// then print the password of, as a user, a database or a network.
+// The driver decides what is valid. This package first repairs common mistakes,
+// such as an unescaped '@' in a password. It refuses only the few strings in which
+// the driver would take the password for a user, database or network, and print it.
 package dsn
 
 import (
@@ -23,8 +23,8 @@ const mask = "xxxxx"
 // DSN is a connection string in the form that its driver takes.
 type DSN struct {
 	text string
-	// hint is the likely fix if the driver rejects text. The driver may then quote
-	// parts of suspect, which could be a password.
+	// hint is the likely fix if the driver rejects text. suspect is the part of text
+	// that could be a misplaced password, and so must not show in an error.
 	hint, suspect string
 	malformed     bool
 }
@@ -35,8 +35,8 @@ func (d DSN) Text() string { return d.text }
 // String hides the string, should a DSN be printed.
 func (DSN) String() string { return mask }
 
-// Err reports a fault of syntax ahead of a driver that reads its string only
-// when it dials.
+// Err returns the syntax error in the string, if any. It is for drivers that
+// would not report one until they dial.
 func (d DSN) Err() error {
 	if d.malformed {
 		return problem("%s", d.hint)
@@ -44,8 +44,8 @@ func (d DSN) Err() error {
 	return nil
 }
 
-// tidy removes what a file or a shell leaves around a value. It keeps the space
-// at the end, which may be an escaped part of the value.
+// tidy removes the byte order mark or quotes that a file or a shell leaves around
+// a string. It keeps a trailing space, which may be an escaped part of a value.
 func tidy(s string) (string, error) {
 	if len(s) > maxLength {
 		return "", problem("it is %d bytes long; %w", len(s), ErrTooLong)

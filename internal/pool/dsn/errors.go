@@ -45,8 +45,8 @@ func (d DSN) DialFailed(err error) error {
 
 var words = regexp.MustCompile(`[\pL\pN]+`)
 
-// mayShow relies on drivers cutting a string at punctuation, and on their
-// putting in quotes whatever they have decoded or cut elsewhere.
+// mayShow reports whether a driver's message could hold a part of suspect. Drivers
+// repeat input as whole words or else in quotes, so it looks for either.
 func mayShow(message, suspect string) bool {
 	if suspect == "" {
 		return false

@@ -7,7 +7,7 @@ import (
 
 var (
 	mysqlForm = regexp.MustCompile(`(?i)^\W*((mysql|mariadb)://|[^=/]*@/)|(^|@)(tcp[46]?|unix)\(|@[\w.-]+\(.*\)/`)
-	// A password may hold anything, so how a string begins counts first.
+	// IsMySQL tests this first, since a PostgreSQL password could match mysqlForm.
 	postgresForm = regexp.MustCompile(`(?i)^\W*(postgres(ql)?://|\w+\s*=)`)
 	// What usually follows the credentials in go-sql-driver/mysql's form.
 	mysqlPlace = regexp.MustCompile(`^(?:[\w.-]+\(.*\)|tcp[46]?|unix|)/[^/@?]*(?:\?[^/@]*)?$`)

@@ -23,9 +23,9 @@ var registered = regexp.MustCompile(`^registeredConnConfig\d+$`)
 
 // grammar is where the two drivers' parsers differ.
 type grammar struct {
-	pair *regexp.Regexp
-	// takes reports whether the driver reads a URL's user or password as it is,
-	// when the given characters would end it early.
+	pair *regexp.Regexp // matches the first key=value pair
+	// takes reports whether the driver reads a URL's user or password correctly
+	// with no more escaping. delimiters are the characters that would end it early.
 	takes func(typed, delimiters string) bool
 }
 
@@ -34,10 +34,11 @@ var (
 		_, err := url.PathUnescape(typed)
 		return err == nil && !strings.ContainsAny(strings.Trim(typed, " "), " "+delimiters)
 	}}
-	// lib/pq uses net/url, to which escaping more than is needed makes no difference.
+	// For lib/pq everything is escaped: it uses net/url, where that does no harm.
 	ofPq = grammar{pairWith(`\s\v\x85\pZ`), func(string, string) bool { return false }}
 )
 
+// pairWith returns the pattern of a pair. Each _ in it stands for the driver's white space.
 func pairWith(space string) *regexp.Regexp {
 	const pair = `(?s)^[_]*([^_=]*)[_]*=[_]*('(?:[^'\\]|\\.)*'|(?:[^_'\\]|\\.?)(?:[^_\\]|\\.?)*|$)[_]*`
 	return regexp.MustCompile(strings.ReplaceAll(pair, "_", space))
@@ -101,8 +102,8 @@ func escapeValue(typed string) string {
 	return strings.Join(parts, "+")
 }
 
-// As in "user= password=...", where the empty value takes the next pair, and in
-// "host=h;password=...".
+// swallowed matches a value that has run into the password after it, as in
+// "user= password=..." or "host=h;password=...".
 var swallowed = regexp.MustCompile(`(?i)^([^'].*[;,&])?(ssl)?password=.`)
 
 func (g grammar) pairs(s, hintForm string) (DSN, error) {
@@ -113,7 +114,7 @@ func (g grammar) pairs(s, hintForm string) (DSN, error) {
 		if secret == "" && (m != nil && isSecret(m[1]) || strings.HasPrefix(rest, "password")) {
 			secret = rest
 		}
-		// No server has a setting with such a name, and it would quote the name.
+		// A key with ':', '@' or '/' is a mistyped URL, which the server's error would quote.
 		if m == nil || strings.ContainsAny(m[1], ":@/") {
 			d.hint, d.malformed = hintForm, true
 			if secret != "" {

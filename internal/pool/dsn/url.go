@@ -67,7 +67,8 @@ func (loc location) passwordInPath() bool {
 		strings.Contains(after, "/") && (len(loc.login) == 2 || strings.Contains(loc.hosts, ":")))
 }
 
-// doubt says which text outside the password's place could be a part of it.
+// doubt looks for signs that a password has spilled into another part of the URL.
+// It returns the likely fix, and the text that could belong to the password.
 func (loc location) doubt() (hint, suspect string) {
 	s := loc.String()
 	colon, at := strings.IndexByte(s, ':'), strings.LastIndexByte(s, '@')
@@ -93,7 +94,7 @@ func (loc location) doubt() (hint, suspect string) {
 
 var word = regexp.MustCompile(`^[A-Za-z_][\w.]*$`)
 
-// unescape takes text with a stray '%' for text that was never escaped.
+// unescape decodes s. If s has a stray '%', it was never escaped, and is returned as it is.
 func unescape(s string) string {
 	if plain, err := url.PathUnescape(s); err == nil {
 		return plain
