@@ -36,7 +36,7 @@ func TestBun(t *testing.T) {
 			if _, ok := errors.AsType[pgdriver.Error](duplicate); ok != (k == own) {
 				t.Errorf("the error is a %T", duplicate)
 			}
-			concurrently(t, func() error {
+			handletest.Concurrently(t, 8, 5, func(int) error {
 				return db.RunInTx(ctx, nil, func(ctx context.Context, tx bun.Tx) error {
 					_, err := tx.NewUpdate().Model(&story{ID: 1}).Set("views = views + 1").WherePK().Exec(ctx)
 					return err

@@ -8,13 +8,11 @@ import (
 	"runtime"
 	"slices"
 	"strings"
-	"sync"
 	"testing"
 	"time"
 
 	"github.com/poolgate/poolgate"
 	"github.com/poolgate/poolgate/e2e/handletest"
-	. "github.com/poolgate/poolgate/internal/testkit/expect"
 	"github.com/poolgate/poolgate/lab/testdb"
 )
 
@@ -54,34 +52,14 @@ func describe(t *testing.T, err error) string {
 	return fmt.Sprintf("%T: %v", err, err)
 }
 
-// concurrently calls f from more goroutines than a pool has connections.
-func concurrently(t *testing.T, f func() error) {
-	var wg sync.WaitGroup
-	for range 8 {
-		wg.Go(func() {
-			for range 5 {
-				OK(t, f())
-			}
-		})
-	}
-	wg.Wait()
-}
-
 // leaks receives a gate's log, and knows the lines that it must name.
 type leaks struct {
-	mu    sync.Mutex
-	log   strings.Builder
+	handletest.Log
 	sites []string
 }
 
 func (l *leaks) config() poolgate.Config {
-	return poolgate.Config{MaxConns: 4, LeakAfter: 200 * time.Millisecond, Logger: slog.New(slog.NewTextHandler(l, nil))}
-}
-
-func (l *leaks) Write(line []byte) (int, error) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	return l.log.Write(line)
+	return l.Attach(poolgate.Config{MaxConns: 4, LeakAfter: 200 * time.Millisecond})
 }
 
 // here returns a labelled context, and expects a report of the line it is called on.
@@ -93,18 +71,7 @@ func (l *leaks) here(t *testing.T) context.Context {
 
 func (l *leaks) check(t *testing.T) {
 	t.Helper()
-	var reports []string
-	testdb.Eventually(t, "the leak reports", func() bool {
-		l.mu.Lock()
-		defer l.mu.Unlock()
-		reports = slices.Collect(strings.Lines(l.log.String()))
-		return len(reports) >= len(l.sites)
-	})
 	for i, site := range l.sites {
-		if !slices.ContainsFunc(reports, func(r string) bool {
-			return strings.Contains(r, site) && strings.Contains(r, fmt.Sprint("labels.order=", i+1))
-		}) {
-			t.Errorf("no report names %s with its label:\n%s", site, reports)
-		}
+		l.Await(t, site, fmt.Sprint("labels.order=", i+1))
 	}
 }

@@ -70,7 +70,7 @@ func TestGORM(t *testing.T) {
 				})))
 				return tx.Create(&Customer{Name: "kept"}).Error
 			}))
-			concurrently(t, func() error {
+			handletest.Concurrently(t, 8, 5, func(int) error {
 				return orm.Transaction(func(tx *gorm.DB) error {
 					var c Customer
 					if err := tx.Clauses(clause.Locking{Strength: "UPDATE"}).First(&c, 1).Error; err != nil {
@@ -119,8 +119,7 @@ func TestRefusalReachesTheCallerOfGORM(t *testing.T) {
 		orm := openGORM(t, k, h.DB, prepare)
 		Must(t, orm.AutoMigrate(&Customer{}))
 		held := h.Hold(t, 1)[0]
-		ctx, cancel := context.WithTimeout(t.Context(), 100*time.Millisecond)
-		defer cancel()
+		ctx := handletest.Within(t, 100*time.Millisecond)
 		Is(t, orm.WithContext(ctx).Find(&[]Customer{}).Error, poolgate.ErrOverloaded)
 		held.Release()
 		Must(t, orm.Find(&[]Customer{}).Error)

@@ -113,8 +113,5 @@ func TestPgxHandleOutlivesTheMigrationThatClosedDB(t *testing.T) {
 	m := newMigrate(t, handletest.PgxDB, pool.DB())
 	Must(t, m.Migrate(2))
 	Must(t, errors.Join(m.Close()))
-	var n int
-	if err := pool.Pgx().QueryRow(t.Context(), "select n from t").Scan(&n); n != 1 {
-		t.Errorf("got %d, %v; want the migration's row", n, err)
-	}
+	Equal(t, "the migration's row", handletest.WrapPgx(pool.Pgx()).MustInt(t, "select n from t"), 1)
 }

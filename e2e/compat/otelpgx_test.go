@@ -16,6 +16,7 @@ import (
 	"go.opentelemetry.io/otel/sdk/trace/tracetest"
 
 	"github.com/poolgate/poolgate"
+	"github.com/poolgate/poolgate/e2e/handletest"
 	. "github.com/poolgate/poolgate/internal/testkit/expect"
 	"github.com/poolgate/poolgate/lab/testdb"
 	"github.com/poolgate/poolgate/pgxgate"
@@ -28,8 +29,7 @@ func spansOf(t *testing.T, open func(*pgxpool.Config) *pgxpool.Pool) []string {
 	db.Exec(t, "create table t (n int)")
 	recorder := tracetest.NewSpanRecorder()
 	provider := trace.NewTracerProvider(trace.WithSpanProcessor(recorder))
-	config, err := pgxpool.ParseConfig(db.DSN() + "&pool_max_conns=1")
-	Must(t, err)
+	config := handletest.PgxConfig(t, db.DSN(), 1)
 	config.ConnConfig.Tracer = otelpgx.NewTracer(otelpgx.WithTracerProvider(provider))
 	pool := open(config)
 	defer pool.Close()
@@ -42,7 +42,7 @@ func spansOf(t *testing.T, open func(*pgxpool.Config) *pgxpool.Pool) []string {
 		_, copyErr := tx.CopyFrom(ctx, pgx.Identifier{"t"}, []string{"n"}, pgx.CopyFromRows([][]any{{2}}))
 		return errors.Join(copyErr, tx.SendBatch(ctx, &batch).Close())
 	}))
-	_, err = pool.Exec(ctx, "select 1 / 0")
+	_, err := pool.Exec(ctx, "select 1 / 0")
 	describe(t, err)
 	held, err := pool.Acquire(ctx)
 	Must(t, err)

@@ -5,7 +5,6 @@ import (
 	"database/sql"
 	"errors"
 	"fmt"
-	"strings"
 	"testing"
 
 	"github.com/jackc/pgx/v5"
@@ -54,7 +53,7 @@ func TestSqlcOnPgx(t *testing.T) {
 	if n, err := q.loadStock(ctx, 1000); n != 1000 {
 		t.Fatalf("copied %d rows: %v", n, err)
 	}
-	concurrently(t, func() error {
+	handletest.Concurrently(t, 8, 5, func(int) error {
 		return pgx.BeginFunc(ctx, h.Pgx, func(tx pgx.Tx) error { return pgxQueries{tx}.takeOneOfEach(ctx, 1, 2) })
 	})
 	if pgErr, ok := errors.AsType[*pgconn.PgError](q.takeOneOfEach(ctx, make([]int, 101)...)); !ok || pgErr.Code != "23514" {
@@ -68,11 +67,7 @@ func TestSqlcOnPgx(t *testing.T) {
 	for _, op := range h.Gate.Stats().Operations {
 		names = append(names, op.Name)
 	}
-	for _, method := range []string{"loadStock", "takeOneOfEach", "units"} {
-		if !strings.Contains(fmt.Sprint(names), "pgxQueries."+method) {
-			t.Errorf("operations %q; want one named for %s", names, method)
-		}
-	}
+	Has(t, fmt.Sprint(names), "pgxQueries.loadStock", "pgxQueries.takeOneOfEach", "pgxQueries.units")
 }
 
 // preparedQueries is the form with emit_prepared_queries.
@@ -101,7 +96,7 @@ func TestSqlcWithPreparedQueries(t *testing.T) {
 			_, misspelt := db.PrepareContext(ctx, "update stok set units = 0")
 			takeOne, err := db.PrepareContext(ctx, k.Bind("-- name: TakeOne :exec\nupdate stock set units = units - 1 where id = ?"))
 			Must(t, err)
-			concurrently(t, func() error {
+			handletest.Concurrently(t, 8, 5, func(int) error {
 				tx, err := db.BeginTx(ctx, nil)
 				if err != nil {
 					return err
@@ -110,9 +105,8 @@ func TestSqlcWithPreparedQueries(t *testing.T) {
 			})
 			Must(t, takeOne.Close())
 			var units int
-			if Must(t, db.QueryRow("select units from stock").Scan(&units)); units != 60 {
-				t.Errorf("%d units; want 60", units)
-			}
+			Must(t, db.QueryRow("select units from stock").Scan(&units))
+			Equal(t, "units", units, 60)
 			return []string{fmt.Sprintf("%T", misspelt), describe(t, preparedQueries{nil, takeOne}.take(ctx, 1))}
 		})
 	})

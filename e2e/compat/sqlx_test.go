@@ -38,7 +38,7 @@ func TestSqlx(t *testing.T) {
 			byID, err := db.Preparex(db.Rebind("select * from items where id = ?"))
 			Must(t, err)
 			defer byID.Close()
-			concurrently(t, func() error { return byID.Get(&item{}, 3) })
+			handletest.Concurrently(t, 8, 5, func(int) error { return byID.Get(&item{}, 3) })
 
 			query, args, err := sqlx.In("select * from items where id in (?) order by id", []int{1, 2, 3})
 			Must(t, err)

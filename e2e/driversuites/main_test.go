@@ -83,9 +83,7 @@ func TestCompare(t *testing.T) {
 				map[string]outcome{"TestA": {passed: c.gated, pools: c.pools, output: "what went wrong\n"}},
 				c.mayDiffer, regexp.MustCompile(c.pattern))
 			wantError(t, err, c.wantErr)
-			if shown := strings.Contains(out.String(), "what went wrong"); shown != c.wantShown {
-				t.Errorf("gated output shown: %v, want %v, in:\n%s", shown, c.wantShown, &out)
-			}
+			Equal(t, "the gated output is shown", strings.Contains(out.String(), "what went wrong"), c.wantShown)
 		})
 	}
 }

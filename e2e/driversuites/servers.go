@@ -2,12 +2,6 @@ package main
 
 import (
 	"context"
-	"crypto/ecdsa"
-	"crypto/elliptic"
-	"crypto/rand"
-	"crypto/x509"
-	"crypto/x509/pkix"
-	"encoding/pem"
 	"errors"
 	"fmt"
 	"io"
@@ -15,10 +9,10 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
-	"time"
 
 	"github.com/jackc/pgx/v5"
 
+	"github.com/poolgate/poolgate/e2e/tlstest"
 	"github.com/poolgate/poolgate/lab/server"
 )
 
@@ -43,7 +37,7 @@ func servePgx(ctx context.Context, _ string) (*backend, error) {
 }
 
 func serveMySQL(ctx context.Context, _ string) (*backend, error) {
-	certificate, err := writeCertificate()
+	certificate, err := tlstest.WriteFile()
 	if err != nil {
 		return nil, err
 	}
@@ -61,32 +55,6 @@ func serveMySQL(ctx context.Context, _ string) (*backend, error) {
 		"MYSQL_TEST_ADDR=" + m.Addr, "MYSQL_TEST_USER=" + m.User, "MYSQL_TEST_PASS=" + m.Password,
 		"MYSQL_TEST_DBNAME=" + m.Database, "MYSQL_TEST_CONCURRENT=1",
 	}}, nil
-}
-
-// writeCertificate writes a self-signed certificate and its key to a temporary
-// file. Anyone may read it, since the server may run under another account.
-func writeCertificate() (string, error) {
-	key, err := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
-	if err != nil {
-		return "", err
-	}
-	template := &x509.Certificate{Subject: pkix.Name{CommonName: "poolgate"}, NotBefore: time.Now(), NotAfter: time.Now().Add(24 * time.Hour)}
-	certDER, err := x509.CreateCertificate(rand.Reader, template, template, key.Public(), key)
-	if err != nil {
-		return "", err
-	}
-	keyDER, err := x509.MarshalPKCS8PrivateKey(key)
-	if err != nil {
-		return "", err
-	}
-	f, err := os.CreateTemp("", "poolgate-suite-*.pem")
-	if err != nil {
-		return "", err
-	}
-	return f.Name(), errors.Join(
-		pem.Encode(f, &pem.Block{Type: "CERTIFICATE", Bytes: certDER}),
-		pem.Encode(f, &pem.Block{Type: "PRIVATE KEY", Bytes: keyDER}),
-		f.Chmod(0o644), f.Close())
 }
 
 func servePq(ctx context.Context, dir string) (*backend, error) {

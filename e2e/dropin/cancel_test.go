@@ -16,6 +16,7 @@ import (
 	"github.com/jackc/pgx/v5/stdlib"
 
 	. "github.com/poolgate/poolgate/e2e/handletest"
+	. "github.com/poolgate/poolgate/internal/testkit/expect"
 	"github.com/poolgate/poolgate/lab/relay"
 	"github.com/poolgate/poolgate/lab/testdb"
 	"github.com/poolgate/poolgate/sqlgate"
@@ -34,7 +35,7 @@ func (s subject) copyFrom(ctx context.Context, t *testing.T, h *Handle, next fun
 		defer r.Close()
 		mysql.RegisterReaderHandler(t.Name(), func() io.Reader { return r })
 		defer mysql.DeregisterReaderHandler(t.Name())
-		return exec(ctx, h, "load data local infile 'Reader::"+t.Name()+"' into table t")
+		return h.Exec(ctx, "load data local infile 'Reader::"+t.Name()+"' into table t")
 	}
 	run := func(conn *pgx.Conn) error {
 		_, err := conn.CopyFrom(ctx, pgx.Identifier{"t"}, []string{"v"}, pgx.CopyFromFunc(func() ([]any, error) {
@@ -65,7 +66,7 @@ func hangUp(t *testing.T) (context.Context, func()) {
 // lib/pq copies only in a transaction, which database/sql rolls back when its context ends.
 func TestGraceDoesNotCoverWhatIsNotYetSent(t *testing.T) {
 	each(t, []Kind{Pgx, PgxDB, Stdlib, MySQL}, bareAndGated, func(t *testing.T, s subject) {
-		db, dsn := s.newDB(t)
+		db, dsn := s.RecycledDB(t)
 		db.Exec(t, "create table t (v text)")
 		db.Exec(t, "create table u (n int)")
 		cfg := s.config(2)
@@ -81,32 +82,29 @@ func TestGraceDoesNotCoverWhatIsNotYetSent(t *testing.T) {
 			}
 			return "row"
 		})
-		if n := db.Int(t, "select count(*) from t"); err == nil || n != 0 {
-			t.Errorf("a copy that was cut short returned %v, and committed %d rows", err, n)
-		}
+		Fails(t, "a copy that was cut short", err)
+		Equal(t, "its rows", db.Int(t, "select count(*) from t"), 0)
 
 		ctx, leave = hangUp(t)
-		err = h.Exec(ctx, "insert into u values (?)", valuer(leave))
-		if n := db.Int(t, "select count(*) from u"); err == nil || n != 0 {
-			t.Errorf("an insert that was cancelled unsent returned %v, and committed %d rows", err, n)
-		}
+		Fails(t, "an insert that was cancelled unsent", h.Exec(ctx, "insert into u values (?)", valuer(leave)))
+		Equal(t, "its rows", db.Int(t, "select count(*) from u"), 0)
 	})
 }
 
 func TestConnWaitsForARealConnection(t *testing.T) {
 	each(t, SQL, bareAndGated, func(t *testing.T, s subject) {
-		_, dsn := s.newDB(t)
+		_, dsn := s.RecycledDB(t)
 		h := s.open(t, dsn, 1)
 		for range 3 { // later rounds find what earlier ones left in database/sql
 			holder, err := h.DB.Conn(t.Context())
-			must(t, err)
-			late, err := h.DB.Conn(within(t, 200*time.Millisecond))
-			if matches(t, "Conn on a full pool", err, context.DeadlineExceeded); err == nil {
-				must(t, late.Close())
+			Must(t, err)
+			late, err := h.DB.Conn(Within(t, 200*time.Millisecond))
+			if Is(t, err, context.DeadlineExceeded); err == nil {
+				Must(t, late.Close())
 			}
 			next := start(t, func() error { return h.DB.PingContext(t.Context()) })
-			must(t, holder.PingContext(t.Context()))
-			must(t, errors.Join(holder.Close(), next()))
+			Must(t, holder.PingContext(t.Context()))
+			Must(t, errors.Join(holder.Close(), next()))
 		}
 	})
 }
@@ -114,7 +112,7 @@ func TestConnWaitsForARealConnection(t *testing.T) {
 // Of the drivers, only lib/pq watches the context of BeginTx during later statements.
 func TestTransactionsContextStopsItsStatements(t *testing.T) {
 	each(t, []Kind{Pq}, bareAndGated, func(t *testing.T, s subject) {
-		db, dsn := s.newDB(t)
+		db, dsn := s.RecycledDB(t)
 		h, slow := s.open(t, dsn, 1), s.Sleep(time.Minute)
 		for name, run := range map[string]func(*sql.Tx) error{
 			"Exec":     func(tx *sql.Tx) error { _, err := tx.Exec(slow); return err },
@@ -129,12 +127,11 @@ func TestTransactionsContextStopsItsStatements(t *testing.T) {
 		} {
 			ctx, cancel := context.WithCancel(t.Context())
 			tx, err := h.DB.BeginTx(ctx, nil)
-			must(t, err)
+			Must(t, err)
 			result := start(t, func() error { return run(tx) })
 			awaitSleeper(t, db)
-			if cancel(); result() == nil {
-				t.Errorf("%s returned nil", name)
-			}
+			cancel()
+			Fails(t, name, result())
 			db.WaitRunning(t, 0)
 		}
 	})
@@ -152,14 +149,14 @@ func (unencodable) Value() (driver.Value, error) { return nil, errors.New("no va
 
 func TestLateOrMissingTraceEventTouchesNoOtherStatement(t *testing.T) {
 	each(t, []Kind{Pgx}, bareAndGated, func(t *testing.T, s subject) {
-		db, dsn := s.newDB(t)
+		db, dsn := s.RecycledDB(t)
 		stoppable := func(on Session, meanwhile func()) {
 			ctx, cancel := context.WithCancel(t.Context())
 			result := start(t, func() error { return on.Exec(ctx, s.Sleep(time.Minute)) })
 			awaitSleeper(t, db)
 			meanwhile()
 			cancel()
-			matches(t, "the next statement", result(), context.Canceled)
+			Is(t, result(), context.Canceled)
 			db.WaitRunning(t, 0)
 		}
 		ended, cancel := context.WithCancel(t.Context())
@@ -169,21 +166,15 @@ func TestLateOrMissingTraceEventTouchesNoOtherStatement(t *testing.T) {
 			h := s.open(t, dsn+"&default_query_exec_mode="+mode, 1)
 			for ctx, arg := range map[context.Context]any{ended: 1, t.Context(): unencodable{}} {
 				tx, err := h.Pgx.Begin(t.Context())
-				must(t, err)
+				Must(t, err)
 				var batch pgx.Batch
 				batch.Queue("select $1::int", arg)
 				results := tx.SendBatch(ctx, &batch)
 				_ = tx.Rollback(t.Context()) // some failed batches take the connection along
-				stoppable(h.Session, func() {
-					if results.Close() == nil {
-						t.Error("the batch did not fail")
-					}
-				})
+				stoppable(h.Session, func() { Fails(t, "the batch", results.Close()) })
 			}
 			// pgx traces no end of a copy into a table that it cannot describe.
-			if s.copyFrom(t.Context(), t, h, func() string { return "" }) == nil {
-				t.Error("the copy did not fail")
-			}
+			Fails(t, "the copy", s.copyFrom(t.Context(), t, h, func() string { return "" }))
 			stoppable(h.Session, func() {})
 		}
 	})
@@ -191,20 +182,20 @@ func TestLateOrMissingTraceEventTouchesNoOtherStatement(t *testing.T) {
 
 func TestCancelDuringTheAcquirePingKeepsTheConnection(t *testing.T) {
 	each(t, onPgxpool, bareAndGated, func(t *testing.T, s subject) {
-		db, _ := s.newDB(t)
+		db, _ := s.RecycledDB(t)
 		r, dsn := db.Relay(t)
-		config := pgxConfig(t, dsn, 1)
+		config := PgxConfig(t, dsn, 1)
 		config.ShouldPing = func(context.Context, pgxpool.ShouldPingParams) bool { return true }
 		h := s.onConfig(t.Context(), t, config)
-		backend := ask(t, h, s.Backend())
+		backend := h.MustInt(t, s.Backend())
 		pinged := r.WithholdReply(relay.Contains("-- ping"))
 		ctx, leave := hangUp(t)
-		result := start(t, func() error { return exec(ctx, h, "select 1") })
-		must(t, start(t, func() error { <-pinged; return nil })())
+		result := start(t, func() error { return h.Exec(ctx, "select 1") })
+		Must(t, start(t, func() error { <-pinged; return nil })())
 		leave()
-		matches(t, "the cancelled call", result(), context.Canceled)
+		Is(t, result(), context.Canceled)
 		r.Thaw()
-		equal(t, "the backend", ask(t, h, s.Backend()), backend)
+		Equal(t, "the backend", h.MustInt(t, s.Backend()), backend)
 	})
 }
 
@@ -213,19 +204,15 @@ func holdsCap(t *testing.T, db *testdb.DB, h *Handle, blocked func(context.Conte
 	h.Warm(t, 2)
 	peak := db.PeakBackends(t)
 	for range 12 {
-		if blocked(within(t, 400*time.Millisecond)) == nil {
-			t.Fatal("the call was not blocked")
-		}
+		Fails(t, "the blocked call", blocked(Within(t, 400*time.Millisecond)))
 	}
-	if n := peak() - h.Gate.Stats().Conns.Control; n > 2 {
-		t.Errorf("%d backends for a cap of 2", n)
-	}
+	AtMost(t, "backends", peak()-h.Gate.Stats().Conns.Control, 2)
 }
 
 func TestCapHoldsWhenLargeCopiesTimeOut(t *testing.T) {
 	megabyte := strings.Repeat("x", 1<<20)
 	each(t, onPgx, gated, func(t *testing.T, s subject) {
-		db, dsn := s.newDB(t)
+		db, dsn := s.RecycledDB(t)
 		db.Exec(t, "create table t (v text)")
 		lock(t, db, "lock table t in share mode")
 		h := s.open(t, dsn, 2)
@@ -243,7 +230,7 @@ func TestCapHoldsWhenLargeCopiesTimeOut(t *testing.T) {
 
 func TestCapHoldsWhenStatementsTimeOut(t *testing.T) {
 	each(t, Servers, gated, func(t *testing.T, s subject) {
-		db, dsn := s.newDB(t)
+		db, dsn := s.RecycledDB(t)
 		update := lockedRow(t, db)
 		h := s.open(t, dsn, 2)
 		holdsCap(t, db, h, func(ctx context.Context) error { return h.Exec(ctx, update) })

@@ -5,23 +5,16 @@ import (
 	"database/sql"
 	"database/sql/driver"
 	"errors"
-	"sync"
+	"fmt"
 	"testing"
 	"time"
 
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
-	"github.com/jackc/pgx/v5/stdlib"
 
-	"github.com/poolgate/poolgate"
 	. "github.com/poolgate/poolgate/e2e/handletest"
+	. "github.com/poolgate/poolgate/internal/testkit/expect"
 	"github.com/poolgate/poolgate/lab/testdb"
-	"github.com/poolgate/poolgate/pgxgate"
-)
-
-var (
-	byDefault        = []poolgate.Mode{poolgate.Enforce}
-	bareAndByDefault = []poolgate.Mode{bare, poolgate.Enforce}
 )
 
 // database/sql locks the connection that made a Result or prepared a Stmt, whoever has it by then.
@@ -40,34 +33,25 @@ func TestHolderNeverWaitsForACallerThatWaitsForIt(t *testing.T) {
 		} {
 			dsn, _ := s.withTable(t)
 			db := s.open(t, dsn, 1).DB
-			var wg sync.WaitGroup
-			for range 4 {
-				wg.Go(func() {
-					for range 40 {
-						inTx, err := before(db)
-						time.Sleep(time.Millisecond) // other work
-						var tx *sql.Tx
-						if err == nil {
-							tx, err = db.BeginTx(within(t, soon), nil)
-						}
-						if err == nil {
-							err = errors.Join(inTx(), tx.Commit())
-						}
-						if err != nil {
-							t.Errorf("%s: %v", name, err)
-							return
-						}
-					}
-				})
-			}
-			wg.Wait()
+			Concurrently(t, 4, 40, func(int) error {
+				inTx, err := before(db)
+				time.Sleep(time.Millisecond) // other work
+				var tx *sql.Tx
+				if err == nil {
+					tx, err = db.BeginTx(Within(t, soon), nil)
+				}
+				if err != nil {
+					return fmt.Errorf("%s: %w", name, err)
+				}
+				return errors.Join(inTx(), tx.Commit())
+			})
 		}
 	})
 }
 
 func TestCancelBetweenRowsStopsTheQuery(t *testing.T) {
 	each(t, sqlServers, bareAndByDefault, func(t *testing.T, s subject) {
-		_, dsn := s.newDB(t)
+		_, dsn := s.RecycledDB(t)
 		query := "select repeat('x', 40000), pg_sleep(0.05) from generate_series(1, 400)"
 		if s.Kind == MySQL {
 			query = `with recursive s (n) as (select 1 union all select n + 1 from s where n < 400)
@@ -77,10 +61,10 @@ func TestCancelBetweenRowsStopsTheQuery(t *testing.T) {
 		defer cancel()
 		h := s.open(t, dsn, 1)
 		rows, err := h.Query(ctx, query)
-		must(t, err)
-		equal(t, "a first row", rows.Next(), true)
+		Must(t, err)
+		Equal(t, "a first row", rows.Next(), true)
 		cancel()
-		must(t, start(t, func() error { return h.Exec(t.Context(), "select 1") })())
+		Must(t, start(t, func() error { return h.Exec(t.Context(), "select 1") })())
 	})
 }
 
@@ -91,7 +75,7 @@ func TestQueryThatHoldsAWholeTransactionReportsWhatItDid(t *testing.T) {
 		switch s.Kind {
 		case MySQL:
 			dsn += "&multiStatements=true"
-			must(t, s.Plain(t, dsn, 1).Exec(t.Context(),
+			Must(t, s.Plain(t, dsn, 1).Exec(t.Context(),
 				"create procedure pay() begin start transaction; insert into t values (1); select 1; commit; end"))
 			queries = append(queries, "call pay()")
 		case SQLite:
@@ -126,26 +110,26 @@ func TestScriptOutlastsRowsThatTheirContextCloses(t *testing.T) {
 	each(t, []Kind{MySQL, SQLite}, byDefault, func(t *testing.T, s subject) {
 		dsn, _ := s.withTable(t)
 		h := s.open(t, dsn, 1)
-		must(t, h.Exec(t.Context(), "begin"))
+		Must(t, h.Exec(t.Context(), "begin"))
 		ctx, cancel := context.WithCancel(t.Context())
 		rows, err := h.Query(ctx, "select 1 union all select 2")
-		must(t, err)
+		Must(t, err)
 		cancel()
 		testdb.Eventually(t, "the rows to close", func() bool { return h.DB.Stats().InUse == 0 })
 		rows.Close()
-		must(t, h.Exec(within(t, soon), "rollback"))
+		Must(t, h.Exec(Within(t, soon), "rollback"))
 	})
 }
 
 func TestRawThatReturnsErrBadConnEndsTheSession(t *testing.T) {
 	each(t, sqlServers, bareAndByDefault, func(t *testing.T, s subject) {
-		_, dsn := s.newDB(t)
+		_, dsn := s.RecycledDB(t)
 		h := s.open(t, dsn, 1)
-		before := ask(t, h, s.Backend())
+		before := h.MustInt(t, s.Backend())
 		conn, err := h.DB.Conn(t.Context())
-		must(t, err)
-		matches(t, "Raw", conn.Raw(func(any) error { return driver.ErrBadConn }), driver.ErrBadConn)
-		if ask(t, h, s.Backend()) == before {
+		Must(t, err)
+		Is(t, conn.Raw(func(any) error { return driver.ErrBadConn }), driver.ErrBadConn)
+		if h.MustInt(t, s.Backend()) == before {
 			t.Error("the next caller got the session that was thrown away")
 		}
 	})
@@ -153,29 +137,15 @@ func TestRawThatReturnsErrBadConnEndsTheSession(t *testing.T) {
 
 func TestTransactionsContextLeavesPgxStatementsToTheirOwn(t *testing.T) {
 	each(t, []Kind{PgxDB, Stdlib}, bareAndByDefault, func(t *testing.T, s subject) {
-		db, dsn := s.newDB(t)
+		db, dsn := s.RecycledDB(t)
 		ctx, cancel := context.WithCancel(t.Context())
 		defer cancel()
 		tx, err := s.open(t, dsn, 1).DB.BeginTx(ctx, nil)
-		must(t, err)
+		Must(t, err)
 		result := start(t, func() error { _, err := tx.Exec(s.Sleep(2 * time.Second)); return err })
 		awaitSleeper(t, db)
 		cancel()
-		must(t, result())
-	})
-}
-
-func TestSettingsStayInAPoolThatSetMaxOpenConnsMakesOne(t *testing.T) {
-	each(t, sqlServers, bareAndByDefault, func(t *testing.T, s subject) {
-		_, dsn := s.newDB(t)
-		set, dsn := s.settings(dsn)
-		h := s.open(t, dsn, 4)
-		h.DB.SetMaxOpenConns(1)
-		on, release := holders["a transaction"](t, h)
-		must(t, on.Exec(t.Context(), set.changes[0]))
-		changed := set.of(t, on)
-		release()
-		equal(t, "the settings", set.of(t, h.Session), changed)
+		Must(t, result())
 	})
 }
 
@@ -195,23 +165,21 @@ func TestSettingsAreUndoneHoweverPgxIsGivenThem(t *testing.T) {
 				batch.BeginTx(pgx.TxOptions{})
 				results := pool.SendBatch(ctx, &batch)
 				tx := results.Tx()
-				must(t, results.Close())
+				Must(t, results.Close())
 				_, err := tx.Exec(ctx, "set app.tenant = '7'")
 				return errors.Join(err, tx.Commit(ctx))
 			},
 		} {
-			_, dsn := s.newDB(t)
-			config := pgxConfig(t, dsn, 2)
+			_, dsn := s.RecycledDB(t)
+			config := PgxConfig(t, dsn, 2)
 			config.AfterConnect = func(ctx context.Context, conn *pgx.Conn) error {
 				_, err := conn.Prepare(ctx, "tenant", "select set_config('app.tenant', '7', false)")
 				return err
 			}
 			h := s.onConfig(ctx, t, config)
 			h.Hold(t, 1)
-			must(t, change(h.Pgx))
-			var tenant string
-			must(t, h.QueryRow(ctx, "select coalesce(current_setting('app.tenant', true), '')").Scan(&tenant))
-			equal(t, "the next holder's tenant after "+name, tenant, "")
+			Must(t, change(h.Pgx))
+			Equal(t, "the next holder's tenant after "+name, h.MustText(t, "select coalesce(current_setting('app.tenant', true), '')"), "")
 		}
 	})
 }
@@ -220,83 +188,34 @@ func TestSettingsAreUndoneHoweverPgxIsGivenThem(t *testing.T) {
 func TestStatementKeepsNoHoldersDatabase(t *testing.T) {
 	each(t, []Kind{MySQL}, byDefault, func(t *testing.T, s subject) {
 		dsn, _ := s.withTable(t)
-		tenant, _ := s.newDB(t)
+		tenant, _ := s.RecycledDB(t)
 		tenant.Exec(t, "create table t as select 7 as n")
-		var name string
-		must(t, tenant.Observer.QueryRow("select database()").Scan(&name))
 		h := s.open(t, dsn, 2)
 		stmt, err := h.DB.Prepare("select count(*) from t")
-		must(t, err)
+		Must(t, err)
 		defer stmt.Close()
 		h.Hold(t, 1) // the connection that has it prepared
 		tx, err := h.DB.Begin()
-		must(t, err)
-		_, err = tx.Exec("use `" + name + "`")
+		Must(t, err)
+		_, err = tx.Exec("use `" + tenant.Database + "`")
 		var rows int
-		must(t, errors.Join(err, tx.Stmt(stmt).QueryRow().Scan(&rows), tx.Commit()))
-		equal(t, "rows in the pool's own database", ask(t, h, "select count(*) from t"), 0)
-		must(t, stmt.QueryRow().Scan(&rows))
-		equal(t, "the same by the statement", rows, 0)
-	})
-}
-
-// openDBs returns a function that opens another handle on one pool of one connection.
-func (s subject) openDBs(t *testing.T, dsn string) func() *sql.DB {
-	if s.mode == bare {
-		pool := s.Plain(t, dsn, 1).Pgx
-		return func() *sql.DB { return stdlib.OpenDBFromPool(pool) }
-	}
-	pool, err := pgxgate.Open(t.Context(), dsn, s.config(1))
-	s.OfPgx(t, pool, err)
-	return pool.OpenDB
-}
-
-func TestStatementOfOpenDBLeavesNothingToAnotherHandle(t *testing.T) {
-	each(t, []Kind{Pgx}, bareAndByDefault, func(t *testing.T, s subject) {
-		db, dsn := s.newDB(t)
-		db.Exec(t, "create table t (price float4)")
-		open := s.openDBs(t, dsn)
-		insert := func() {
-			handle := open()
-			stmt, err := handle.Prepare("insert into t values ($1)")
-			must(t, err)
-			_, err = stmt.Exec("1234567.89")
-			must(t, errors.Join(err, stmt.Close(), handle.Close()))
-		}
-		insert()
-		db.Exec(t, "truncate t; alter table t alter price type numeric(12, 2)")
-		insert()
-		equal(t, "exact prices", db.Int(t, "select count(*) from t where price = 1234567.89"), 1)
-	})
-}
-
-// stdlib.OpenDBFromPool keeps no connection, so it prepares a statement for each use.
-func TestStatementOfOpenDBFollowsAMigration(t *testing.T) {
-	each(t, []Kind{Pgx}, bareAndByDefault, func(t *testing.T, s subject) {
-		db, dsn := s.newDB(t)
-		db.Exec(t, "create table t as select 1 as n")
-		handle := s.openDBs(t, dsn)()
-		defer handle.Close()
-		stmt, err := handle.Prepare("select n from t")
-		must(t, err)
-		defer stmt.Close()
-		db.Exec(t, "alter table t alter n type bigint")
-		for range 3 {
-			matches(t, "the query", stmt.QueryRow().Scan(new(int)), nil)
-		}
+		Must(t, errors.Join(err, tx.Stmt(stmt).QueryRow().Scan(&rows), tx.Commit()))
+		Equal(t, "rows in the pool's own database", h.MustInt(t, "select count(*) from t"), 0)
+		Must(t, stmt.QueryRow().Scan(&rows))
+		Equal(t, "the same by the statement", rows, 0)
 	})
 }
 
 func TestHijackedConnectionOutlivesItsPool(t *testing.T) {
 	each(t, []Kind{Pgx}, bareAndByDefault, func(t *testing.T, s subject) {
-		_, dsn := s.newDB(t)
+		_, dsn := s.RecycledDB(t)
 		h := s.open(t, dsn, 2)
 		held, err := h.Pgx.Acquire(t.Context())
-		must(t, err)
+		Must(t, err)
 		conn := held.Hijack()
 		defer conn.Close(context.Background())
 		h.Close()
-		must(t, conn.Ping(t.Context()))
+		Must(t, conn.Ping(t.Context()))
 	})
 }
 
@@ -305,13 +224,10 @@ func TestNoCallerLandsInAFailedProceduresTransaction(t *testing.T) {
 	each(t, []Kind{MySQL}, byDefault, func(t *testing.T, s subject) {
 		dsn, committed := s.withTable(t)
 		h := s.open(t, dsn, 2)
-		must(t, h.Exec(t.Context(), "create procedure pay() begin start transaction; insert into t values (1); insert into nowhere values (1); commit; end"))
-		if h.Exec(t.Context(), "call pay()") == nil {
-			t.Fatal("the procedure did not fail")
-		}
-		tx, err := h.Begin(t.Context())
-		must(t, err)
-		must(t, tx.Rollback())
-		equal(t, "rows of the failed procedure", committed(), 0)
+		Must(t, h.Exec(t.Context(), "create procedure pay() begin start transaction; insert into t values (1); insert into nowhere values (1); commit; end"))
+		Fails(t, "the procedure", h.Exec(t.Context(), "call pay()"))
+		tx := h.MustBegin(t.Context(), t)
+		Must(t, tx.Rollback())
+		Equal(t, "rows of the failed procedure", committed(), 0)
 	})
 }

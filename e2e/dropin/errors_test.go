@@ -15,13 +15,14 @@ import (
 
 	"github.com/poolgate/poolgate"
 	. "github.com/poolgate/poolgate/e2e/handletest"
+	. "github.com/poolgate/poolgate/internal/testkit/expect"
 )
 
 func describe(err error) string { return fmt.Sprintf("%T: %v", err, err) }
 
 func TestRejectedLoginGivesTheDriversErrorAtOnce(t *testing.T) {
 	each(t, Servers, gated, func(t *testing.T, s subject) {
-		db, _ := s.newDB(t)
+		db, _ := s.RecycledDB(t)
 		r, dsn := db.Relay(t)
 		for _, wrong := range []string{strings.Replace(dsn, db.Password, "wrong", 1), strings.Replace(dsn, "/"+db.Database, "/missing", 1)} {
 			before := len(r.Dials())
@@ -30,9 +31,9 @@ func TestRejectedLoginGivesTheDriversErrorAtOnce(t *testing.T) {
 			const calls = 5 // enough to open a breaker
 			h := s.open(t, wrong, 2)
 			for range calls {
-				equal(t, "the error", describe(h.Exec(within(t, soon), "select 1")), describe(want))
+				Equal(t, "the error", describe(h.Exec(Within(t, soon), "select 1")), describe(want))
 			}
-			equal(t, "dials", len(r.Dials())-before, (1+calls)*dialsEach)
+			Equal(t, "dials", len(r.Dials())-before, (1+calls)*dialsEach)
 			h.Close()
 		}
 	})
@@ -40,11 +41,11 @@ func TestRejectedLoginGivesTheDriversErrorAtOnce(t *testing.T) {
 
 func TestConnectHooksErrorIsNoOverload(t *testing.T) {
 	each(t, All, bareAndGated, func(t *testing.T, s subject) {
-		_, dsn := s.newDB(t)
+		_, dsn := s.RecycledDB(t)
 		expired := errors.New("the token has expired")
 		h := s.openHooked(t, dsn, 2, hooks{connect: func(context.Context, func(string) error) error { return expired }})
 		for range 5 {
-			if err := exec(within(t, soon), h, "select 1"); !errors.Is(err, expired) || errors.Is(err, poolgate.ErrOverloaded) {
+			if err := h.Exec(Within(t, soon), "select 1"); !errors.Is(err, expired) || errors.Is(err, poolgate.ErrOverloaded) {
 				t.Fatalf("got %v; want the hook's error alone", err)
 			}
 		}
@@ -55,36 +56,36 @@ func closeHandle(t *testing.T, h *Handle) {
 	if h.Pgx != nil {
 		h.Pgx.Close()
 	} else {
-		must(t, h.DB.Close())
+		Must(t, h.DB.Close())
 	}
 }
 
 func TestClosedPoolGivesTheBarePoolsError(t *testing.T) {
 	each(t, All, gated, func(t *testing.T, s subject) {
-		_, dsn := s.newDB(t)
+		_, dsn := s.RecycledDB(t)
 		after := func(h *Handle, end func(*testing.T, *Handle)) string {
-			ask(t, h, "select 1")
+			h.MustInt(t, "select 1")
 			end(t, h)
 			_, pin := h.Pin(t.Context())
 			_, begin := h.Begin(t.Context())
 			return fmt.Sprint(describe(h.Exec(t.Context(), "select 1")), "; ", describe(pin), "; ", describe(begin))
 		}
 		want := after(s.Plain(t, dsn, 1), closeHandle)
-		equal(t, "the handle's Close", after(s.open(t, dsn, 1), closeHandle), want)
-		equal(t, "Close", after(s.open(t, dsn, 1), func(_ *testing.T, h *Handle) { h.Close() }), want)
-		equal(t, "Shutdown", after(s.open(t, dsn, 1), func(t *testing.T, h *Handle) { must(t, h.Shutdown(t.Context())) }), want)
+		Equal(t, "the handle's Close", after(s.open(t, dsn, 1), closeHandle), want)
+		Equal(t, "Close", after(s.open(t, dsn, 1), func(_ *testing.T, h *Handle) { h.Close() }), want)
+		Equal(t, "Shutdown", after(s.open(t, dsn, 1), func(t *testing.T, h *Handle) { Must(t, h.Shutdown(t.Context())) }), want)
 	})
 }
 
 func TestPingsThatKeepFailingKeepTheirCause(t *testing.T) {
 	each(t, onPgxpool, bareAndGated, func(t *testing.T, s subject) {
-		_, dsn := s.newDB(t)
-		config := pgxConfig(t, dsn, 2)
+		_, dsn := s.RecycledDB(t)
+		config := PgxConfig(t, dsn, 2)
 		config.ShouldPing = func(_ context.Context, p pgxpool.ShouldPingParams) bool {
 			_ = p.Conn.PgConn().Conn().Close() // so that the ping fails
 			return true
 		}
-		err := exec(within(t, 4*soon), s.onConfig(t.Context(), t, config), "select 1")
+		err := s.onConfig(t.Context(), t, config).Exec(Within(t, 4*soon), "select 1")
 		if !errors.Is(err, net.ErrClosed) || errors.Is(err, poolgate.ErrOverloaded) {
 			t.Errorf("got %v; want the ping's error", err)
 		}
@@ -99,28 +100,27 @@ func TestUnreachableDatabaseMatchesTheDriversError(t *testing.T) {
 		}
 		h := s.open(t, dsn, 2)
 		for call := range 5 { // before the breaker opens, and after
-			err := h.Exec(within(t, soon), "select 1")
+			err := h.Exec(Within(t, soon), "select 1")
 			if !errors.As(err, new(*net.OpError)) || s.Driver == "pgx" && !errors.As(err, new(*pgconn.ConnectError)) {
 				t.Errorf("%s does not match the driver's error", describe(err))
 			}
-			refusal, ok := errors.AsType[*poolgate.Refusal](err)
-			equal(t, "refused as unavailable", ok && refusal.Reason == poolgate.ReasonUnavailable, s.mode == poolgate.Enforce && call >= 3)
+			Equal(t, "refused as unavailable", ReasonOf(err) == poolgate.ReasonUnavailable, s.mode == poolgate.Enforce && call >= 3)
 		}
 	})
 }
 
 func TestRefusalKeepsSourcePathsAndHoldersForTheLog(t *testing.T) {
-	each(t, All, []poolgate.Mode{poolgate.Enforce}, func(t *testing.T, s subject) {
-		_, dsn := s.newDB(t)
+	each(t, All, byDefault, func(t *testing.T, s subject) {
+		_, dsn := s.RecycledDB(t)
 		h := s.open(t, dsn, 1)
 		request := poolgate.WithRequest(t.Context())
 		holder, err := h.Pin(poolgate.WithLabels(poolgate.WithOperation(request, "payroll"), slog.String("customer", "acme")))
-		must(t, err)
+		Must(t, err)
 		defer holder.Release()
 		nested, cancel := context.WithTimeout(request, soon)
 		defer cancel()
 		for _, err := range []error{
-			start(t, func() error { return h.Exec(within(t, 200*time.Millisecond), "select 1") })(),
+			start(t, func() error { return h.Exec(Within(t, 200*time.Millisecond), "select 1") })(),
 			h.Exec(nested, "select 1"), // a deadlock
 		} {
 			refusal, ok := errors.AsType[*poolgate.Refusal](err)
@@ -134,11 +134,7 @@ func TestRefusalKeepsSourcePathsAndHoldersForTheLog(t *testing.T) {
 			}
 			var log strings.Builder
 			slog.New(slog.NewTextHandler(&log, nil)).Info("failed", "error", err)
-			for _, want := range []string{" error.", string(refusal.Reason), refusal.Operation, "payroll", ".go:"} {
-				if !strings.Contains(log.String(), want) {
-					t.Errorf("the log lacks %q: %s", want, &log)
-				}
-			}
+			Has(t, log.String(), " error.", string(refusal.Reason), refusal.Operation, "payroll", ".go:")
 		}
 	})
 }

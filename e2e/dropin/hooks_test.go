@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"math"
 	"net"
-	"sync"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -17,6 +16,7 @@ import (
 	"github.com/jackc/pgx/v5/stdlib"
 
 	. "github.com/poolgate/poolgate/e2e/handletest"
+	. "github.com/poolgate/poolgate/internal/testkit/expect"
 )
 
 type tenantKey struct{}
@@ -35,14 +35,13 @@ func TestConnectionReachesAnotherTenantOnlyThroughTheReuseHook(t *testing.T) {
 			return exec(fmt.Sprintf(set, tenant))
 		}
 		read := func(ctx context.Context, h *Handle, tenant int) error {
-			var got int
-			err := row(context.WithValue(ctx, tenantKey{}, tenant), h, get).Scan(&got)
+			got, err := h.Int(context.WithValue(ctx, tenantKey{}, tenant), get)
 			if err == nil && got != tenant {
 				t.Errorf("tenant %d ran as tenant %d", tenant, got)
 			}
 			return err
 		}
-		_, dsn := s.newDB(t)
+		_, dsn := s.RecycledDB(t)
 
 		// The first tenant leaves when its connection is all but ready.
 		first, leave := context.WithCancel(t.Context())
@@ -53,15 +52,11 @@ func TestConnectionReachesAnotherTenantOnlyThroughTheReuseHook(t *testing.T) {
 			return err
 		}})
 		_ = read(first, h, 1) // either result will do
-		must(t, read(t.Context(), h, 2))
+		Must(t, read(t.Context(), h, 2))
 
 		for range 3 {
 			cold := s.openHooked(t, dsn, 4, hooks{connect: setTenant, reuse: setTenant})
-			var wg sync.WaitGroup
-			for tenant := range 4 {
-				wg.Go(func() { matches(t, "read", read(t.Context(), cold, tenant+1), nil) })
-			}
-			wg.Wait()
+			Concurrently(t, 4, 1, func(i int) error { return read(t.Context(), cold, i+1) })
 		}
 	})
 }
@@ -72,7 +67,7 @@ func (s scanner) Scan(any) error { s(); return nil }
 
 func TestPanicInUserCodeReachesItsCaller(t *testing.T) {
 	each(t, All, bareAndGated, func(t *testing.T, s subject) {
-		_, dsn := s.newDB(t)
+		_, dsn := s.RecycledDB(t)
 		for _, place := range []string{"connect", "reuse", "valuer", "scanner"} {
 			if place == "connect" && (s.Kind == Pgx || s.Kind == PgxDB) {
 				continue // pgxpool dials on a goroutine of its own, where a panic ends the process
@@ -94,14 +89,14 @@ func TestPanicInUserCodeReachesItsCaller(t *testing.T) {
 			// A bare pool may lose one connection to the panic, but no more.
 			h := s.openHooked(t, dsn, 2, hooks{connect: hookAt("connect"), reuse: hookAt("reuse")})
 			if place != "connect" {
-				ask(t, h, "select 1")
+				h.MustInt(t, "select 1")
 			}
 			armed.Store(true)
 			func() {
-				defer func() { equal(t, "the panic", recover(), any(place)) }()
-				t.Log(row(t.Context(), h, s.Bind("select 1 + ?"), valuer(at("valuer"))).Scan(scanner(at("scanner"))))
+				defer func() { Equal(t, "the panic", recover(), any(place)) }()
+				t.Log(h.QueryRow(t.Context(), "select 1 + ?", valuer(at("valuer"))).Scan(scanner(at("scanner"))))
 			}()
-			equal(t, "after a panic in "+place, ask(t, h, "select 2"), 2)
+			Equal(t, "after a panic in "+place, h.MustInt(t, "select 2"), 2)
 		}
 	})
 }
@@ -109,8 +104,8 @@ func TestPanicInUserCodeReachesItsCaller(t *testing.T) {
 func TestMinConnsAreDialledWithTheConstructorsContext(t *testing.T) {
 	each(t, onPgxpool, bareAndGated, func(t *testing.T, s subject) {
 		for _, least := range [][2]int32{{2, 0}, {0, 2}} {
-			db, dsn := s.newDB(t)
-			config := pgxConfig(t, dsn, 4)
+			db, dsn := s.RecycledDB(t)
+			config := PgxConfig(t, dsn, 4)
 			config.MinConns, config.MinIdleConns = least[0], least[1]
 			config.BeforeConnect = func(ctx context.Context, _ *pgx.ConnConfig) error {
 				if ctx.Value(tenantKey{}) == nil {
@@ -137,12 +132,12 @@ func (*queryCounter) TraceQueryEnd(context.Context, *pgx.Conn, pgx.TraceQueryEnd
 
 func TestConfigCopiedFromAConnectionOpensAnotherPool(t *testing.T) {
 	each(t, onPgx, bareAndGated, func(t *testing.T, s subject) {
-		_, dsn := s.newDB(t)
+		_, dsn := s.RecycledDB(t)
 		var traced queryCounter
-		config := pgxConfig(t, dsn, 1)
+		config := PgxConfig(t, dsn, 1)
 		config.ConnConfig.Tracer = &traced
 		first := subject{Pgx, s.mode}.onConfig(t.Context(), t, config).Pgx
-		must(t, first.AcquireFunc(t.Context(), func(conn *pgxpool.Conn) error {
+		Must(t, first.AcquireFunc(t.Context(), func(conn *pgxpool.Conn) error {
 			config = first.Config()
 			config.ConnConfig = conn.Conn().Config()
 			return nil
@@ -150,11 +145,11 @@ func TestConfigCopiedFromAConnectionOpensAnotherPool(t *testing.T) {
 		first.Close()
 		for i, s := range []subject{s, {s.Kind, bare}} {
 			if s.Kind == Stdlib {
-				ask(t, s.onConnector(t, stdlib.GetConnector(*config.ConnConfig), 1), "select 7")
+				s.onConnector(t, stdlib.GetConnector(*config.ConnConfig), 1).MustInt(t, "select 7")
 			} else {
-				ask(t, s.onConfig(t.Context(), t, config), "select 7")
+				s.onConfig(t.Context(), t, config).MustInt(t, "select 7")
 			}
-			equal(t, "traced queries", int(traced.Load()), i+1)
+			Equal(t, "traced queries", int(traced.Load()), i+1)
 		}
 	})
 }
@@ -164,9 +159,9 @@ func TestWhatTheDriverAcceptsReachesItUnchanged(t *testing.T) {
 		return new(net.Dialer).DialContext(ctx, "tcp", addr)
 	})
 	each(t, Servers, bareAndGated, func(t *testing.T, s subject) {
-		db, dsn := s.newDB(t)
+		db, dsn := s.RecycledDB(t)
 		host, port, err := net.SplitHostPort(db.Addr)
-		must(t, err)
+		Must(t, err)
 		const name = `a 'b' @#/=`
 		query, texts := "select current_setting('application_name')", []string{
 			dsn + "&application_name=a%20%27b%27%20%40%23%2F%3D",
@@ -176,19 +171,17 @@ func TestWhatTheDriverAcceptsReachesItUnchanged(t *testing.T) {
 		case MySQL:
 			query, texts = "select @name", []string{fmt.Sprintf("%s:%s@tunnel(%s)/%s?@name=%%22a+'b'+%%40%%23%%2F%%3D%%22", db.User, db.Password, db.Addr, db.Database)}
 		case Stdlib:
-			registered := stdlib.RegisterConnConfig(pgxConfig(t, texts[0], 1).ConnConfig)
+			registered := stdlib.RegisterConnConfig(PgxConfig(t, texts[0], 1).ConnConfig)
 			defer stdlib.UnregisterConnConfig(registered)
 			texts = append(texts, registered)
 		case Pgx, PgxDB:
-			ask(t, s.onConfig(t.Context(), t, pgxConfig(t, dsn, math.MaxInt32)), "select 1")
+			s.onConfig(t.Context(), t, PgxConfig(t, dsn, math.MaxInt32)).MustInt(t, "select 1")
 			if s.mode != bare {
-				ask(t, s.open(t, fmt.Sprint(dsn, "&pool_max_conns=", math.MaxInt32), 0), "select 1")
+				s.open(t, fmt.Sprint(dsn, "&pool_max_conns=", math.MaxInt32), 0).MustInt(t, "select 1")
 			}
 		}
 		for _, text := range texts {
-			var got string
-			must(t, row(t.Context(), s.open(t, text, 1), query).Scan(&got))
-			equal(t, "the name", got, name)
+			Equal(t, "the name", s.open(t, text, 1).MustText(t, query), name)
 		}
 	})
 }

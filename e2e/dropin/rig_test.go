@@ -20,7 +20,7 @@ import (
 
 	"github.com/poolgate/poolgate"
 	. "github.com/poolgate/poolgate/e2e/handletest"
-	"github.com/poolgate/poolgate/internal/pool/dialect"
+	. "github.com/poolgate/poolgate/internal/testkit/expect"
 	"github.com/poolgate/poolgate/lab/testdb"
 	"github.com/poolgate/poolgate/pgxgate"
 	"github.com/poolgate/poolgate/sqlgate"
@@ -33,8 +33,10 @@ const soon = 8 * time.Second
 const bare poolgate.Mode = ""
 
 var (
-	gated        = []poolgate.Mode{poolgate.Enforce, poolgate.Observe, poolgate.Off}
-	bareAndGated = append([]poolgate.Mode{bare}, gated...)
+	gated            = []poolgate.Mode{poolgate.Enforce, poolgate.Observe, poolgate.Off}
+	bareAndGated     = append([]poolgate.Mode{bare}, gated...)
+	byDefault        = []poolgate.Mode{poolgate.Enforce}
+	bareAndByDefault = []poolgate.Mode{bare, poolgate.Enforce}
 
 	onPgxpool  = []Kind{Pgx, PgxDB}
 	onPgx      = []Kind{Pgx, PgxDB, Stdlib}
@@ -59,14 +61,6 @@ func each(t *testing.T, kinds []Kind, modes []poolgate.Mode, test func(*testing.
 	})
 }
 
-func (s subject) newDB(t *testing.T) (*testdb.DB, string) {
-	if s.Database != dialect.PostgreSQL {
-		return s.NewDB(t)
-	}
-	db := testdb.RecycledPostgres(t)
-	return db, db.DSN()
-}
-
 func (s subject) config(size int) poolgate.Config {
 	return poolgate.Config{MaxConns: size, Mode: s.mode, Logger: slog.New(slog.DiscardHandler)}
 }
@@ -82,22 +76,21 @@ func (s subject) openWith(t *testing.T, dsn string, cfg poolgate.Config) *Handle
 	return s.Open(t, dsn, cfg)
 }
 
-// onConfig opens a handle on a pgx pool. Like that of onConnector, a bare one
-// has no Session: use ask and exec.
+// onConfig opens a handle on a pgx pool.
 func (s subject) onConfig(ctx context.Context, t *testing.T, config *pgxpool.Config) *Handle {
 	if s.mode != bare {
 		pool, err := pgxgate.New(ctx, config, s.config(0))
 		return s.OfPgx(t, pool, err)
 	}
 	pool, err := pgxpool.NewWithConfig(ctx, config)
-	must(t, err)
+	Must(t, err)
 	t.Cleanup(func() { go pool.Close() }) // it waits for ever for what a panic leaked
 	if s.Kind == Pgx {
-		return &Handle{Pgx: pool}
+		return WrapPgx(pool)
 	}
 	db := stdlib.OpenDBFromPool(pool)
 	t.Cleanup(func() { _ = db.Close() })
-	return &Handle{DB: db}
+	return s.WrapDB(db)
 }
 
 func (s subject) onConnector(t *testing.T, connector driver.Connector, size int) *Handle {
@@ -108,16 +101,10 @@ func (s subject) onConnector(t *testing.T, connector driver.Connector, size int)
 	db := sql.OpenDB(connector)
 	db.SetMaxOpenConns(size)
 	db.SetMaxIdleConns(size)
-	h := &Handle{DB: db, Close: func() { _ = db.Close() }}
+	h := s.WrapDB(db)
+	h.Close = func() { _ = db.Close() }
 	t.Cleanup(h.Close)
 	return h
-}
-
-func pgxConfig(t *testing.T, dsn string, size int) *pgxpool.Config {
-	config, err := pgxpool.ParseConfig(dsn)
-	must(t, err)
-	config.MaxConns = int32(size)
-	return config
 }
 
 // hook is user code that is given a connection to run statements on.
@@ -154,7 +141,7 @@ func (s subject) openHooked(t *testing.T, dsn string, size int, h hooks) *Handle
 	var err error
 	switch s.Kind {
 	case Pgx, PgxDB, Stdlib:
-		config := pgxConfig(t, dsn, size)
+		config := PgxConfig(t, dsn, size)
 		if h.dialer != nil {
 			config.ConnConfig.DialFunc = h.dialer.DialContext
 		}
@@ -168,14 +155,14 @@ func (s subject) openHooked(t *testing.T, dsn string, size int, h hooks) *Handle
 		return s.onConfig(context.Background(), t, config)
 	case Pq:
 		connector, err := pq.NewConnector(dsn)
-		must(t, err)
+		Must(t, err)
 		if inner = connector; h.dialer != nil {
 			connector.Dialer(h.dialer)
 			return s.onConnector(t, connector, size)
 		}
 	case MySQL:
 		inner, err = mysql.MySQLDriver{}.OpenConnector(dsn)
-		must(t, err)
+		Must(t, err)
 	default:
 		inner = sqliteConnector(dsn)
 	}
@@ -257,35 +244,13 @@ type valuer func()
 
 func (v valuer) Value() (driver.Value, error) { v(); return int64(1), nil }
 
-func row(ctx context.Context, h *Handle, query string, args ...any) Row {
-	if h.Pgx != nil {
-		return h.Pgx.QueryRow(ctx, query, args...)
-	}
-	return h.DB.QueryRowContext(ctx, query, args...)
-}
-
-func ask(t *testing.T, h *Handle, query string) (n int) {
-	t.Helper()
-	must(t, row(within(t, 4*soon), h, query).Scan(&n))
-	return n
-}
-
-func exec(ctx context.Context, h *Handle, query string) (err error) {
-	if h.Pgx != nil {
-		_, err = h.Pgx.Exec(ctx, query)
-	} else {
-		_, err = h.DB.ExecContext(ctx, query)
-	}
-	return err
-}
-
 // lock runs a statement in a transaction that stays open until the test ends.
 func lock(t *testing.T, db *testdb.DB, query string) {
 	tx, err := db.Observer.Begin()
-	must(t, err)
+	Must(t, err)
 	t.Cleanup(func() { _ = tx.Rollback() })
 	_, err = tx.Exec(query)
-	must(t, err)
+	Must(t, err)
 }
 
 // start runs f as another caller. wait gives its result, which must come soon.
@@ -301,32 +266,5 @@ func start(t *testing.T, f func() error) (wait func() error) {
 			t.Fatalf("the call still runs after %v", soon)
 			return nil
 		}
-	}
-}
-
-func within(t *testing.T, d time.Duration) context.Context {
-	ctx, cancel := context.WithTimeout(t.Context(), d)
-	t.Cleanup(cancel)
-	return ctx
-}
-
-func must(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
-
-func equal[T comparable](t *testing.T, what string, got, want T) {
-	t.Helper()
-	if got != want {
-		t.Errorf("%s: got %v; want %v", what, got, want)
-	}
-}
-
-func matches(t *testing.T, what string, got, want error) {
-	t.Helper()
-	if !errors.Is(got, want) {
-		t.Errorf("%s: got %v; want %v", what, got, want)
 	}
 }

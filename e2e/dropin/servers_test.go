@@ -11,6 +11,7 @@ import (
 
 	. "github.com/poolgate/poolgate/e2e/handletest"
 	"github.com/poolgate/poolgate/fleet"
+	. "github.com/poolgate/poolgate/internal/testkit/expect"
 	"github.com/poolgate/poolgate/lab/server"
 	"github.com/poolgate/poolgate/lab/testdb"
 )
@@ -50,8 +51,8 @@ func leavesStandby(t *testing.T, kinds []Kind, standby server.Endpoint, primary,
 		r, dsn := (&testdb.DB{Endpoint: standby}).Relay(t)
 		h := s.open(t, dsn, size)
 		h.Warm(t, size)
-		equal(t, "on a standby", ask(t, h, isStandby), 1)
-		must(t, r.Redirect(primary))
+		Equal(t, "on a standby", h.MustInt(t, isStandby), 1)
+		Must(t, r.Redirect(primary))
 		var failures []error
 		for range 20 {
 			if err := insertIn(t.Context(), h.Begin); err != nil {
@@ -77,16 +78,12 @@ func TestDemotionIsSeenWhereReadOnlyIsAnEnum(t *testing.T) {
 			s, what := subject{MySQL, mode}, string(mode)+", "+value
 			db.Exec(t, "set global read_only = 0")
 			h := s.openHooked(t, dsn, 1, hooks{rewrite: func(query string) (string, error) { return variable.ReplaceAllString(query, value), nil }})
-			backend := ask(t, h, s.Backend())
-			if insertIn(t.Context(), h.BeginReadOnly) == nil {
-				t.Fatal("a read-only transaction wrote")
-			}
-			equal(t, what+": the backend of a server that takes writes", ask(t, h, s.Backend()), backend)
+			backend := h.MustInt(t, s.Backend())
+			Fails(t, "a write in a read-only transaction", insertIn(t.Context(), h.BeginReadOnly))
+			Equal(t, what+": the backend of a server that takes writes", h.MustInt(t, s.Backend()), backend)
 			db.Exec(t, "set global read_only = 1")
-			if insertIn(t.Context(), h.Begin) == nil {
-				t.Fatal("a read-only server wrote")
-			}
-			if ask(t, h, s.Backend()) == backend {
+			Fails(t, "a write on a read-only server", insertIn(t.Context(), h.Begin))
+			if h.MustInt(t, s.Backend()) == backend {
 				t.Errorf("%s: the connection to the demoted server was kept", what)
 			}
 		}
@@ -95,8 +92,8 @@ func TestDemotionIsSeenWhereReadOnlyIsAnEnum(t *testing.T) {
 
 func TestMySQLSessionHoldsNoNamedLock(t *testing.T) {
 	each(t, []Kind{MySQL}, bareAndGated, func(t *testing.T, s subject) {
-		_, dsn := s.newDB(t)
-		equal(t, "named locks", ask(t, s.open(t, dsn, 2), "select release_all_locks()"), 0)
+		_, dsn := s.RecycledDB(t)
+		Equal(t, "named locks", s.open(t, dsn, 2).MustInt(t, "select release_all_locks()"), 0)
 	})
 }
 
@@ -109,19 +106,19 @@ func refuseNamedLocks(query string) (string, error) {
 
 func TestFleetMemberDialsAServerThatRefusesNamedLocks(t *testing.T) {
 	each(t, []Kind{MySQL}, gated, func(t *testing.T, s subject) {
-		_, dsn := s.newDB(t)
+		_, dsn := s.RecycledDB(t)
 		h := s.openHooked(t, dsn, 2, hooks{rewrite: refuseNamedLocks})
 		member, err := fleet.Join(t.Context(), h.Gate, fleet.Config{Budget: 20, MaxInstances: 2})
-		must(t, err)
+		Must(t, err)
 		defer member.Close()
-		ask(t, h, "select 1")
-		equal(t, "dial errors", h.Gate.Stats().Conns.DialErrors, 0)
+		h.MustInt(t, "select 1")
+		Equal(t, "dial errors", h.Gate.Stats().Conns.DialErrors, 0)
 	})
 }
 
 func TestStatementIsKilledOnAServerThatRefusesNamedLocks(t *testing.T) {
 	each(t, []Kind{MySQL}, gated, func(t *testing.T, s subject) {
-		db, dsn := s.newDB(t)
+		db, dsn := s.RecycledDB(t)
 		update := lockedRow(t, db)
 		h := s.openHooked(t, dsn, 2, hooks{rewrite: refuseNamedLocks})
 		h.Warm(t, 2)
@@ -132,8 +129,8 @@ func TestStatementIsKilledOnAServerThatRefusesNamedLocks(t *testing.T) {
 		result := start(t, func() error { return h.Exec(ctx, update) })
 		testdb.Eventually(t, "the statement to wait", func() bool { return waiting() == 1 })
 		cancel()
-		matches(t, "the abandoned statement", result(), context.Canceled)
+		Is(t, result(), context.Canceled)
 		testdb.Within(t, soon, "the statement to be killed", func() bool { return waiting() == 0 })
-		equal(t, "dial errors", h.Gate.Stats().Conns.DialErrors, 0)
+		Equal(t, "dial errors", h.Gate.Stats().Conns.DialErrors, 0)
 	})
 }

@@ -3,10 +3,7 @@ package dropin
 import (
 	"context"
 	"errors"
-	"log/slog"
 	"math"
-	"os"
-	"path/filepath"
 	"strings"
 	"sync/atomic"
 	"testing"
@@ -15,8 +12,8 @@ import (
 
 	"github.com/poolgate/poolgate"
 	. "github.com/poolgate/poolgate/e2e/handletest"
+	. "github.com/poolgate/poolgate/internal/testkit/expect"
 	"github.com/poolgate/poolgate/lab/server"
-	"github.com/poolgate/poolgate/lab/testdb"
 )
 
 // settings is what the tests of session state need to know of a database.
@@ -112,18 +109,11 @@ func (s subject) settings(dsn string) (settings, string) {
 	return postgresSettings, dsn
 }
 
-func (set settings) of(t *testing.T, on Session) (state string) {
-	t.Helper()
-	must(t, on.QueryRow(t.Context(), set.state).Scan(&state))
-	return state
-}
-
 // holders are the ways to keep a connection for several statements.
 var holders = map[string]func(*testing.T, *Handle) (on Session, release func()){
 	"a transaction": func(t *testing.T, h *Handle) (Session, func()) {
-		tx, err := h.Begin(t.Context())
-		must(t, err)
-		return tx.Session, func() { must(t, tx.Commit()) }
+		tx := h.MustBegin(t.Context(), t)
+		return tx.Session, func() { Must(t, tx.Commit()) }
 	},
 	"a pinned connection": func(t *testing.T, h *Handle) (Session, func()) {
 		conn := h.Hold(t, 1)[0]
@@ -133,7 +123,7 @@ var holders = map[string]func(*testing.T, *Handle) (on Session, release func()){
 
 func TestHoldersSettingsAreUndoneOnTheSameConnection(t *testing.T) {
 	each(t, Servers, gated, func(t *testing.T, s subject) {
-		_, dsn := s.newDB(t)
+		_, dsn := s.RecycledDB(t)
 		set, dsn := s.settings(dsn)
 		var h *Handle
 		var other *Pinned
@@ -142,12 +132,12 @@ func TestHoldersSettingsAreUndoneOnTheSameConnection(t *testing.T) {
 				h = s.openHooked(t, dsn, 2, hooks{connect: func(_ context.Context, exec func(string) error) error { return exec(set.atConnect) }})
 				other = h.Hold(t, 1)[0] // so that the rest share one connection
 			}
-			before := set.of(t, h.Session)
+			before := h.MustText(t, set.state)
 			if !strings.Contains(before, "|eu|77") {
 				t.Fatalf("the connect hook's settings are missing from %s", before)
 			}
 			change()
-			after := set.of(t, h.Session)
+			after := h.MustText(t, set.state)
 			// Where the text does not show which settings change, only a new session undoes them.
 			if strings.Contains(what, "reset all") || strings.Contains(what, "||") {
 				_, before, _ = strings.Cut(before, "|")
@@ -165,9 +155,9 @@ func TestHoldersSettingsAreUndoneOnTheSameConnection(t *testing.T) {
 				undone(name+" ran "+change, func() {
 					on, release := hold(t, h)
 					defer release()
-					before := set.of(t, on)
-					must(t, on.Exec(t.Context(), change, []any{"7"}[:strings.Count(change, "?")]...))
-					if set.of(t, on) == before {
+					before := on.MustText(t, set.state)
+					Must(t, on.Exec(t.Context(), change, []any{"7"}[:strings.Count(change, "?")]...))
+					if on.MustText(t, set.state) == before {
 						t.Errorf("%s changed nothing for its own holder", change)
 					}
 				})
@@ -186,32 +176,30 @@ func otherWaysToSet(t *testing.T, s subject, change string) map[string]func(*Han
 			conn := h.Hold(t, 1)[0]
 			defer conn.Release()
 			rows, err := conn.Query(ctx, change)
-			must(t, err)
+			Must(t, err)
 			rows.Close()
 		},
 		"a text that fails after the change": func(h *Handle) {
 			conn := h.Hold(t, 1)[0]
 			defer conn.Release()
-			if conn.Exec(ctx, "begin; "+change+"; commit; select * from nowhere") == nil {
-				t.Error("the text did not fail")
-			}
+			Fails(t, "the text", conn.Exec(ctx, "begin; "+change+"; commit; select * from nowhere"))
 		},
 	}
 	if s.Kind != Pgx {
 		ways["a prepared statement"] = func(h *Handle) {
 			stmt, err := h.DB.PrepareContext(ctx, change)
-			must(t, err)
+			Must(t, err)
 			defer stmt.Close()
 			tx, err := h.DB.BeginTx(ctx, nil)
-			must(t, err)
+			Must(t, err)
 			_, err = tx.Stmt(stmt).Exec()
-			must(t, errors.Join(err, tx.Commit()))
+			Must(t, errors.Join(err, tx.Commit()))
 		}
 		return ways
 	}
 	ways["a prepared statement"] = func(h *Handle) {
 		for range 2 { // the second holder finds it prepared
-			must(t, pgx.BeginFunc(ctx, h.Pgx, func(tx pgx.Tx) error {
+			Must(t, pgx.BeginFunc(ctx, h.Pgx, func(tx pgx.Tx) error {
 				_, unprepared := tx.Prepare(ctx, "tenant", change)
 				_, err := tx.Exec(ctx, "tenant")
 				return errors.Join(unprepared, err)
@@ -222,14 +210,14 @@ func otherWaysToSet(t *testing.T, s subject, change string) map[string]func(*Han
 		var batch pgx.Batch
 		batch.Queue("select 1")
 		batch.Queue("select set_config($1, $2, $3)", "app.tenant", "7", false)
-		must(t, pgx.BeginFunc(ctx, h.Pgx, func(tx pgx.Tx) error { return tx.SendBatch(ctx, &batch).Close() }))
+		Must(t, pgx.BeginFunc(ctx, h.Pgx, func(tx pgx.Tx) error { return tx.SendBatch(ctx, &batch).Close() }))
 	}
 	return ways
 }
 
 func TestHoldersThatSetNothingSendNoMoreThanOnTheBarePool(t *testing.T) {
 	each(t, Servers, gated, func(t *testing.T, s subject) {
-		db, _ := s.newDB(t)
+		db, _ := s.RecycledDB(t)
 		db.Exec(t, "create table t (n int)")
 		r, dsn := db.Relay(t)
 		set, dsn := s.settings(dsn)
@@ -240,13 +228,12 @@ func TestHoldersThatSetNothingSendNoMoreThanOnTheBarePool(t *testing.T) {
 			fewest := int64(math.MaxInt64)
 			for range 6 {
 				before := sent.Load()
-				tx, err := h.Begin(t.Context())
-				must(t, err)
+				tx := h.MustBegin(t.Context(), t)
 				for _, query := range set.harmless {
-					must(t, tx.Exec(t.Context(), query))
+					Must(t, tx.Exec(t.Context(), query))
 				}
-				must(t, tx.Commit())
-				ask(t, h, "select 1")
+				Must(t, tx.Commit())
+				h.MustInt(t, "select 1")
 				fewest = min(fewest, sent.Load()-before)
 			}
 			return fewest
@@ -259,40 +246,39 @@ func TestHoldersThatSetNothingSendNoMoreThanOnTheBarePool(t *testing.T) {
 
 func TestSettingsStayInAPoolOfOne(t *testing.T) {
 	each(t, Servers, bareAndGated, func(t *testing.T, s subject) {
-		_, dsn := s.newDB(t)
+		_, dsn := s.RecycledDB(t)
 		set, dsn := s.settings(dsn)
 		for name, hold := range holders {
-			h := s.open(t, dsn, 1)
-			on, release := hold(t, h)
-			must(t, on.Exec(t.Context(), set.changes[0]))
-			changed := set.of(t, on)
-			release()
-			equal(t, "after "+name, set.of(t, h.Session), changed)
+			pools := []*Handle{s.open(t, dsn, 1)}
+			if s.Kind != Pgx {
+				pools = append(pools, s.open(t, dsn, 4))
+				pools[1].DB.SetMaxOpenConns(1)
+			}
+			for _, h := range pools {
+				on, release := hold(t, h)
+				Must(t, on.Exec(t.Context(), set.changes[0]))
+				changed := on.MustText(t, set.state)
+				release()
+				Equal(t, "after "+name, h.MustText(t, set.state), changed)
+			}
 		}
 	})
 }
 
 func TestLoneSetOnThePoolStaysAndIsLogged(t *testing.T) {
 	each(t, Servers, bareAndGated, func(t *testing.T, s subject) {
-		_, dsn := s.newDB(t)
+		_, dsn := s.RecycledDB(t)
 		set, dsn := s.settings(dsn)
-		log, err := os.Create(filepath.Join(t.TempDir(), "log"))
-		must(t, err)
-		defer log.Close()
-		cfg := s.config(2)
-		cfg.Logger = slog.New(slog.NewTextHandler(log, nil))
-		h := s.openWith(t, dsn, cfg)
+		var log Log
+		h := s.openWith(t, dsn, log.Attach(s.config(2)))
 		h.Hold(t, 1)
-		before := set.of(t, h.Session)
-		must(t, h.Exec(t.Context(), set.changes[0]))
-		if set.of(t, h.Session) == before {
+		before := h.MustText(t, set.state)
+		Must(t, h.Exec(t.Context(), set.changes[0]))
+		if h.MustText(t, set.state) == before {
 			t.Errorf("%s was undone", set.changes[0])
 		}
 		if s.mode == poolgate.Enforce {
-			testdb.Eventually(t, "the log to name the setting", func() bool {
-				text, err := os.ReadFile(log.Name())
-				return err == nil && strings.Contains(string(text), strings.Fields(set.changes[0])[1])
-			})
+			log.Await(t, strings.Fields(set.changes[0])[1])
 		}
 	})
 }
@@ -300,12 +286,12 @@ func TestLoneSetOnThePoolStaysAndIsLogged(t *testing.T) {
 // withTable returns a database with an empty table t. committed counts the rows
 // that have been committed since it was last called.
 func (s subject) withTable(t *testing.T) (dsn string, committed func() int) {
-	_, dsn = s.newDB(t)
+	_, dsn = s.RecycledDB(t)
 	outside, total := s.Plain(t, dsn, 1), 0
-	must(t, outside.Exec(t.Context(), "create table t (n int)"))
+	Must(t, outside.Exec(t.Context(), "create table t (n int)"))
 	return dsn, func() int {
 		before := total
-		total = ask(t, outside, "select count(*) from t")
+		total = outside.MustInt(t, "select count(*) from t")
 		return total - before
 	}
 }
@@ -327,12 +313,12 @@ func TestNoCallerLandsInAnothersTransaction(t *testing.T) {
 				h := s.open(t, dsn, 2)
 				if pinned {
 					conn := h.Hold(t, 1)[0]
-					must(t, conn.Exec(t.Context(), opener))
+					Must(t, conn.Exec(t.Context(), opener))
 					conn.Release()
 				} else if err := h.Exec(t.Context(), opener); opener == "begin" && s.Kind == Pq {
-					matches(t, opener, err, poolgate.ErrLoneBegin) // elsewhere it need not be turned down
+					Is(t, err, poolgate.ErrLoneBegin) // elsewhere it need not be turned down
 				}
-				must(t, start(t, func() error { return h.Exec(t.Context(), "insert into t values (1)") })())
+				Must(t, start(t, func() error { return h.Exec(t.Context(), "insert into t values (1)") })())
 				if committed() != 1 {
 					t.Errorf("after %q (pinned: %v), another caller's insert returned nil and was not committed", opener, pinned)
 				}
@@ -368,11 +354,11 @@ func TestScriptFromBeginToCommitWorksOrFailsLoudly(t *testing.T) {
 // pgx's own driver shares statements by their text.
 func TestTwoPreparesOfOneTextShareNothing(t *testing.T) {
 	each(t, []Kind{Pq, MySQL}, bareAndGated, func(t *testing.T, s subject) {
-		db, dsn := s.newDB(t)
+		db, dsn := s.RecycledDB(t)
 		db.Exec(t, "create table t (price float4)")
 		h, insert := s.open(t, dsn, 1), s.Bind("insert into t values (?)")
 		old, err := h.DB.Prepare(insert)
-		must(t, err)
+		Must(t, err)
 		defer old.Close()
 		db.Exec(t, "drop table t")
 		if _, err := h.DB.Prepare(insert); err == nil {
@@ -380,12 +366,12 @@ func TestTwoPreparesOfOneTextShareNothing(t *testing.T) {
 		}
 		db.Exec(t, "create table t (price numeric(12, 2))")
 		fresh, err := h.DB.Prepare(insert)
-		must(t, err)
+		Must(t, err)
 		defer fresh.Close()
 		for range 2 {
 			_, err = fresh.Exec("1234567.89")
-			must(t, errors.Join(err, old.Close()))
+			Must(t, errors.Join(err, old.Close()))
 		}
-		equal(t, "exact prices", db.Int(t, "select count(*) from t where price = 1234567.89"), 2)
+		Equal(t, "exact prices", db.Int(t, "select count(*) from t where price = 1234567.89"), 2)
 	})
 }

@@ -13,6 +13,7 @@ import (
 	"github.com/jackc/pgx/v5/pgproto3"
 
 	. "github.com/poolgate/poolgate/e2e/handletest"
+	. "github.com/poolgate/poolgate/internal/testkit/expect"
 )
 
 // fakeServer speaks enough of PostgreSQL's protocol, over pipes, for the real
@@ -82,7 +83,7 @@ func inFakeTime(t *testing.T, test func(*testing.T, subject)) {
 func (f *fakeServer) keepsAll(t *testing.T, h *Handle, size int, d time.Duration) {
 	h.Warm(t, size)
 	for began := time.Now(); time.Since(began) < d; time.Sleep(10 * time.Second) {
-		must(t, exec(t.Context(), h, "1ms"))
+		Must(t, h.Exec(t.Context(), "1ms"))
 		if n := f.closed.Load(); n > 0 {
 			t.Fatalf("%d connections closed within %v", n, time.Since(began).Round(time.Second))
 		}
@@ -123,7 +124,7 @@ func TestDialReachesTheHostBehindASilentOne(t *testing.T) {
 	inFakeTime(t, func(t *testing.T, s subject) {
 		for _, hosts := range []string{"127.0.0.2,127.0.0.1", "127.0.0.1,127.0.0.1"} {
 			h := new(fakeServer).open(t, s, "host="+hosts+" port=1,2 user=u sslmode=disable connect_timeout=12", 1)
-			matches(t, hosts, exec(within(t, 2*time.Minute), h, "1ms"), nil)
+			Equal(t, hosts, h.Exec(Within(t, 2*time.Minute), "1ms"), nil)
 		}
 	})
 }
@@ -133,10 +134,10 @@ func TestSlowLoginAndSlowPingAreWaitedFor(t *testing.T) {
 		for _, f := range []*fakeServer{{login: 100 * time.Second}, {latency: 5 * time.Second}} {
 			h := f.open(t, s, fakeDSN, 1)
 			for range 2 {
-				matches(t, "the call", exec(within(t, 10*time.Minute), h, "1ms"), nil)
+				OK(t, h.Exec(Within(t, 10*time.Minute), "1ms"))
 				time.Sleep(5 * time.Second) // so that the next is preceded by a ping
 			}
-			equal(t, "sessions", f.opened.Load(), 1)
+			Equal(t, "sessions", f.opened.Load(), 1)
 		}
 	})
 }
@@ -149,8 +150,8 @@ func TestCallerWaitsAsLongAsItsDeadlineAllows(t *testing.T) {
 			statement  string
 			statements int
 		}{
-			{"120 s behind one statement", func() context.Context { return within(t, 2*time.Minute) }, "34s", 1},
-			{"120 s behind many", func() context.Context { return within(t, 2*time.Minute) }, "1s", 34},
+			{"120 s behind one statement", func() context.Context { return Within(t, 2*time.Minute) }, "34s", 1},
+			{"120 s behind many", func() context.Context { return Within(t, 2*time.Minute) }, "1s", 34},
 			{"no deadline behind a holder that makes progress", t.Context, "1s", 90},
 		} {
 			h := new(fakeServer).open(t, s, fakeDSN, 1)
@@ -158,15 +159,15 @@ func TestCallerWaitsAsLongAsItsDeadlineAllows(t *testing.T) {
 			go func() {
 				conn, err := h.Pin(t.Context())
 				close(held)
-				if matches(t, "Pin", err, nil); err == nil {
+				if OK(t, err); err == nil {
 					defer conn.Release()
 					for range c.statements {
-						matches(t, "the holder", conn.Exec(t.Context(), c.statement), nil)
+						OK(t, conn.Exec(t.Context(), c.statement))
 					}
 				}
 			}()
 			<-held
-			matches(t, c.waiter, exec(c.ctx(), h, "1ms"), nil)
+			Equal(t, c.waiter, h.Exec(c.ctx(), "1ms"), nil)
 			time.Sleep(2 * time.Minute)
 		}
 	})

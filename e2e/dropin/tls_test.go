@@ -2,12 +2,8 @@ package dropin
 
 import (
 	"context"
-	"crypto/x509"
-	"encoding/pem"
-	"fmt"
 	"math/rand/v2"
 	"net"
-	"net/http/httptest"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -16,6 +12,8 @@ import (
 
 	"github.com/poolgate/poolgate"
 	. "github.com/poolgate/poolgate/e2e/handletest"
+	"github.com/poolgate/poolgate/e2e/tlstest"
+	. "github.com/poolgate/poolgate/internal/testkit/expect"
 	"github.com/poolgate/poolgate/lab/testdb"
 )
 
@@ -23,29 +21,17 @@ var offerTLS sync.Once
 
 // overTLS makes dsn require TLS, which the shared server offers from then on.
 func overTLS(t *testing.T, db *testdb.DB, dsn string) string {
-	offerTLS.Do(func() {
-		lender := httptest.NewTLSServer(nil) // of a certificate
-		lender.Close()
-		key, err := x509.MarshalPKCS8PrivateKey(lender.TLS.Certificates[0].PrivateKey)
-		must(t, err)
-		text := append(pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: lender.Certificate().Raw}), pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: key})...)
-		// The server insists on owning its key, so it writes the files itself.
-		db.Exec(t, fmt.Sprintf(`copy (select string_to_table('%s', E'\n')) to program 'umask 077; tee server.crt > server.key'`, text))
-		db.Exec(t, "alter system set ssl = on")
-		db.Exec(t, "select pg_reload_conf()")
-	})
-	testdb.Eventually(t, "TLS", func() bool { return db.Int(t, "select current_setting('ssl')::bool::int") == 1 })
+	offerTLS.Do(func() { tlstest.Offer(t, db) })
 	return strings.Replace(dsn, "sslmode=disable", "sslmode=require", 1)
 }
 
 func TestRollbackFreesLocksAfterAnUnsentStatementOverTLS(t *testing.T) {
 	each(t, Postgres, bareAndGated, func(t *testing.T, s subject) {
-		db, dsn := s.newDB(t)
+		db, dsn := s.RecycledDB(t)
 		db.Exec(t, "create table t as select 1 as n")
-		tx, err := s.open(t, overTLS(t, db, dsn), 2).Begin(t.Context())
-		must(t, err)
+		tx := s.open(t, overTLS(t, db, dsn), 2).MustBegin(t.Context(), t)
 		const update = "update t set n = ?"
-		must(t, tx.Exec(t.Context(), update, 2))
+		Must(t, tx.Exec(t.Context(), update, 2))
 		ctx, leave := hangUp(t)
 		_ = tx.Exec(ctx, update, valuer(leave)) // lib/pq may send it all the same
 		_ = tx.Rollback()                       // the connection may be gone
@@ -56,32 +42,27 @@ func TestRollbackFreesLocksAfterAnUnsentStatementOverTLS(t *testing.T) {
 func TestCapHoldsUnderRandomCancelsOverTLS(t *testing.T) {
 	const size = 3
 	each(t, Postgres, gated, func(t *testing.T, s subject) {
-		db, dsn := s.newDB(t)
+		db, dsn := s.RecycledDB(t)
 		cfg := s.config(size)
 		cfg.Conns.Grace = time.Millisecond
 		h := s.openWith(t, overTLS(t, db, dsn), cfg)
 		peak := db.PeakBackends(t)
-		var wg sync.WaitGroup
-		for seed := range uint64(size) {
-			wg.Go(func() {
-				random := rand.New(rand.NewPCG(seed, 0))
-				pause := func() time.Duration { return time.Duration(random.IntN(10_000)) * time.Microsecond }
-				for range 8 {
-					tx, err := h.Begin(t.Context())
-					if err != nil { // a busy machine may close connections slowly enough to fill the pool
-						matches(t, "Begin", err, poolgate.ErrOverloaded)
-						continue
-					}
-					encoding := pause()
-					_ = tx.Exec(within(t, pause()), "select pg_sleep(0.003 * ?::int)", valuer(func() { time.Sleep(encoding) })) // either result will do
-					_ = tx.Rollback()
+		Concurrently(t, size, 1, func(seed int) error {
+			random := rand.New(rand.NewPCG(uint64(seed), 0))
+			pause := func() time.Duration { return time.Duration(random.IntN(10_000)) * time.Microsecond }
+			for range 8 {
+				tx, err := h.Begin(t.Context())
+				if err != nil { // a busy machine may close connections slowly enough to fill the pool
+					Is(t, err, poolgate.ErrOverloaded)
+					continue
 				}
-			})
-		}
-		wg.Wait()
-		if n := peak() - h.Gate.Stats().Conns.Control; n > size {
-			t.Errorf("%d backends for a cap of %d", n, size)
-		}
+				encoding := pause()
+				_ = tx.Exec(Within(t, pause()), "select pg_sleep(0.003 * ?::int)", valuer(func() { time.Sleep(encoding) })) // either result will do
+				_ = tx.Rollback()
+			}
+			return nil
+		})
+		AtMost(t, "backends", peak()-h.Gate.Stats().Conns.Control, size)
 	})
 }
 
@@ -104,7 +85,7 @@ func TestCancelRequestsUseTLSAndTheUsersDialer(t *testing.T) {
 	// It outlives the driver's own request, so that the pool has cause to send another.
 	const stubborn = "do $$ begin perform pg_sleep(60); exception when query_canceled then perform pg_sleep(3); end $$"
 	each(t, Postgres, bareAndGated, func(t *testing.T, s subject) {
-		db, _ := s.newDB(t)
+		db, _ := s.RecycledDB(t)
 		r, dsn := db.Relay(t)
 		var dialled atomic.Int64
 		h := s.openHooked(t, overTLS(t, db, dsn), 1, hooks{dialer: func(ctx context.Context, network, addr string) (net.Conn, error) {
@@ -112,19 +93,15 @@ func TestCancelRequestsUseTLSAndTheUsersDialer(t *testing.T) {
 			return new(net.Dialer).DialContext(ctx, network, addr)
 		}})
 		ctx, cancel := context.WithCancel(t.Context())
-		result := start(t, func() error { return exec(ctx, h, stubborn) })
+		result := start(t, func() error { return h.Exec(ctx, stubborn) })
 		awaitSleeper(t, db)
 		cancel()
 		db.WaitRunning(t, 0)
 		_ = result() // lib/pq waits for the statement's own
 		accepted := r.Accepted()
-		if n := int(dialled.Load()); len(accepted) > n {
-			t.Errorf("%d connections, of which the dialer made %d", len(accepted), n)
-		}
+		AtMost(t, "connections, of which the dialer makes all", len(accepted), int(dialled.Load()))
 		for _, conn := range accepted {
-			if conn.Cancel {
-				t.Error("a cancel request went in clear text")
-			}
+			Equal(t, "a cancel request in clear text", conn.Cancel, false)
 		}
 	})
 }

@@ -9,36 +9,27 @@ import (
 	"testing"
 	"unicode/utf8"
 
-	"github.com/go-sql-driver/mysql"
-	"github.com/jackc/pgx/v5/pgconn"
-	"github.com/lib/pq"
-
-	. "github.com/poolgate/poolgate/internal/pool/dsn"
+	. "github.com/poolgate/poolgate/internal/testkit/expect"
 )
 
 func TestPasswordsAsTypedReachTheDriver(t *testing.T) {
 	for typed, want := range map[string]string{
 		"plain": "plain", "a#b": "a#b", "a@b@c": "a@b@c", "100%": "100%", "a%40b": "a@b", "a b+c": "a b+c", "a:b": "a:b", "pä[ß]": "pä[ß]",
 	} {
-		for _, form := range []string{"%s", "\ufeff%s\r\n", `"%s"`} {
-			d, err := Postgres(fmt.Sprintf(form, "postgres://u:"+typed+"@h:5/d?sslmode=disable"))
-			if err != nil {
-				t.Fatalf("%q: %v", typed, err)
-			}
-			if c, err := pgconn.ParseConfig(d.Text()); err != nil || c.Password != want || c.Host != "h" || c.Database != "d" {
-				t.Errorf("pgx, %q: %+v, %v", typed, c, err)
-			}
-			if d, err = Pq(fmt.Sprintf(form, "postgres://u:"+typed+"@h:5/d?sslmode=disable")); err != nil {
-				t.Fatalf("%q: %v", typed, err)
-			}
-			if c, err := pq.NewConfig(d.Text()); err != nil || c.Password != want || c.Host != "h" || c.Database != "d" {
-				t.Errorf("lib/pq, %q: %+v, %v", typed, c, err)
-			}
-			if d, err = MySQL(fmt.Sprintf(form, "mysql://u:"+typed+"@h:5/d?loc=Etc/UTC")); err != nil {
-				t.Fatalf("%q: %v", typed, err)
-			}
-			if c, err := mysql.ParseDSN(d.Text()); err != nil || c.Passwd != want || c.Addr != "h:5" || c.DBName != "d" {
-				t.Errorf("mysql, %q: %+v, %v", typed, c, err)
+		escaped := strings.ReplaceAll(url.QueryEscape(want), "+", "%20")
+		postgres := "postgres://u:%s@h:5/d?sslmode=disable"
+		for _, c := range []struct {
+			parser
+			typed, proper string
+		}{
+			{pgxParser, postgres, fmt.Sprintf(postgres, escaped)},
+			{pqParser, postgres, fmt.Sprintf(postgres, escaped)},
+			{mysqlParser, "mysql://u:%s@h:5/d?loc=Etc/UTC", "u:" + want + "@tcp(h:5)/d?loc=Etc%2FUTC"},
+		} {
+			for _, form := range []string{"%s", "\ufeff%s\r\n", `"%s"`} {
+				got, err := c.gated(fmt.Sprintf(form, fmt.Sprintf(c.typed, typed)))
+				OK(t, err)
+				Equal(t, c.name+", "+typed, got, meaning{want, Got(c.bare(c.proper)).rest})
 			}
 		}
 	}

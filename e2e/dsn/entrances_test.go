@@ -161,9 +161,8 @@ func (o *opener) OpenConnector(text string) (driver.Connector, error) {
 func TestOpenAsksTheDriverForOneConnector(t *testing.T) {
 	o, name := &opener{}, fmt.Sprint("opener", len(sql.Drivers()))
 	sql.Register(name, o)
-	if _, err := sqlgate.Open(name, "bad", poolgate.Config{}); !errors.Is(err, errOpener) {
-		t.Errorf("got %v; want the driver's error", err)
-	}
+	_, err := sqlgate.Open(name, "bad", poolgate.Config{})
+	Is(t, err, errOpener)
 	p, err := sqlgate.Open(name, " 'good' ", poolgate.Config{})
 	Must(t, err)
 	if err, want := p.Close(), []string{"bad", " 'good' ", "closed"}; err != nil || !slices.Equal(o.calls, want) {

@@ -19,9 +19,10 @@ import (
 	"github.com/lib/pq"
 
 	"github.com/poolgate/poolgate"
-	"github.com/poolgate/poolgate/e2e/handletest"
+	. "github.com/poolgate/poolgate/e2e/handletest"
 	"github.com/poolgate/poolgate/internal/pool/conns"
 	"github.com/poolgate/poolgate/internal/pool/dialect"
+	. "github.com/poolgate/poolgate/internal/testkit/expect"
 	"github.com/poolgate/poolgate/lab/relay"
 	"github.com/poolgate/poolgate/lab/server"
 	"github.com/poolgate/poolgate/lab/testdb"
@@ -31,15 +32,15 @@ import (
 
 // abandonUpdates makes 40 updates of a locked row time out, and returns how
 // many of them were not refused.
-func abandonUpdates(t *testing.T, h *handle) int {
+func abandonUpdates(t *testing.T, h *Handle) int {
 	h.Warm(t, 4)
 	var sent atomic.Int32
 	var wg sync.WaitGroup
 	for range 40 {
-		ctx := within(t, 100*time.Millisecond)
+		ctx := Within(t, 100*time.Millisecond)
 		wg.Go(func() {
 			err := h.Exec(ctx, bump)
-			if reasonOf(err) != "" {
+			if ReasonOf(err) != "" {
 				return
 			}
 			if sent.Add(1); !errors.Is(err, context.DeadlineExceeded) && dialect.KindOf(err) != dialect.Cancelled && !errors.Is(err, os.ErrDeadlineExceeded) {
@@ -53,7 +54,7 @@ func abandonUpdates(t *testing.T, h *handle) int {
 }
 
 func TestAbandonedStatementsAreStoppedWithinTheCap(t *testing.T) {
-	each(t, handletest.Servers, func(t *testing.T, r *rig) {
+	each(t, Servers, func(t *testing.T, r *rig) {
 		unlock := r.lockAccount(t)
 		r.asUser(t)
 		h := r.open(t, poolgate.Config{MaxConns: 4, Conns: poolgate.ConnConfig{StopTimeout: time.Minute}}) // a stalled machine writes nothing off
@@ -62,18 +63,14 @@ func TestAbandonedStatementsAreStoppedWithinTheCap(t *testing.T) {
 			t.Error("no update reached the server")
 		}
 		testdb.Within(t, time.Second+slack, "the updates to stop", func() bool { return r.db.Running(t) == 0 })
-		if n := peak(); n > 4+r.controls() {
-			t.Errorf("%d backends; want at most %d", n, 4+r.controls())
-		}
+		AtMost(t, "backends", peak(), 4+r.controls())
 		unlock()
-		if n := mustInt(t, h.Session, "select n from account for update"); n != 0 {
-			t.Errorf("%d abandoned updates took effect", n)
-		}
+		Equal(t, "abandoned updates that took effect", h.MustInt(t, "select n from account for update"), 0)
 	})
 }
 
 func TestSessionCountsAgainstTheCapWhenItsCallerLeavesAfterTheLogin(t *testing.T) {
-	each(t, kinds{handletest.MySQL}, func(t *testing.T, r *rig) {
+	each(t, []Kind{MySQL}, func(t *testing.T, r *rig) {
 		h := r.open(t, poolgate.Config{MaxConns: 1, Conns: poolgate.ConnConfig{StopTimeout: time.Minute}})
 		identifying := r.relay.WithholdRequest(relay.Contains("processlist"))
 		ctx, cancel := context.WithCancel(t.Context())
@@ -84,14 +81,13 @@ func TestSessionCountsAgainstTheCapWhenItsCallerLeavesAfterTheLogin(t *testing.T
 			t.Errorf("%v, %+v; want the context's error, and the session counted", err, s)
 		}
 		r.relay.Thaw()
-		if must(t, h.Exec(t.Context(), "select 1")); len(r.relay.Accepted()) != 1 {
-			t.Error("the session was not kept")
-		}
+		Must(t, h.Exec(t.Context(), "select 1"))
+		Equal(t, "sessions", len(r.relay.Accepted()), 1)
 	})
 }
 
 func TestPlainAbandonedStatementsPileUpAndCommit(t *testing.T) {
-	each(t, kinds{handletest.MySQL}, func(t *testing.T, r *rig) {
+	each(t, []Kind{MySQL}, func(t *testing.T, r *rig) {
 		unlock := r.lockAccount(t)
 		h := r.plain(t, 4)
 		testdb.Eventually(t, "backends to pass the pool's size", func() bool {
@@ -104,19 +100,14 @@ func TestPlainAbandonedStatementsPileUpAndCommit(t *testing.T) {
 }
 
 func TestFrozenControlConnectionIsEndedByTheNext(t *testing.T) {
-	each(t, kinds{handletest.MySQL}, func(t *testing.T, r *rig) {
+	each(t, []Kind{MySQL}, func(t *testing.T, r *rig) {
 		r.asUser(t)
 		h := r.open(t, poolgate.Config{MaxConns: 1})
 		for range 3 { // the first opens the control connection, and the others find it frozen
 			h.Warm(t, 1) // or the statement that is seen running could be one of the dial's
-			ctx, cancel := context.WithCancel(t.Context())
-			abandoned := start(func() error { return h.Exec(ctx, r.Sleep(time.Minute)) })
-			r.db.WaitRunning(t, 1)
+			abandon := r.running(t, h, r.Sleep(time.Minute))
 			r.relay.Freeze()
-			cancel()
-			if err := <-abandoned; !r.Ended(err, context.Canceled) {
-				t.Errorf("got %v; want the context's error", err)
-			}
+			abandon()
 			testdb.Eventually(t, "the control connection to be alone", func() bool {
 				s := h.Gate.Stats().Conns
 				return s.Open+s.WrittenOff == 0 && r.db.Backends(t) == 1
@@ -126,13 +117,13 @@ func TestFrozenControlConnectionIsEndedByTheNext(t *testing.T) {
 }
 
 func TestControlConnectionBehindADeadNetworkIsCountedUntilTheNextEndsIt(t *testing.T) {
-	each(t, handletest.Servers, func(t *testing.T, r *rig) {
+	each(t, Servers, func(t *testing.T, r *rig) {
 		r.asUser(t)
 		h := r.open(t, poolgate.Config{MaxConns: 1})
 		control, err := conns.Control(h.Gate)
-		must(t, err)
+		Must(t, err)
 		conn, err := control.Conn(t.Context())
-		must(t, err)
+		Must(t, err)
 		r.relay.Freeze()
 		r.relay.Refuse(true)
 		_ = conn.Raw(func(any) error { return driver.ErrBadConn }) // as after a timeout
@@ -140,7 +131,7 @@ func TestControlConnectionBehindADeadNetworkIsCountedUntilTheNextEndsIt(t *testi
 			t.Errorf("%v, %+v; want the lost session reported", err, s)
 		}
 		r.relay.Refuse(false)
-		must(t, control.PingContext(t.Context()))
+		Must(t, control.PingContext(t.Context()))
 		r.db.WaitBackends(t, 1)
 		if s := h.Gate.Stats().Conns; s.Control != 1 || s.WrittenOff != 0 {
 			t.Errorf("%+v; want one control connection", s)
@@ -150,9 +141,9 @@ func TestControlConnectionBehindADeadNetworkIsCountedUntilTheNextEndsIt(t *testi
 
 // afterLateCancel abandons a statement that ends by itself before the cancel
 // reaches the server, and returns the result of the statement that follows.
-func afterLateCancel(t *testing.T, r *rig, h *handle) error {
+func afterLateCancel(t *testing.T, r *rig, h *Handle) error {
 	h.Warm(t, 1)
-	_ = h.Exec(within(t, 100*time.Millisecond), r.Sleep(300*time.Millisecond)) // either result is right
+	_ = h.Exec(Within(t, 100*time.Millisecond), r.Sleep(300*time.Millisecond)) // either result is right
 	interrupted, err := h.Int(t.Context(), r.Sleep(time.Second))
 	if interrupted != 0 { // how MySQL's sleep says so
 		return errors.New("the statement was interrupted")
@@ -163,48 +154,43 @@ func afterLateCancel(t *testing.T, r *rig, h *handle) error {
 const cancelDelay = 600 * time.Millisecond
 
 func TestLateCancelNeverHitsTheNextStatement(t *testing.T) {
-	each(t, handletest.Servers, func(t *testing.T, r *rig) {
+	each(t, Servers, func(t *testing.T, r *rig) {
 		r.relay.DelayCancels(cancelDelay)
 		slowRelay, slowDSN := r.db.Relay(t)
 		slowRelay.SlowHandshakes(cancelDelay)
 		// The slot is written off before the cancel lands, or nothing could follow in time.
 		h := r.open(t, poolgate.Config{MaxConns: 1, Conns: poolgate.ConnConfig{ControlDSN: slowDSN, StopTimeout: 50 * time.Millisecond}})
-		must(t, afterLateCancel(t, r, h))
+		Must(t, afterLateCancel(t, r, h))
 	})
 }
 
 // sessionless returns the DSN parameter with which a driver works behind a
 // pooler in transaction mode.
-func sessionless(k handletest.Kind) string {
-	if k == handletest.Pq {
+func sessionless(k Kind) string {
+	if k == Pq {
 		return "&binary_parameters=yes"
 	}
 	return "&default_query_exec_mode=exec"
 }
 
 func TestLateCancelNeverHitsTheNextStatementBehindPgBouncer(t *testing.T) {
-	each(t, handletest.Postgres, func(t *testing.T, r *rig) {
+	each(t, Postgres, func(t *testing.T, r *rig) {
 		bouncer := r.db.PgBouncer(t, server.PgBouncerOptions{PoolSize: 1})
-		must(t, r.relay.Redirect(bouncer.Addr))
+		Must(t, r.relay.Redirect(bouncer.Addr))
 		r.relay.DelayCancels(cancelDelay)
 		r.dsn += sessionless(r.Kind)
-		must(t, afterLateCancel(t, r, r.open(t, poolgate.Config{MaxConns: 2})))
+		Must(t, afterLateCancel(t, r, r.open(t, poolgate.Config{MaxConns: 2})))
 	})
 }
 
 func TestAbandonedStatementIsStoppedBehindPgBouncer(t *testing.T) {
-	each(t, handletest.Postgres, func(t *testing.T, r *rig) {
+	each(t, Postgres, func(t *testing.T, r *rig) {
 		bouncer := r.db.PgBouncer(t, server.PgBouncerOptions{PoolSize: 2})
-		must(t, r.relay.Redirect(bouncer.Addr))
+		Must(t, r.relay.Redirect(bouncer.Addr))
 		r.dsn += sessionless(r.Kind)
 		h := r.open(t, poolgate.Config{MaxConns: 2})
-		ctx, cancel := context.WithCancel(t.Context())
-		result := start(func() error { return h.Exec(ctx, r.Sleep(time.Minute)) })
-		r.db.WaitRunning(t, 1)
-		cancel()
-		if err := <-result; !r.Ended(err, context.Canceled) {
-			t.Errorf("got %v; want the context's error", err)
-		}
+		abandon := r.running(t, h, r.Sleep(time.Minute))
+		abandon()
 		testdb.Within(t, time.Second+slack, "the statement to stop", func() bool { return r.db.Running(t) == 0 })
 	})
 }
@@ -212,14 +198,14 @@ func TestAbandonedStatementIsStoppedBehindPgBouncer(t *testing.T) {
 // queuedAt returns a count of the clients that wait at a PgBouncer.
 func queuedAt(t *testing.T, bouncer *server.PgBouncer) func() int {
 	config, err := pgconn.ParseConfig(bouncer.DSN())
-	must(t, err)
+	Must(t, err)
 	config.Database = "pgbouncer"
 	console, err := pgconn.ConnectConfig(t.Context(), config)
-	must(t, err)
+	Must(t, err)
 	t.Cleanup(func() { console.Close(context.Background()) })
 	return func() (n int) {
 		results, err := console.Exec(t.Context(), "show clients").ReadAll()
-		must(t, err)
+		Must(t, err)
 		state := slices.IndexFunc(results[0].FieldDescriptions, func(f pgconn.FieldDescription) bool { return f.Name == "state" })
 		for _, client := range results[0].Rows {
 			if string(client[state]) == "waiting" {
@@ -232,42 +218,35 @@ func queuedAt(t *testing.T, bouncer *server.PgBouncer) func() int {
 
 // abandonInQueue sends four updates to a PgBouncer whose only server is taken,
 // and leaves each. It then frees the server.
-func abandonInQueue(t *testing.T, r *rig, open func() (*handle, func(context.Context) error)) {
+func abandonInQueue(t *testing.T, r *rig, open func() (*Handle, func(context.Context) error)) {
 	r.createAccount(t)
 	bouncer := r.db.PgBouncer(t, server.PgBouncerOptions{PoolSize: 1})
 	queued := queuedAt(t, bouncer)
 	r.dsn = bouncer.DSN() + sessionless(r.Kind)
-	blocker, err := r.plain(t, 1).Begin(t.Context())
-	must(t, err)
+	blocker := r.plain(t, 1).MustBegin(t.Context(), t)
 	h, update := open()
 	for try := 1; try <= 4; try++ {
-		ctx, cancel := context.WithCancel(t.Context())
-		result := start(func() error { return update(ctx) })
+		abandon := r.abandonable(t, update)
 		if try <= 2 {
 			testdb.Eventually(t, "the update to queue", func() bool { return queued() == try })
 		} else {
 			time.Sleep(200 * time.Millisecond)
 		}
-		cancel()
-		if err := <-result; !r.Ended(err, context.Canceled) {
-			t.Errorf("got %v; want the context's error", err)
-		}
+		abandon()
 	}
 	reported := func() int { s := h.Gate.Stats().Conns; return s.Stopping + s.WrittenOff }
 	if n := queued(); n > 2 || reported() != n {
 		t.Errorf("%d clients wait; want two, and each reported: %+v", n, h.Gate.Stats().Conns)
 	}
-	must(t, blocker.Rollback())
+	Must(t, blocker.Rollback())
 	testdb.Eventually(t, "the queue to empty", func() bool { return reported() == 0 })
-	must(t, update(t.Context()))
-	if n := r.db.Int(t, "select n from account for update"); n != 1 {
-		t.Errorf("%d abandoned updates took effect", n-1)
-	}
+	Must(t, update(t.Context()))
+	Equal(t, "updates that took effect", r.db.Int(t, "select n from account for update"), 1)
 }
 
 func TestAbandonedClientsNeitherPileUpInPgBouncersQueueNorRunLater(t *testing.T) {
-	each(t, handletest.Postgres, func(t *testing.T, r *rig) {
-		abandonInQueue(t, r, func() (*handle, func(context.Context) error) {
+	each(t, Postgres, func(t *testing.T, r *rig) {
+		abandonInQueue(t, r, func() (*Handle, func(context.Context) error) {
 			h := r.open(t, poolgate.Config{MaxConns: 1, Conns: poolgate.ConnConfig{StopTimeout: 20 * time.Millisecond}})
 			return h, func(ctx context.Context) error { return h.Exec(ctx, bump) }
 		})
@@ -275,11 +254,11 @@ func TestAbandonedClientsNeitherPileUpInPgBouncersQueueNorRunLater(t *testing.T)
 }
 
 func TestControlConnectionsDoNotPileUpInPgBouncersQueue(t *testing.T) {
-	each(t, kinds{handletest.Pgx}, func(t *testing.T, r *rig) {
-		abandonInQueue(t, r, func() (*handle, func(context.Context) error) {
+	each(t, []Kind{Pgx}, func(t *testing.T, r *rig) {
+		abandonInQueue(t, r, func() (*Handle, func(context.Context) error) {
 			h := r.open(t, poolgate.Config{MaxConns: 1})
 			control, err := conns.Control(h.Gate)
-			must(t, err)
+			Must(t, err)
 			return h, func(ctx context.Context) error { _, err := control.ExecContext(ctx, bump); return err }
 		})
 	})
@@ -300,27 +279,21 @@ func (d *lossy) DialTimeout(network, address string, _ time.Duration) (net.Conn,
 }
 
 func TestAbandonedStatementIsStoppedWhenTheDriverSendsNoCancel(t *testing.T) {
-	each(t, kinds{handletest.Pq}, func(t *testing.T, r *rig) {
+	each(t, []Kind{Pq}, func(t *testing.T, r *rig) {
 		connector, err := pq.NewConnector(r.dsn)
-		must(t, err)
+		Must(t, err)
 		connector.Dialer(new(lossy))
-		pool, err := sqlgate.New(connector, r.logged(poolgate.Config{MaxConns: 1}))
+		pool, err := sqlgate.New(connector, r.log.Attach(poolgate.Config{MaxConns: 1}))
 		h := r.OfSQL(t, pool, err)
-		ctx, cancel := context.WithCancel(t.Context())
-		result := start(func() error { return h.Exec(ctx, r.Sleep(time.Minute)) })
-		r.db.WaitRunning(t, 1)
-		cancel()
-		if err := <-result; !r.Ended(err, context.Canceled) {
-			t.Errorf("got %v; want the context's error", err)
-		}
+		abandon := r.running(t, h, r.Sleep(time.Minute))
+		abandon()
 		r.db.WaitRunning(t, 0)
 	})
 }
 
 // cancellingConfig has pgx keep a connection after sending a cancel request.
 func cancellingConfig(t *testing.T, r *rig) *pgxpool.Config {
-	config, err := pgxpool.ParseConfig(r.dsn + "&pool_max_conns=1")
-	must(t, err)
+	config := PgxConfig(t, r.dsn, 1)
 	config.ConnConfig.BuildContextWatcherHandler = func(conn *pgconn.PgConn) ctxwatch.Handler {
 		return &pgconn.CancelRequestContextWatcherHandler{Conn: conn, DeadlineDelay: time.Minute}
 	}
@@ -329,29 +302,29 @@ func cancellingConfig(t *testing.T, r *rig) *pgxpool.Config {
 }
 
 func TestUsersOwnCancelRequestNeverHitsTheNextStatement(t *testing.T) {
-	each(t, kinds{handletest.Pgx, handletest.PgxDB}, func(t *testing.T, r *rig) {
-		pool, err := pgxgate.New(t.Context(), cancellingConfig(t, r), r.logged(poolgate.Config{}))
+	each(t, []Kind{Pgx, PgxDB}, func(t *testing.T, r *rig) {
+		pool, err := pgxgate.New(t.Context(), cancellingConfig(t, r), r.log.Attach(poolgate.Config{}))
 		h := r.OfPgx(t, pool, err)
-		must(t, afterLateCancel(t, r, h))
+		Must(t, afterLateCancel(t, r, h))
 
-		backend := mustInt(t, h.Session, r.Backend())
+		backend := h.MustInt(t, r.Backend())
 		ctx, cancel := context.WithCancel(t.Context())
 		result := start(func() error { return h.Exec(ctx, r.Sleep(time.Minute)) })
 		r.db.WaitRunning(t, 1)
 		cancel()
-		if err := <-result; dialect.SQLState(err) != "57014" || mustInt(t, h.Session, r.Backend()) != backend {
+		if err := <-result; dialect.SQLState(err) != "57014" || h.MustInt(t, r.Backend()) != backend {
 			t.Errorf("got %v; want a cancel that has landed to cost no connection", err)
 		}
 	})
 }
 
 func TestPlainLateCancelHitsTheNextStatement(t *testing.T) {
-	each(t, kinds{handletest.Pgx}, func(t *testing.T, r *rig) {
+	each(t, []Kind{Pgx}, func(t *testing.T, r *rig) {
 		pool, err := pgxpool.NewWithConfig(t.Context(), cancellingConfig(t, r))
-		must(t, err)
+		Must(t, err)
 		defer pool.Close()
 		testdb.Eventually(t, "a statement to be hit", func() bool {
-			_, _ = pool.Exec(within(t, 100*time.Millisecond), r.Sleep(300*time.Millisecond)) // either result will do
+			_, _ = pool.Exec(Within(t, 100*time.Millisecond), r.Sleep(300*time.Millisecond)) // either result will do
 			_, err := pool.Exec(t.Context(), r.Sleep(time.Second))
 			return dialect.SQLState(err) == "57014"
 		})
@@ -359,43 +332,36 @@ func TestPlainLateCancelHitsTheNextStatement(t *testing.T) {
 }
 
 func TestKillAfterFailoverSparesTheSessionWithTheSameID(t *testing.T) {
-	each(t, kinds{handletest.MySQL}, func(t *testing.T, r *rig) {
+	each(t, []Kind{MySQL}, func(t *testing.T, r *rig) {
 		next, _ := testdb.PrivateMySQL(t, nil)
 		user := r.asUser(t)
 		twin(t, next, user)
 		user.Addr = next.Addr
 		strangers, err := sql.Open(user.Driver(), user.DSN())
-		must(t, err)
+		Must(t, err)
 		defer strangers.Close()
 		strangers.SetMaxOpenConns(1)
 		newID := func(db *sql.DB) (id int) {
 			db.SetMaxIdleConns(0)
 			db.SetMaxIdleConns(1)
-			must(t, db.QueryRow(r.Backend()).Scan(&id))
+			Must(t, db.QueryRow(r.Backend()).Scan(&id))
 			return id
 		}
 		for floor := newID(strangers); newID(r.db.Observer) < floor; {
 		}
 		h := r.open(t, poolgate.Config{MaxConns: 1})
-		id := mustInt(t, h.Session, r.Backend())
+		id := h.MustInt(t, r.Backend())
 		for newID(strangers) != id {
 		}
 
-		ctx, cancel := context.WithCancel(t.Context())
-		abandoned := start(func() error { return h.Exec(ctx, r.Sleep(time.Minute)) })
-		r.db.WaitRunning(t, 1)
+		abandon := r.running(t, h, r.Sleep(time.Minute))
 		var interrupted, survivor int
 		stranger := start(func() error {
 			return strangers.QueryRow("select sleep(2), connection_id()").Scan(&interrupted, &survivor)
 		})
-		must(t, r.relay.Redirect(next.Addr))
-		cancel()
-		if err := <-abandoned; !r.Ended(err, context.Canceled) {
-			t.Errorf("got %v; want the context's error", err)
-		}
-		if s := awaitQuiet(t, h); s.Conns.Control != 1 {
-			t.Errorf("%+v; want a kill to have been tried", s.Conns)
-		}
+		Must(t, r.relay.Redirect(next.Addr))
+		abandon()
+		Equal(t, "control connections, which show that a kill was tried", h.AwaitQuiet(t).Conns.Control, 1)
 		if err := <-stranger; err != nil || interrupted != 0 || survivor != id {
 			t.Errorf("session %d on the new server: interrupted %d, %v", survivor, interrupted, err)
 		}
@@ -404,23 +370,20 @@ func TestKillAfterFailoverSparesTheSessionWithTheSameID(t *testing.T) {
 
 // keepsBackend lets a transaction's context end before its rollback, and
 // reports whether the same session serves afterwards.
-func keepsBackend(t *testing.T, r *rig, h *handle) bool {
-	before := mustInt(t, h.Session, r.Backend())
+func keepsBackend(t *testing.T, r *rig, h *Handle) bool {
+	before := h.MustInt(t, r.Backend())
 	ctx, cancel := context.WithCancel(t.Context())
 	defer cancel()
-	tx, err := h.Begin(ctx)
-	must(t, err)
-	must(t, tx.Exec(ctx, bump))
+	tx := h.MustBegin(ctx, t)
+	Must(t, tx.Exec(ctx, bump))
 	cancel()
 	_ = tx.Rollback() // database/sql may have done it already
-	if n := mustInt(t, h.Session, "select n from account for update"); n != 0 {
-		t.Errorf("n = %d after a rollback", n)
-	}
-	return mustInt(t, h.Session, r.Backend()) == before
+	Equal(t, "n after a rollback", h.MustInt(t, "select n from account for update"), 0)
+	return h.MustInt(t, r.Backend()) == before
 }
 
 func TestRollbackWithADeadContextKeepsTheConnection(t *testing.T) {
-	each(t, handletest.Servers, func(t *testing.T, r *rig) {
+	each(t, Servers, func(t *testing.T, r *rig) {
 		h := r.open(t, poolgate.Config{MaxConns: 1})
 		r.createAccount(t)
 		// A busy machine can stall one rollback past its time. A plain pool loses every time.
@@ -429,10 +392,8 @@ func TestRollbackWithADeadContextKeepsTheConnection(t *testing.T) {
 }
 
 func TestPlainRollbackWithADeadContextCostsTheConnection(t *testing.T) {
-	each(t, kinds{handletest.Pgx, handletest.Stdlib}, func(t *testing.T, r *rig) {
+	each(t, []Kind{Pgx, Stdlib}, func(t *testing.T, r *rig) {
 		r.createAccount(t)
-		if keepsBackend(t, r, r.plain(t, 1)) {
-			t.Error("the connection was kept")
-		}
+		Equal(t, "the connection was kept", keepsBackend(t, r, r.plain(t, 1)), false)
 	})
 }

@@ -14,10 +14,9 @@ import (
 	"testing"
 	"time"
 
-	"github.com/jackc/pgx/v5/pgxpool"
-
 	"github.com/poolgate/poolgate"
-	"github.com/poolgate/poolgate/e2e/handletest"
+	. "github.com/poolgate/poolgate/e2e/handletest"
+	. "github.com/poolgate/poolgate/internal/testkit/expect"
 	"github.com/poolgate/poolgate/lab/server"
 	"github.com/poolgate/poolgate/lab/testdb"
 	"github.com/poolgate/poolgate/pgxgate"
@@ -25,14 +24,10 @@ import (
 
 // outage takes the database away from 100 callers for d. It returns them, and
 // the dials that they caused.
-func outage(t *testing.T, r *rig, h *handle, d time.Duration) (*crowd, []time.Time) {
+func outage(t *testing.T, r *rig, h *Handle, d time.Duration) (*Crowd, []time.Time) {
 	h.Warm(t, 8)
-	callers := startCrowd(t, 100, func() error {
-		ctx, cancel := context.WithTimeout(t.Context(), 10*time.Second)
-		defer cancel()
-		return h.Exec(ctx, r.Sleep(50*time.Millisecond))
-	})
-	callers.awaitServed(t, 8)
+	callers := StartCrowd(t, 100, func() error { return h.Exec(Within(t, 10*time.Second), r.Sleep(50*time.Millisecond)) })
+	callers.AwaitServed(t, 8)
 	before := len(r.relay.Dials())
 	r.relay.Refuse(true)
 	r.relay.Cut()
@@ -44,14 +39,12 @@ func outage(t *testing.T, r *rig, h *handle, d time.Duration) (*crowd, []time.Ti
 const calmDials = 45
 
 func TestRestartCausesNoConnectionStorm(t *testing.T) {
-	each(t, handletest.Servers, func(t *testing.T, r *rig) {
+	each(t, Servers, func(t *testing.T, r *rig) {
 		const handshake = 500 * time.Millisecond
 		h := r.open(t, poolgate.Config{MaxConns: 8})
 		peak := r.db.PeakBackends(t)
 		callers, dials := outage(t, r, h, 5*time.Second)
-		if len(dials) > calmDials {
-			t.Errorf("%d dials while the database was down; want at most %d", len(dials), calmDials)
-		}
+		AtMost(t, "dials while the database was down", len(dials), calmDials)
 		var pauses []time.Duration
 		for i := max(1, len(dials)-6); i < len(dials); i++ {
 			pauses = append(pauses, dials[i].Sub(dials[i-1]))
@@ -62,8 +55,8 @@ func TestRestartCausesNoConnectionStorm(t *testing.T) {
 
 		r.relay.SlowHandshakes(handshake)
 		r.relay.Refuse(false)
-		served := callers.served.Load()
-		testdb.Within(t, 3*time.Second+slack, "service to resume", func() bool { return callers.served.Load() > served })
+		served := callers.Served.Load()
+		testdb.Within(t, 3*time.Second+slack, "service to resume", func() bool { return callers.Served.Load() > served })
 		testdb.Eventually(t, "a full pool", func() bool { s := h.Gate.Stats().Conns; return s.Open-s.Connecting-s.Stopping == 8 })
 		var back []time.Time
 		for _, c := range r.relay.Accepted() {
@@ -74,40 +67,29 @@ func TestRestartCausesNoConnectionStorm(t *testing.T) {
 		if gap := back[1].Sub(back[0]); gap < handshake {
 			t.Errorf("a second dial came %v after the probe; want it to wait for the probe's answer", gap)
 		}
-		if n := peak(); n > 8+r.controls() {
-			t.Errorf("%d backends; want at most %d", n, 8+r.controls())
-		}
+		AtMost(t, "backends", peak(), 8+r.controls())
 	})
 }
 
 func TestPlainRestartCausesAConnectionStorm(t *testing.T) {
-	each(t, kinds{handletest.Pgx}, func(t *testing.T, r *rig) {
+	each(t, []Kind{Pgx}, func(t *testing.T, r *rig) {
 		outage(t, r, r.plain(t, 8), 0)
 		testdb.Within(t, 5*time.Second+slack, "a storm", func() bool { return len(r.relay.Dials()) > 8+calmDials })
 	})
 }
 
 func TestColdPoolIsNotCalledExhausted(t *testing.T) {
-	each(t, handletest.Servers, func(t *testing.T, r *rig) {
+	each(t, Servers, func(t *testing.T, r *rig) {
 		r.relay.SlowHandshakes(200 * time.Millisecond)
-		fourCalls := func(h *handle) []error {
-			errs := make([]error, 4)
-			var wg sync.WaitGroup
-			for i := range errs {
-				wg.Go(func() { errs[i] = h.Exec(within(t, 5*slack), "select 1") })
-			}
-			wg.Wait()
-			return errs
-		}
-		must(t, errors.Join(fourCalls(r.open(t, poolgate.Config{MaxConns: 4}))...))
+		patient := r.open(t, poolgate.Config{MaxConns: 4})
+		Concurrently(t, 4, 1, func(int) error { return patient.Exec(Within(t, 5*slack), "select 1") })
 
 		r.relay.SlowHandshakes(time.Second)
 		hasty := r.open(t, poolgate.Config{MaxConns: 4, MaxWait: 30 * time.Millisecond})
-		for _, err := range fourCalls(hasty) {
-			if reasonOf(err) != poolgate.ReasonConnecting {
-				t.Errorf("got %v; want the reason %q", err, poolgate.ReasonConnecting)
-			}
-		}
+		Concurrently(t, 4, 1, func(int) error {
+			Equal(t, "the reason", ReasonOf(hasty.Exec(Within(t, 5*slack), "select 1")), poolgate.ReasonConnecting)
+			return nil
+		})
 		testdb.Eventually(t, "a dial to outlive its caller", func() bool { return hasty.Gate.Stats().Conns.Idle > 0 })
 	})
 }
@@ -115,8 +97,8 @@ func TestColdPoolIsNotCalledExhausted(t *testing.T) {
 func TestServerThatIsDownAtStartUpIsJoinedUnaided(t *testing.T) {
 	t.Parallel()
 	eachServer(t, func(t *testing.T, f family) {
-		must(t, f.server.Stop(t.Context()))
-		handles := map[handletest.Kind]*handle{}
+		Must(t, f.server.Stop(t.Context()))
+		handles := map[Kind]*Handle{}
 		for _, k := range f.kinds {
 			h := k.Open(t, f.admin.DSN(), poolgate.Config{MaxConns: 4, Conns: poolgate.ConnConfig{Min: 2}})
 			err := resultWithin(slack, start(func() error { return h.Exec(context.Background(), "select 1") }))
@@ -125,47 +107,46 @@ func TestServerThatIsDownAtStartUpIsJoinedUnaided(t *testing.T) {
 			}
 			handles[k] = h
 		}
-		must(t, f.server.Start(t.Context()))
-		together(t, f.kinds, func(t *testing.T, k handletest.Kind) {
+		Must(t, f.server.Start(t.Context()))
+		together(t, f.kinds, func(t *testing.T, k Kind) {
 			testdb.Eventually(t, "the pool to warm itself", func() bool { return handles[k].Gate.Stats().Conns.Idle == 2 })
-			must(t, handles[k].Exec(t.Context(), "select 1"))
+			Must(t, handles[k].Exec(t.Context(), "select 1"))
 		})
 	})
 }
 
 func TestSilentServerGetsOneProbeAtATime(t *testing.T) {
-	each(t, handletest.Servers, func(t *testing.T, r *rig) {
+	each(t, Servers, func(t *testing.T, r *rig) {
 		const timeout = time.Second
 		r.relay.FreezeAll()
 		h := r.open(t, poolgate.Config{MaxConns: 8, Conns: poolgate.ConnConfig{ConnectTimeout: timeout}})
 		err := resultWithin(timeout+slack, start(func() error { return h.Exec(context.Background(), "select 1") }))
-		if reasonOf(err) != poolgate.ReasonUnavailable || errors.Is(err, context.DeadlineExceeded) {
+		if ReasonOf(err) != poolgate.ReasonUnavailable || errors.Is(err, context.DeadlineExceeded) {
 			t.Fatalf("got %v; want it refused as unavailable, and not blamed on the caller's deadline", err)
 		}
-		callers := startCrowd(t, 8, func() error { return h.Exec(context.Background(), "select 1") })
+		callers := StartCrowd(t, 8, func() error { return h.Exec(context.Background(), "select 1") })
 		testdb.Eventually(t, "two more probes", func() bool { return len(r.relay.Dials()) >= 3 })
-		if dials := r.relay.Dials(); dials[2].Sub(dials[1]) < timeout/2 || callers.failed.Load() < 8 {
-			t.Errorf("probes %v apart and %d refusals; want one at a time, and callers not kept waiting", dials[2].Sub(dials[1]), callers.failed.Load())
+		if dials := r.relay.Dials(); dials[2].Sub(dials[1]) < timeout/2 || callers.Failed.Load() < 8 {
+			t.Errorf("probes %v apart and %d refusals; want one at a time, and callers not kept waiting", dials[2].Sub(dials[1]), callers.Failed.Load())
 		}
-		must(t, h.Gate.Update(func(c *poolgate.Config) { c.Conns.ConnectTimeout = 0 })) // a login can take a second here
+		Must(t, h.Gate.Update(func(c *poolgate.Config) { c.Conns.ConnectTimeout = 0 })) // a login can take a second here
 		r.relay.Thaw()
-		callers.awaitServed(t, 1)
+		callers.AwaitServed(t, 1)
 	})
 }
 
 // onlyDialsFail checks a pool of four that has two connections and can open no
 // more until repair is called.
-func onlyDialsFail(t *testing.T, r *rig, h *handle, cause string, repair func()) {
-	callers := startCrowd(t, 8, func() error { return h.Exec(context.Background(), r.Sleep(20*time.Millisecond)) })
+func onlyDialsFail(t *testing.T, r *rig, h *Handle, cause string, repair func()) {
+	callers := StartCrowd(t, 8, func() error { return h.Exec(context.Background(), r.Sleep(20*time.Millisecond)) })
 	testdb.Eventually(t, "dials to keep failing", func() bool { return h.Gate.Stats().Conns.DialErrors >= 6 })
-	callers.awaitServed(t, 20)
-	must(t, callers.stop())
-	r.log.await(t, "cannot connect", cause)
+	callers.AwaitServed(t, 20)
+	Must(t, callers.Stop())
+	Equal(t, "the breaker", h.Gate.Stats().Conns.Breaker, poolgate.BreakerClosed)
+	r.log.Await(t, "cannot connect", cause)
 
 	held := h.Hold(t, 2)
-	if err := h.Exec(t.Context(), "select 1"); err == nil || !strings.Contains(err.Error(), cause) {
-		t.Errorf("got %v; want an error that says %q", err, cause)
-	}
+	Says(t, h.Exec(t.Context(), "select 1"), cause)
 	for _, pinned := range held {
 		pinned.Release()
 	}
@@ -175,30 +156,38 @@ func onlyDialsFail(t *testing.T, r *rig, h *handle, cause string, repair func())
 
 func (r *rig) limitConnections(t *testing.T, user server.Endpoint, n int) {
 	format := "alter role %s connection limit %d"
-	if r.Kind == handletest.MySQL {
+	if r.Kind == MySQL {
 		format = "alter user %s with max_user_connections %d"
 	}
 	r.db.Exec(t, fmt.Sprintf(format, user.User, n))
 }
 
 func TestLiveConnectionsServeWhenTheServerHasTooManyClients(t *testing.T) {
-	each(t, handletest.Servers, func(t *testing.T, r *rig) {
+	each(t, Servers, func(t *testing.T, r *rig) {
 		user := r.asUser(t)
 		r.limitConnections(t, user, 2)
 		h := r.open(t, poolgate.Config{MaxConns: 4})
 		h.Warm(t, 2)
 		cause := "too many connections"
-		if r.Kind == handletest.MySQL {
+		if r.Kind == MySQL {
 			cause = "max_user_connections"
 		}
 		onlyDialsFail(t, r, h, cause, func() { r.limitConnections(t, user, 10) })
 	})
 }
 
+func TestLiveConnectionsServeWhileNewOnesAreReset(t *testing.T) {
+	each(t, Servers, func(t *testing.T, r *rig) {
+		h := r.open(t, poolgate.Config{MaxConns: 4})
+		h.Warm(t, 2)
+		r.relay.Refuse(true)
+		onlyDialsFail(t, r, h, "", func() { r.relay.Refuse(false) }) // each driver has its own words for a reset
+	})
+}
+
 func TestLiveConnectionsServeWhenNoLocalPortIsFree(t *testing.T) {
-	each(t, kinds{handletest.Pgx, handletest.PgxDB}, func(t *testing.T, r *rig) {
-		config, err := pgxpool.ParseConfig(r.dsn)
-		must(t, err)
+	each(t, []Kind{Pgx, PgxDB}, func(t *testing.T, r *rig) {
+		config := PgxConfig(t, r.dsn, 4)
 		var exhausted atomic.Bool
 		dial := config.ConnConfig.DialFunc
 		config.ConnConfig.DialFunc = func(ctx context.Context, network, addr string) (net.Conn, error) {
@@ -207,7 +196,7 @@ func TestLiveConnectionsServeWhenNoLocalPortIsFree(t *testing.T) {
 			}
 			return dial(ctx, network, addr)
 		}
-		pool, err := pgxgate.New(t.Context(), config, r.logged(poolgate.Config{MaxConns: 4}))
+		pool, err := pgxgate.New(t.Context(), config, r.log.Attach(poolgate.Config{MaxConns: 4}))
 		h := r.OfPgx(t, pool, err)
 		h.Warm(t, 2)
 		exhausted.Store(true)
@@ -216,17 +205,17 @@ func TestLiveConnectionsServeWhenNoLocalPortIsFree(t *testing.T) {
 }
 
 func TestLifetimesEndApart(t *testing.T) {
-	each(t, kinds{handletest.Pgx, handletest.MySQL}, func(t *testing.T, r *rig) {
+	each(t, []Kind{Pgx, MySQL}, func(t *testing.T, r *rig) {
 		const size, lifetime = 20, 4 * time.Second
 		h := r.open(t, poolgate.Config{MaxConns: size, Conns: poolgate.ConnConfig{MaxLifetime: lifetime}})
 		var mu sync.Mutex
 		var first []int
 		born, age := map[int]time.Time{}, map[int]time.Duration{}
 		query := strings.Replace(r.Sleep(50*time.Millisecond), "select 0", r.Backend(), 1)
-		if r.Kind == handletest.MySQL {
+		if r.Kind == MySQL {
 			query += " + connection_id()"
 		}
-		callers := startCrowd(t, size, func() error {
+		callers := StartCrowd(t, size, func() error {
 			id, err := h.Int(context.Background(), query)
 			mu.Lock()
 			defer mu.Unlock()
@@ -237,7 +226,7 @@ func TestLifetimesEndApart(t *testing.T) {
 			return err
 		})
 		testdb.Eventually(t, "the first generation to retire", func() bool { return h.Gate.Stats().Conns.ClosedLifetime >= size })
-		must(t, callers.stop())
+		Must(t, callers.Stop())
 
 		var ages []time.Duration
 		for _, id := range first[:size] {
@@ -254,19 +243,19 @@ func TestLifetimesEndApart(t *testing.T) {
 func TestRolesAndDriversOnOneGateShareItsCapThroughFaults(t *testing.T) {
 	t.Parallel()
 	const size = 4
-	gate, err := poolgate.New(new(rig).logged(poolgate.Config{MaxConns: size}))
-	must(t, err)
+	gate, err := poolgate.New(new(Log).Attach(poolgate.Config{MaxConns: size}))
+	Must(t, err)
 	t.Cleanup(gate.Close)
 	db := testdb.Postgres(t)
 	peak := db.PeakBackends(t)
-	var handles []*handle
-	var crowds []*crowd
-	for _, k := range handletest.Postgres {
+	var handles []*Handle
+	var crowds []*Crowd
+	for _, k := range Postgres {
 		r := rigOn(t, k, db)
 		user := r.asUser(t)
 		h := k.OpenOn(t, gate, r.dsn)
 		handles = append(handles, h)
-		crowds = append(crowds, startCrowd(t, 3, func() error {
+		crowds = append(crowds, StartCrowd(t, 3, func() error {
 			var role string
 			err := h.QueryRow(t.Context(), "select current_user::text from pg_sleep(0.02)").Scan(&role)
 			if err == nil && role != user.User {
@@ -276,16 +265,14 @@ func TestRolesAndDriversOnOneGateShareItsCapThroughFaults(t *testing.T) {
 		}))
 	}
 	for i, c := range crowds {
-		_ = handles[i].Exec(within(t, 300*time.Millisecond), handletest.Pgx.Sleep(time.Minute)) // abandoned or refused
-		c.awaitServed(t, 3)
+		_ = handles[i].Exec(Within(t, 300*time.Millisecond), Pgx.Sleep(time.Minute)) // abandoned or refused
+		c.AwaitServed(t, 3)
 	}
 	for _, c := range crowds {
-		must(t, c.stop())
+		Must(t, c.Stop())
 	}
 	for _, h := range handles {
-		must(t, pinAll(h, size))
+		Must(t, pinAll(h, size))
 	}
-	if n := peak(); n > size {
-		t.Errorf("%d backends; want at most %d", n, size)
-	}
+	AtMost(t, "backends", peak(), size)
 }

@@ -3,7 +3,6 @@ package faults
 import (
 	"context"
 	"database/sql/driver"
-	"errors"
 	"fmt"
 	"net"
 	"net/url"
@@ -15,13 +14,13 @@ import (
 
 	"github.com/go-sql-driver/mysql"
 	"github.com/jackc/pgx/v5"
-	"github.com/jackc/pgx/v5/pgxpool"
 	"github.com/jackc/pgx/v5/stdlib"
 	"github.com/lib/pq"
 
 	"github.com/poolgate/poolgate"
-	"github.com/poolgate/poolgate/e2e/handletest"
+	. "github.com/poolgate/poolgate/e2e/handletest"
 	"github.com/poolgate/poolgate/internal/pool/conns"
+	. "github.com/poolgate/poolgate/internal/testkit/expect"
 	"github.com/poolgate/poolgate/lab/server"
 	"github.com/poolgate/poolgate/lab/testdb"
 	"github.com/poolgate/poolgate/pgxgate"
@@ -47,7 +46,7 @@ func (v *vault) Connect(ctx context.Context) (driver.Conn, error) {
 func (*vault) Driver() driver.Driver { return &pq.Driver{} }
 
 // openWithVault opens a pool whose only source of a password is its hook.
-func (r *rig) openWithVault(t *testing.T, user server.Endpoint, cfg poolgate.Config) (*handle, *vault) {
+func (r *rig) openWithVault(t *testing.T, user server.Endpoint, cfg poolgate.Config) (*Handle, *vault) {
 	v := new(vault)
 	v.set(user)
 	user.Password = "stale"
@@ -57,44 +56,43 @@ func (r *rig) openWithVault(t *testing.T, user server.Endpoint, cfg poolgate.Con
 	}
 	var connector driver.Connector = v
 	switch r.Kind {
-	case handletest.Pgx, handletest.PgxDB:
-		config, err := pgxpool.ParseConfig(user.DSN())
-		must(t, err)
+	case Pgx, PgxDB:
+		config := PgxConfig(t, user.DSN(), cfg.MaxConns)
 		config.BeforeConnect = beforeConnect
-		pool, err := pgxgate.New(t.Context(), config, r.logged(cfg))
+		pool, err := pgxgate.New(t.Context(), config, r.log.Attach(cfg))
 		return r.OfPgx(t, pool, err), v
-	case handletest.Stdlib:
+	case Stdlib:
 		config, err := pgx.ParseConfig(user.DSN())
-		must(t, err)
+		Must(t, err)
 		connector = stdlib.GetConnector(*config, stdlib.OptionBeforeConnect(beforeConnect))
-	case handletest.MySQL:
+	case MySQL:
 		config, err := mysql.ParseDSN(user.DSN())
-		must(t, err)
-		must(t, config.Apply(mysql.BeforeConnect(func(_ context.Context, c *mysql.Config) error {
+		Must(t, err)
+		Must(t, config.Apply(mysql.BeforeConnect(func(_ context.Context, c *mysql.Config) error {
 			c.Passwd = v.Load().Password
 			return nil
 		})))
 		connector, err = mysql.NewConnector(config)
-		must(t, err)
+		Must(t, err)
 	}
-	pool, err := sqlgate.New(connector, r.logged(cfg))
+	pool, err := sqlgate.New(connector, r.log.Attach(cfg))
 	return r.OfSQL(t, pool, err), v
 }
 
 func TestCredentialsRotateWithNoFailedCall(t *testing.T) {
-	each(t, handletest.Servers, func(t *testing.T, r *rig) {
+	each(t, Servers, func(t *testing.T, r *rig) {
 		const size = 3
 		var rotating sync.RWMutex
 		user := r.asUser(t)
 		h, v := r.openWithVault(t, user, poolgate.Config{MaxConns: size, Conns: poolgate.ConnConfig{MaxLifetime: time.Second}})
-		callers := startCrowd(t, 2*size, func() error {
+		callers := StartCrowd(t, 2*size, func() error {
 			// As on a bare pool, a dial that has read the old password fails.
 			rotating.RLock()
 			defer rotating.RUnlock()
 			return h.Exec(context.Background(), r.Sleep(30*time.Millisecond))
 		})
 		for range 2 {
-			callers.awaitServed(t, size)
+			callers.AwaitServed(t, size)
 			rotating.Lock()
 			testdb.Eventually(t, "the dials to end", func() bool { return h.Gate.Stats().Conns.Connecting == 0 })
 			user = r.db.RotatePassword(t, user)
@@ -103,31 +101,31 @@ func TestCredentialsRotateWithNoFailedCall(t *testing.T) {
 			retired := h.Gate.Stats().Conns.ClosedLifetime
 			testdb.Eventually(t, "a new generation", func() bool { return h.Gate.Stats().Conns.ClosedLifetime >= retired+size })
 		}
-		callers.awaitServed(t, size)
-		must(t, callers.stop())
+		callers.AwaitServed(t, size)
+		Must(t, callers.Stop())
 	})
 }
 
 func TestLiveConnectionsServeWhileThePasswordIsStale(t *testing.T) {
-	each(t, handletest.Servers, func(t *testing.T, r *rig) {
+	each(t, Servers, func(t *testing.T, r *rig) {
 		old := r.asUser(t)
 		h, v := r.openWithVault(t, old, poolgate.Config{MaxConns: 4})
 		h.Warm(t, 2)
 		rotated := r.db.RotatePassword(t, old)
 		onlyDialsFail(t, r, h, "password", func() { v.set(rotated) })
-		if lines := r.log.with(old.Password); len(lines) > 0 {
+		if lines := r.log.With(old.Password); len(lines) > 0 {
 			t.Errorf("the password was logged: %s", lines)
 		}
 	})
 }
 
 func TestControlConnectionRunsTheUsersHooks(t *testing.T) {
-	each(t, handletest.Servers, func(t *testing.T, r *rig) {
+	each(t, Servers, func(t *testing.T, r *rig) {
 		h, _ := r.openWithVault(t, r.asUser(t), poolgate.Config{MaxConns: 1})
 		h.Hold(t, 1)
 		control, err := conns.Control(h.Gate)
-		must(t, err)
-		must(t, control.PingContext(t.Context()))
+		Must(t, err)
+		Must(t, control.PingContext(t.Context()))
 		if s := h.Gate.Stats().Conns; s.Open != 1 || s.Control != 1 || r.db.Backends(t) != 2 {
 			t.Errorf("%+v; want the control connection reported outside the cap", s)
 		}
@@ -137,27 +135,22 @@ func TestControlConnectionRunsTheUsersHooks(t *testing.T) {
 }
 
 func TestControlDSNStopsStatementsOfAUserAtItsConnectionLimit(t *testing.T) {
-	each(t, kinds{handletest.MySQL}, func(t *testing.T, r *rig) {
+	each(t, []Kind{MySQL}, func(t *testing.T, r *rig) {
 		r.lockAccount(t)
 		r.limitConnections(t, r.asUser(t), 1)
 		h := r.open(t, poolgate.Config{MaxConns: 1, Conns: poolgate.ConnConfig{ControlDSN: r.db.DSN()}})
 		h.Warm(t, 1)
-		ctx, cancel := context.WithCancel(t.Context())
-		abandoned := start(func() error { return h.Exec(ctx, bump) })
-		r.db.WaitRunning(t, 1)
-		cancel()
-		if err := <-abandoned; !errors.Is(err, context.Canceled) {
-			t.Errorf("got %v; want the context's error", err)
-		}
+		abandon := r.running(t, h, bump)
+		abandon()
 		testdb.Within(t, time.Second+slack, "the update to stop", func() bool { return r.db.Running(t) == 0 })
-		must(t, h.Exec(t.Context(), "select 1"))
+		Must(t, h.Exec(t.Context(), "select 1"))
 	})
 }
 
 // tryDSN returns the error of opening a pool and running one statement.
 func (r *rig) tryDSN(t *testing.T, dsn string) error {
-	cfg := r.logged(poolgate.Config{})
-	if r.Kind == handletest.Pgx {
+	cfg := r.log.Attach(poolgate.Config{})
+	if r.Kind == Pgx {
 		pool, err := pgxgate.Open(t.Context(), dsn, cfg)
 		if err != nil {
 			return err
@@ -174,20 +167,20 @@ func (r *rig) tryDSN(t *testing.T, dsn string) error {
 }
 
 func TestConnectionStringsConnectOrNameTheFix(t *testing.T) {
-	each(t, kinds{handletest.Pgx, handletest.Stdlib, handletest.Pq, handletest.MySQL}, func(t *testing.T, r *rig) {
+	each(t, []Kind{Pgx, Stdlib, Pq, MySQL}, func(t *testing.T, r *rig) {
 		const head, tail = "Wombat", "Quokka"
 		user := r.asUser(t)
 		host, port, err := net.SplitHostPort(user.Addr)
-		must(t, err)
+		Must(t, err)
 		scheme, query, alter := "postgres", "?sslmode=disable", "alter role %s password '%s'"
-		if r.Kind == handletest.MySQL {
+		if r.Kind == MySQL {
 			scheme, query, alter = "mysql", "", "alter user %s identified by '%s'"
 		}
 		asURL := func(password string) string {
 			return fmt.Sprintf("%s://%s:%s@%s/%s%s", scheme, user.User, password, user.Addr, user.Database, query)
 		}
 		asNative := func(password string) string {
-			if r.Kind == handletest.MySQL {
+			if r.Kind == MySQL {
 				return fmt.Sprintf("%s:%s@tcp(%s)/%s", user.User, password, user.Addr, user.Database)
 			}
 			return fmt.Sprintf("host=%s port=%s user=%s password=%s dbname=%s sslmode=disable", host, port, user.User, password, user.Database)
@@ -199,14 +192,14 @@ func TestConnectionStringsConnectOrNameTheFix(t *testing.T) {
 			if (err == nil) != (fix == "") || err != nil && !strings.Contains(err.Error(), fix) {
 				t.Errorf("%s: got %v; want the fix %q", dsn, err, fix)
 			}
-			if printed := fmt.Sprint(err, r.log.with()); strings.Contains(printed, head) || strings.Contains(printed, tail) {
+			if printed := fmt.Sprint(err, r.log.With()); strings.Contains(printed, head) || strings.Contains(printed, tail) {
 				t.Errorf("%s: part of the password is in %s", dsn, printed)
 			}
 		}
 		for middle, fix := range map[string]string{"#@%": "", "/": "%2F", "?": "%3F"} {
 			password := head + middle + tail
 			r.db.Exec(t, fmt.Sprintf(alter, user.User, password))
-			if middle == "?" && (r.Kind == handletest.Pgx || r.Kind == handletest.Stdlib) {
+			if middle == "?" && (r.Kind == Pgx || r.Kind == Stdlib) {
 				fix = "" // pgx reads a login up to the first '/'
 			}
 			check(asURL(password), fix)
@@ -214,12 +207,12 @@ func TestConnectionStringsConnectOrNameTheFix(t *testing.T) {
 			check(" "+asURL(url.QueryEscape(password))+"\r\n", "")
 		}
 		check(asURL(head+"#wrong@"+tail), "password")
-		if r.Kind == handletest.MySQL {
+		if r.Kind == MySQL {
 			return
 		}
 		check(asNative(head+" "+tail), "single quotes")
 		fix := "pool_max_conns" // as with sql.Open, the server is sent it as a setting
-		if r.Kind == handletest.Pgx {
+		if r.Kind == Pgx {
 			fix = ""
 		}
 		r.db.Exec(t, fmt.Sprintf(alter, user.User, head+tail))
@@ -231,20 +224,14 @@ func TestConnectionStringsConnectOrNameTheFix(t *testing.T) {
 func TestEnvironmentAloneConnects(t *testing.T) {
 	db := testdb.Postgres(t)
 	host, port, err := net.SplitHostPort(db.Addr)
-	must(t, err)
+	Must(t, err)
 	for name, value := range map[string]string{
 		"PGHOST": host, "PGPORT": port, "PGUSER": db.User, "PGPASSWORD": db.Password, "PGDATABASE": db.Database, "PGSSLMODE": "disable",
 	} {
 		t.Setenv(name, value)
 	}
-	together(t, handletest.Postgres, func(t *testing.T, k handletest.Kind) {
-		var name string
-		must(t, k.Open(t, "", poolgate.Config{}).QueryRow(t.Context(), "select current_database()").Scan(&name))
-		if name != db.Database {
-			t.Errorf("connected to %s; want %s", name, db.Database)
-		}
+	together(t, Postgres, func(t *testing.T, k Kind) {
+		Equal(t, "the database", k.Open(t, "", poolgate.Config{}).MustText(t, "select current_database()"), db.Database)
 	})
-	if n := handletest.Pgx.Open(t, "pool_max_conns=7", poolgate.Config{}).Gate.Stats().MaxConns; n != 7 {
-		t.Errorf("MaxConns is %d; want that of pool_max_conns", n)
-	}
+	Equal(t, "MaxConns", Pgx.Open(t, "pool_max_conns=7", poolgate.Config{}).Gate.Stats().MaxConns, 7)
 }

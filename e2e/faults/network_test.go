@@ -11,7 +11,8 @@ import (
 	"github.com/go-sql-driver/mysql"
 
 	"github.com/poolgate/poolgate"
-	"github.com/poolgate/poolgate/e2e/handletest"
+	. "github.com/poolgate/poolgate/e2e/handletest"
+	. "github.com/poolgate/poolgate/internal/testkit/expect"
 	"github.com/poolgate/poolgate/lab/relay"
 	"github.com/poolgate/poolgate/lab/server"
 	"github.com/poolgate/poolgate/lab/testdb"
@@ -19,14 +20,14 @@ import (
 
 // A freeze silences every open stream at one point of a call, and returns the
 // call's result. The call's context ends after the freeze has begun.
-type freeze func(ctx context.Context, t *testing.T, r *rig, h *handle) <-chan error
+type freeze func(ctx context.Context, t *testing.T, r *rig, h *Handle) <-chan error
 
-func freezeWhileIdle(ctx context.Context, _ *testing.T, r *rig, h *handle) <-chan error {
+func freezeWhileIdle(ctx context.Context, _ *testing.T, r *rig, h *Handle) <-chan error {
 	r.relay.Freeze()
 	return start(func() error { return h.Exec(ctx, "select 1") })
 }
 
-func freezeInQuery(ctx context.Context, _ *testing.T, r *rig, h *handle) <-chan error {
+func freezeInQuery(ctx context.Context, _ *testing.T, r *rig, h *Handle) <-chan error {
 	sprung := r.relay.WithholdReply(relay.Contains("needle"))
 	result := start(func() error { _, err := h.Int(ctx, "select length(?)", "needle"); return err })
 	<-sprung
@@ -34,9 +35,8 @@ func freezeInQuery(ctx context.Context, _ *testing.T, r *rig, h *handle) <-chan 
 	return result
 }
 
-func freezeInCommit(ctx context.Context, t *testing.T, r *rig, h *handle) <-chan error {
-	tx, err := h.Begin(ctx)
-	must(t, err)
+func freezeInCommit(ctx context.Context, t *testing.T, r *rig, h *Handle) <-chan error {
+	tx := h.MustBegin(ctx, t)
 	sprung := r.relay.WithholdReply(relay.Commit)
 	result := start(tx.Commit)
 	<-sprung
@@ -44,14 +44,13 @@ func freezeInCommit(ctx context.Context, t *testing.T, r *rig, h *handle) <-chan
 	return result
 }
 
-func freezeInRollback(ctx context.Context, t *testing.T, r *rig, h *handle) <-chan error {
-	tx, err := h.Begin(ctx)
-	must(t, err)
+func freezeInRollback(ctx context.Context, t *testing.T, r *rig, h *Handle) <-chan error {
+	tx := h.MustBegin(ctx, t)
 	r.relay.Freeze()
 	return start(tx.Rollback)
 }
 
-func giveUpOn(t *testing.T, r *rig, h *handle, f freeze, patience time.Duration) error {
+func giveUpOn(t *testing.T, r *rig, h *Handle, f freeze, patience time.Duration) error {
 	ctx, cancel := context.WithCancel(t.Context())
 	defer cancel()
 	result := f(ctx, t, r, h)
@@ -64,10 +63,10 @@ func TestSilentNetworkHoldsNoCallAndNoSlot(t *testing.T) {
 	t.Parallel()
 	for name, f := range map[string]freeze{"idle": freezeWhileIdle, "query": freezeInQuery, "commit": freezeInCommit, "rollback": freezeInRollback} {
 		t.Run(name, func(t *testing.T) {
-			each(t, handletest.Servers, func(t *testing.T, r *rig) {
+			each(t, Servers, func(t *testing.T, r *rig) {
 				const size = 4
 				// The MySQL driver ends a transaction under no context, only under its own timeout.
-				timesOut := r.Kind == handletest.MySQL && (name == "commit" || name == "rollback")
+				timesOut := r.Kind == MySQL && (name == "commit" || name == "rollback")
 				if timesOut {
 					r.dsn += "&readTimeout=1s"
 				}
@@ -78,13 +77,11 @@ func TestSilentNetworkHoldsNoCallAndNoSlot(t *testing.T) {
 				}
 				testdb.Within(t, 5*time.Second+slack, "service to resume", func() bool {
 					began := time.Now()
-					err := h.Exec(within(t, 500*time.Millisecond), "select 1")
-					if took := time.Since(began); took > 500*time.Millisecond+slack {
-						t.Errorf("a call with a deadline of 500ms took %v", took)
-					}
+					err := h.Exec(Within(t, 500*time.Millisecond), "select 1")
+					AtMost(t, "a call with a deadline of 500ms", time.Since(began), 500*time.Millisecond+slack)
 					return err == nil
 				})
-				must(t, resultWithin(5*time.Second+slack, start(func() error { return pinAll(h, size) })))
+				Must(t, resultWithin(5*time.Second+slack, start(func() error { return pinAll(h, size) })))
 
 				r.relay.Thaw()
 				testdb.Eventually(t, "the frozen backends to go", func() bool {
@@ -96,7 +93,7 @@ func TestSilentNetworkHoldsNoCallAndNoSlot(t *testing.T) {
 }
 
 // pinAll shows that n connections work at the same time.
-func pinAll(h *handle, n int) error {
+func pinAll(h *Handle, n int) error {
 	for range n {
 		pinned, err := h.Pin(context.Background())
 		if err != nil {
@@ -111,16 +108,14 @@ func pinAll(h *handle, n int) error {
 }
 
 func TestPlainCallsOutliveTheirContextOnASilentNetwork(t *testing.T) {
-	each(t, kinds{handletest.Pq, handletest.MySQL}, func(t *testing.T, r *rig) {
-		if err := giveUpOn(t, r, r.plain(t, 1), freezeInCommit, time.Second); !errors.Is(err, errStillRunning) {
-			t.Errorf("the commit returned: %v", err)
-		}
+	each(t, []Kind{Pq, MySQL}, func(t *testing.T, r *rig) {
+		Is(t, giveUpOn(t, r, r.plain(t, 1), freezeInCommit, time.Second), errStillRunning)
 	})
 }
 
 // insertAfterRestart kills eight idle connections, and returns how many of 16
 // inserts then fail.
-func insertAfterRestart(t *testing.T, r *rig, h *handle) (failed int) {
+func insertAfterRestart(t *testing.T, r *rig, h *Handle) (failed int) {
 	r.db.Exec(t, "drop table if exists t")
 	r.db.Exec(t, "create table t (n int)")
 	h.Warm(t, 8)
@@ -139,15 +134,13 @@ func insertAfterRestart(t *testing.T, r *rig, h *handle) (failed int) {
 }
 
 func TestDeadIdleConnectionsCostAtMostOneCall(t *testing.T) {
-	each(t, handletest.Servers, func(t *testing.T, r *rig) {
-		if failed := insertAfterRestart(t, r, r.open(t, poolgate.Config{MaxConns: 8})); failed > 1 {
-			t.Errorf("%d inserts failed; want at most one", failed)
-		}
+	each(t, Servers, func(t *testing.T, r *rig) {
+		AtMost(t, "failed inserts", insertAfterRestart(t, r, r.open(t, poolgate.Config{MaxConns: 8})), 1)
 	})
 }
 
 func TestPlainDeadIdleConnectionsCostACallEach(t *testing.T) {
-	each(t, kinds{handletest.Pgx}, func(t *testing.T, r *rig) {
+	each(t, []Kind{Pgx}, func(t *testing.T, r *rig) {
 		h := r.plain(t, 8)
 		// A busy machine can leave the connections idle for long enough to be pinged.
 		testdb.Eventually(t, "several inserts to fail", func() bool { return insertAfterRestart(t, r, h) > 1 })
@@ -155,18 +148,18 @@ func TestPlainDeadIdleConnectionsCostACallEach(t *testing.T) {
 }
 
 // writes are the ways to send one statement with one marker for its placeholder.
-var writes = map[string]func(ctx context.Context, r *rig, h *handle, query, marker string) error{
-	"literal": func(ctx context.Context, _ *rig, h *handle, query, marker string) error {
+var writes = map[string]func(ctx context.Context, r *rig, h *Handle, query, marker string) error{
+	"literal": func(ctx context.Context, _ *rig, h *Handle, query, marker string) error {
 		return h.Exec(ctx, strings.Replace(query, "?", "'"+marker+"'", 1))
 	},
-	"exec": func(ctx context.Context, _ *rig, h *handle, query, marker string) error {
+	"exec": func(ctx context.Context, _ *rig, h *Handle, query, marker string) error {
 		return h.Exec(ctx, query, marker)
 	},
-	"query": func(ctx context.Context, _ *rig, h *handle, query, marker string) error {
+	"query": func(ctx context.Context, _ *rig, h *Handle, query, marker string) error {
 		_, err := h.Int(ctx, query, marker)
 		return err
 	},
-	"prepared": func(ctx context.Context, r *rig, h *handle, query, marker string) error {
+	"prepared": func(ctx context.Context, r *rig, h *Handle, query, marker string) error {
 		if h.DB == nil { // pgx prepares every statement
 			return h.Exec(ctx, query, marker)
 		}
@@ -185,7 +178,7 @@ const writeAndDie = "call write_and_die(?)"
 
 func (r *rig) createWriteAndDie(t *testing.T) {
 	body := "language plpgsql as $$ begin insert into t values (m); commit; perform pg_terminate_backend(pg_backend_pid()), pg_sleep(9); end $$"
-	if r.Kind == handletest.MySQL {
+	if r.Kind == MySQL {
 		body = "begin insert into t values (m); kill connection_id(); end"
 	}
 	r.db.Exec(t, "create table t (marker text)")
@@ -193,7 +186,7 @@ func (r *rig) createWriteAndDie(t *testing.T) {
 }
 
 func TestWriteWhoseReplyIsLostIsNeverRepeated(t *testing.T) {
-	each(t, handletest.Servers, func(t *testing.T, r *rig) {
+	each(t, Servers, func(t *testing.T, r *rig) {
 		r.createWriteAndDie(t)
 		h := r.open(t, poolgate.Config{MaxConns: 2})
 		for way, write := range writes {
@@ -205,7 +198,7 @@ func TestWriteWhoseReplyIsLostIsNeverRepeated(t *testing.T) {
 				err := write(t.Context(), r, h, query, marker)
 				count := func() int { return r.db.Int(t, r.Bind("select count(*) from t where marker = ?"), marker) }
 				testdb.Eventually(t, marker+" to commit", func() bool { return count() > 0 })
-				if rows := count(); rows != 1 || err == nil || reasonOf(err) != "" || errors.Is(err, driver.ErrBadConn) {
+				if rows := count(); rows != 1 || err == nil || ReasonOf(err) != "" || errors.Is(err, driver.ErrBadConn) {
 					t.Errorf("%s: %d rows, %v; want one row, and an error that invites no repeat", marker, rows, err)
 				}
 			}
@@ -214,7 +207,7 @@ func TestWriteWhoseReplyIsLostIsNeverRepeated(t *testing.T) {
 }
 
 func TestPlainPqRepeatsAWriteWhoseReplyIsLost(t *testing.T) {
-	each(t, kinds{handletest.Pq}, func(t *testing.T, r *rig) {
+	each(t, []Kind{Pq}, func(t *testing.T, r *rig) {
 		r.createWriteAndDie(t)
 		err := r.plain(t, 2).Exec(t.Context(), writeAndDie, "once")
 		if rows := r.db.Int(t, "select count(*) from t"); rows < 2 {
@@ -229,18 +222,18 @@ func TestPoolLeavesADemotedPrimary(t *testing.T) {
 	eachServer(t, func(t *testing.T, old family) {
 		type pools struct {
 			*rig
-			gated, plain *handle
+			gated, plain *Handle
 		}
-		all := map[handletest.Kind]pools{}
+		all := map[Kind]pools{}
 		for _, k := range old.kinds {
 			r := newRig(t, k)
 			twin(t, old.admin, r.asUser(t))
 			r.db.Exec(t, "create table t (n int)")
-			must(t, r.relay.Redirect(old.admin.Addr))
+			Must(t, r.relay.Redirect(old.admin.Addr))
 			p := pools{r, r.open(t, poolgate.Config{MaxConns: size}), r.plain(t, 1)}
-			must(t, p.plain.Exec(t.Context(), "create table t (n int)"))
+			Must(t, p.plain.Exec(t.Context(), "create table t (n int)"))
 			p.gated.Warm(t, size)
-			must(t, r.relay.Redirect(r.db.Addr))
+			Must(t, r.relay.Redirect(r.db.Addr))
 			all[k] = p
 		}
 		if old.admin.Protocol == server.MySQLProtocol {
@@ -250,7 +243,7 @@ func TestPoolLeavesADemotedPrimary(t *testing.T) {
 			old.admin.Exec(t, "select pg_reload_conf()")
 		}
 
-		together(t, old.kinds, func(t *testing.T, k handletest.Kind) {
+		together(t, old.kinds, func(t *testing.T, k Kind) {
 			p := all[k]
 			testdb.Eventually(t, "the demotion", func() bool { return p.plain.Exec(t.Context(), insert) != nil })
 			failed := 0
@@ -265,35 +258,25 @@ func TestPoolLeavesADemotedPrimary(t *testing.T) {
 					failed++
 				}
 			}
-			if failed > size {
-				t.Errorf("%d writes failed; want at most one for each connection", failed)
-			}
-			if n := p.db.Int(t, "select count(*) from t"); n != 1+size {
-				t.Errorf("%d rows on the new primary; want every connection to have moved", n)
-			}
-			if p.plain.Exec(t.Context(), insert) == nil {
-				t.Error("the plain pool moved too, so this shows nothing")
-			}
+			AtMost(t, "failed writes", failed, size)                                           // one for each connection
+			Equal(t, "rows on the new primary", p.db.Int(t, "select count(*) from t"), 1+size) // every connection has moved
+			Fails(t, "a write on the plain pool, which does not move", p.plain.Exec(t.Context(), insert))
 		})
 	})
 }
 
 func TestWriteInAReadOnlyTransactionEvictsNothing(t *testing.T) {
-	each(t, handletest.Servers, func(t *testing.T, r *rig) {
+	each(t, Servers, func(t *testing.T, r *rig) {
 		r.createAccount(t)
 		h := r.open(t, poolgate.Config{MaxConns: 2})
 		h.Warm(t, 2)
 		for range 3 {
 			tx, err := h.BeginReadOnly(t.Context())
-			must(t, err)
-			if tx.Exec(t.Context(), bump) == nil {
-				t.Fatal("the write succeeded")
-			}
-			must(t, tx.Rollback())
+			Must(t, err)
+			Fails(t, "the write", tx.Exec(t.Context(), bump))
+			Must(t, tx.Rollback())
 		}
-		must(t, pinAll(h, 2))
-		if dials := len(r.relay.Dials()); dials != 2 {
-			t.Errorf("%d dials; want the first two alone", dials)
-		}
+		Must(t, pinAll(h, 2))
+		Equal(t, "dials", len(r.relay.Dials()), 2)
 	})
 }

@@ -15,7 +15,8 @@ import (
 	"time"
 
 	"github.com/poolgate/poolgate"
-	"github.com/poolgate/poolgate/e2e/handletest"
+	. "github.com/poolgate/poolgate/e2e/handletest"
+	. "github.com/poolgate/poolgate/internal/testkit/expect"
 	"github.com/poolgate/poolgate/lab/testdb"
 )
 
@@ -46,7 +47,7 @@ const (
 // soaker is one handle under load.
 type soaker struct {
 	*rig
-	h     *handle
+	h     *Handle
 	table string
 
 	ceiling   atomic.Int64 // the cap that must hold now
@@ -172,8 +173,8 @@ var soakFaults = map[string]fault{
 		if random.IntN(2) == 0 {
 			halt = f.server.Crash
 		}
-		must(t, halt(t.Context()))
-		must(t, f.server.Start(t.Context()))
+		Must(t, halt(t.Context()))
+		Must(t, f.server.Start(t.Context()))
 	}),
 	"cut": breaking(func(_ *testing.T, _ family, all []*soaker, _ *rand.Rand) {
 		for _, s := range all {
@@ -204,7 +205,7 @@ var soakFaults = map[string]fault{
 		size := smallestPool + random.IntN(largestPool-smallestPool+1)
 		for _, s := range all {
 			s.ceiling.Store(max(s.ceiling.Load(), int64(size)))
-			must(t, s.h.Gate.Resize(size))
+			Must(t, s.h.Gate.Resize(size))
 		}
 		for _, s := range all {
 			testdb.Eventually(t, "the pool to shrink", func() bool { return s.h.Gate.Stats().Conns.Open <= size })
@@ -254,10 +255,10 @@ func TestSoak(t *testing.T) {
 			time.Sleep(rest + 4*lasted)
 		}
 		stop()
-		must(t, resultWithin(writeDeadline+5*slack, start(func() error { wg.Wait(); return nil })))
+		Must(t, resultWithin(writeDeadline+5*slack, start(func() error { wg.Wait(); return nil })))
 
 		for _, s := range all {
-			awaitQuiet(t, s.h)
+			s.h.AwaitQuiet(t)
 			testdb.Eventually(t, "every slot to work", func() bool { return pinAll(s.h, int(s.ceiling.Load())) == nil })
 			stats := s.h.Gate.Stats()
 			t.Logf("%s: refused %v, mean hold %v, limit %d; %+v", s.Name, stats.Refused, stats.Hold.Sum/time.Duration(stats.Admitted), stats.Limit, stats.Conns)
@@ -273,10 +274,10 @@ func TestSoak(t *testing.T) {
 // countBackends returns a count of one user's sessions that does not dial each time.
 func (s *soaker) countBackends(t *testing.T, user string) func() (int, error) {
 	query := "select count(*) from pg_stat_activity where usename = ?"
-	if s.Kind == handletest.MySQL {
+	if s.Kind == MySQL {
 		query = "select count(*) from information_schema.processlist where user = ?"
 	}
-	s.db.Observer.SetMaxIdleConns(len(handletest.Postgres))
+	s.db.Observer.SetMaxIdleConns(len(Postgres))
 	return func() (n int, err error) {
 		err = s.db.Observer.QueryRowContext(t.Context(), s.Bind(query), user).Scan(&n)
 		return n, err
@@ -286,15 +287,15 @@ func (s *soaker) countBackends(t *testing.T, user string) func() (int, error) {
 // audit compares the table, which has no unique constraint, with what the writers were told.
 func (s *soaker) audit(t *testing.T) {
 	rows, err := s.db.Observer.Query("select id from " + s.table)
-	must(t, err)
+	Must(t, err)
 	defer rows.Close()
 	stored := make([]int, len(s.outcomes))
 	for rows.Next() {
 		var id int
-		must(t, rows.Scan(&id))
+		Must(t, rows.Scan(&id))
 		stored[id]++
 	}
-	must(t, rows.Err())
+	Must(t, rows.Err())
 	told := map[outcome]int{}
 	for id, o := range s.outcomes {
 		told[o]++

@@ -76,6 +76,15 @@ func (k Kind) NewDB(t testing.TB) (*testdb.DB, string) {
 	return db, db.DSN()
 }
 
+// RecycledDB is NewDB, but on PostgreSQL it may reuse an earlier test's database.
+func (k Kind) RecycledDB(t testing.TB) (*testdb.DB, string) {
+	if k.Database != dialect.PostgreSQL {
+		return k.NewDB(t)
+	}
+	db := testdb.RecycledPostgres(t)
+	return db, db.DSN()
+}
+
 // Sleep returns a statement that takes d on the server. SQLite has none.
 func (k Kind) Sleep(d time.Duration) string {
 	if k == MySQL {
@@ -147,14 +156,13 @@ func (k Kind) OfPgx(t testing.TB, pool *pgxgate.Pool, err error) *Handle {
 	t.Helper()
 	expect.Must(t, err)
 	t.Cleanup(pool.Close)
-	h := &Handle{Gate: pool.Gate(), Shutdown: pool.Shutdown, Close: pool.Close}
+	var h *Handle
 	if k == Pgx {
-		h.Pgx = pool.Pgx()
-		h.Session = Session{kind: k, pgx: h.Pgx}
+		h = WrapPgx(pool.Pgx())
 	} else {
-		h.DB = pool.DB()
-		h.Session = Session{kind: k, sql: h.DB}
+		h = k.WrapDB(pool.DB())
 	}
+	h.Gate, h.Shutdown, h.Close = pool.Gate(), pool.Shutdown, pool.Close
 	return h
 }
 
@@ -165,6 +173,50 @@ func (k Kind) OfSQL(t testing.TB, pool *sqlgate.Pool, err error) *Handle {
 	closePool := func() { expect.OK(t, pool.Close()) }
 	t.Cleanup(closePool)
 	return &Handle{Session: Session{kind: k, sql: pool.DB()}, DB: pool.DB(), Gate: pool.Gate(), Shutdown: pool.Shutdown, Close: closePool}
+}
+
+// WrapPgx returns a handle with no Gate or Shutdown. Its Close does not wait for holders.
+func WrapPgx(pool *pgxpool.Pool) *Handle {
+	return &Handle{Session: Session{kind: Pgx, pgx: pool}, Pgx: pool, Close: func() { go pool.Close() }}
+}
+
+// WrapDB is WrapPgx for a *sql.DB.
+func (k Kind) WrapDB(db *sql.DB) *Handle {
+	return &Handle{Session: Session{kind: k, sql: db}, DB: db, Close: func() { go db.Close() }}
+}
+
+// Plain opens the same kind of handle with no gate, to show that a test's fault is real.
+func (k Kind) Plain(t testing.TB, dsn string, maxConns int) (h *Handle) {
+	t.Helper()
+	if k == Pgx {
+		pool, err := pgxpool.NewWithConfig(context.Background(), PgxConfig(t, dsn, maxConns))
+		expect.Must(t, err)
+		h = WrapPgx(pool)
+	} else {
+		db, err := sql.Open(k.Driver, dsn)
+		expect.Must(t, err)
+		db.SetMaxOpenConns(maxConns)
+		db.SetMaxIdleConns(maxConns)
+		h = k.WrapDB(db)
+	}
+	t.Cleanup(h.Close)
+	return h
+}
+
+// PgxConfig returns the config of a pgx pool of the given size.
+func PgxConfig(t testing.TB, dsn string, maxConns int) *pgxpool.Config {
+	t.Helper()
+	config, err := pgxpool.ParseConfig(dsn)
+	expect.Must(t, err)
+	config.MaxConns = int32(maxConns)
+	return config
+}
+
+// AwaitQuiet waits until the gate has no holder and no waiter.
+func (h *Handle) AwaitQuiet(t testing.TB) poolgate.Stats {
+	t.Helper()
+	testdb.Eventually(t, "every lease to end", func() bool { s := h.Gate.Stats(); return s.Running+s.Waiting == 0 })
+	return h.Gate.Stats()
 }
 
 // Warm makes the pool open n connections, and leaves them idle.

@@ -4,6 +4,7 @@ import (
 	"context"
 	"database/sql/driver"
 	"errors"
+	"strings"
 	"sync"
 	"testing"
 	"time"
@@ -16,28 +17,7 @@ import (
 
 func wantInt(t testing.TB, s Session, want int, query string, args ...any) {
 	t.Helper()
-	if got, err := s.Int(t.Context(), query, args...); err != nil || got != want {
-		t.Fatalf("%s: got %d, %v; want %d", query, got, err, want)
-	}
-}
-
-func reasonOf(err error) poolgate.Reason {
-	if refusal, ok := errors.AsType[*poolgate.Refusal](err); ok {
-		return refusal.Reason
-	}
-	return ""
-}
-
-func within(t testing.TB, d time.Duration) context.Context {
-	ctx, cancel := context.WithTimeout(t.Context(), d)
-	t.Cleanup(cancel)
-	return ctx
-}
-
-func waitQuiet(t testing.TB, h *Handle) poolgate.Stats {
-	t.Helper()
-	testdb.Eventually(t, "every lease to end", func() bool { s := h.Gate.Stats(); return s.Running+s.Waiting == 0 })
-	return h.Gate.Stats()
+	Equal(t, query, s.MustInt(t, query, args...), want)
 }
 
 func TestTransactionsCommitAndRollBack(t *testing.T) {
@@ -46,8 +26,7 @@ func TestTransactionsCommitAndRollBack(t *testing.T) {
 		h, ctx := k.Open(t, dsn, poolgate.Config{MaxConns: 2}), t.Context()
 		Must(t, h.Exec(ctx, "create table t (n int)"))
 		for n, commit := range []bool{true, false} {
-			tx, err := h.Begin(ctx)
-			Must(t, err)
+			tx := h.MustBegin(ctx, t)
 			Must(t, tx.Exec(ctx, "insert into t values (?)", n))
 			wantInt(t, tx.Session, 1, "select count(*) from t where n = ?", n)
 			wantInt(t, h.Session, 0, "select count(*) from t where n = ?", n)
@@ -58,7 +37,7 @@ func TestTransactionsCommitAndRollBack(t *testing.T) {
 			}
 		}
 		wantInt(t, h.Session, 1, "select count(*) from t")
-		if s := waitQuiet(t, h); s.Admitted != 6 || s.RolledBack != 1 || s.Conns.Dials != 2 || s.Conns.Idle != 2 {
+		if s := h.AwaitQuiet(t); s.Admitted != 6 || s.RolledBack != 1 || s.Conns.Dials != 2 || s.Conns.Idle != 2 {
 			t.Errorf("admitted %d, rolled back %d, %+v; want 6, 1 and two connections, both idle", s.Admitted, s.RolledBack, s.Conns)
 		}
 	})
@@ -68,18 +47,12 @@ func TestBusyPoolNeverDialsPastItsCap(t *testing.T) {
 	Each(t, All, func(t *testing.T, k Kind) {
 		_, dsn := k.NewDB(t)
 		h := k.Open(t, dsn, poolgate.Config{MaxConns: 3})
-		var wg sync.WaitGroup
-		for worker := range 16 {
-			wg.Go(func() {
-				for range 60 {
-					if got, err := h.Int(t.Context(), "select 0 + ?", worker); err != nil || got != worker {
-						t.Errorf("got %d, %v; want %d", got, err, worker)
-					}
-				}
-			})
-		}
-		wg.Wait()
-		if s := waitQuiet(t, h); s.Conns.Dials > 3 || s.Admitted != 16*60 {
+		Concurrently(t, 16, 60, func(worker int) error {
+			got, err := h.Int(t.Context(), "select 0 + ?", worker)
+			Equal(t, "the answer", got, worker)
+			return err
+		})
+		if s := h.AwaitQuiet(t); s.Conns.Dials > 3 || s.Admitted != 16*60 {
 			t.Errorf("%d dials and %d leases; want at most 3, and %d", s.Conns.Dials, s.Admitted, 16*60)
 		}
 	})
@@ -100,12 +73,12 @@ func TestWaitingIsBounded(t *testing.T) {
 			wg.Go(func() {
 				start := time.Now()
 				err := h.Exec(context.Background(), "insert into t values (1)")
-				if waited := time.Since(start) >= maxWait; waited != (reasonOf(err) == poolgate.ReasonMaxWait) || errors.Is(err, driver.ErrBadConn) {
+				if waited := time.Since(start) >= maxWait; waited != (ReasonOf(err) == poolgate.ReasonMaxWait) || errors.Is(err, driver.ErrBadConn) {
 					t.Errorf("after %v: %v", time.Since(start), err)
 				}
 				mu.Lock()
 				defer mu.Unlock()
-				reasons[reasonOf(err)]++
+				reasons[ReasonOf(err)]++
 			})
 		}
 		wg.Wait()
@@ -133,7 +106,7 @@ func TestHeartbeatsPassBusyWorkers(t *testing.T) {
 		}
 		testdb.Eventually(t, "the workers to queue", func() bool { return h.Gate.Stats().Waiting == 45 })
 		for range 5 {
-			Must(t, h.Exec(poolgate.WithClass(within(t, 10*time.Second), poolgate.Critical), "select 1"))
+			Must(t, h.Exec(poolgate.WithClass(Within(t, 10*time.Second), poolgate.Critical), "select 1"))
 		}
 		if s := h.Gate.Stats(); s.Conns.Breaker != poolgate.BreakerClosed || s.Waiting != 45 {
 			t.Errorf("breaker %s with %d waiting; want a pool that is busy, not down", s.Conns.Breaker, s.Waiting)
@@ -148,11 +121,11 @@ func TestTimeoutsCanBeToldApart(t *testing.T) {
 		h := k.Open(t, dsn, poolgate.Config{MaxConns: 1})
 		timesOut := func(query string) poolgate.Reason {
 			t.Helper()
-			err := h.Exec(within(t, 300*time.Millisecond), query)
+			err := h.Exec(Within(t, 300*time.Millisecond), query)
 			if !k.Ended(err, context.DeadlineExceeded) {
 				t.Fatalf("got %v; want the context's error", err)
 			}
-			return reasonOf(err)
+			return ReasonOf(err)
 		}
 		held := h.Hold(t, 1)
 		if reason := timesOut("select 1"); reason != poolgate.ReasonExpired && reason != poolgate.ReasonDeadline {
@@ -160,10 +133,10 @@ func TestTimeoutsCanBeToldApart(t *testing.T) {
 		}
 		held[0].Release()
 		Equal(t, "the reason for a statement that was sent", timesOut(k.Sleep(time.Minute)), "")
-		waitQuiet(t, h)
+		h.AwaitQuiet(t)
 		db.WaitRunning(t, 0)
 		r.SlowHandshakes(2 * time.Second)
-		Equal(t, "the reason for a stalled handshake", reasonOf(h.Exec(poolgate.WithBudget(t.Context(), 300*time.Millisecond), "select 1")), poolgate.ReasonConnecting)
+		Equal(t, "the reason for a stalled handshake", ReasonOf(h.Exec(poolgate.WithBudget(t.Context(), 300*time.Millisecond), "select 1")), poolgate.ReasonConnecting)
 	})
 }
 
@@ -174,8 +147,7 @@ func TestResize(t *testing.T) {
 		h, ctx := k.Open(t, dsn, poolgate.Config{MaxConns: 8}), t.Context()
 		var txs []*Tx
 		for n := range 8 {
-			tx, err := h.Begin(ctx)
-			Must(t, err)
+			tx := h.MustBegin(ctx, t)
 			Must(t, tx.Exec(ctx, "insert into t values (?)", n))
 			txs = append(txs, tx)
 		}
@@ -210,8 +182,7 @@ func TestStatementThatEndsWithinTheGraceKeepsItsConnection(t *testing.T) {
 	Each(t, Servers, func(t *testing.T, k Kind) {
 		db, dsn := k.NewDB(t)
 		h := k.Open(t, dsn, poolgate.Config{MaxConns: 1, Conns: poolgate.ConnConfig{Grace: time.Minute}})
-		backend, err := h.Int(t.Context(), k.Backend())
-		Must(t, err)
+		backend := h.MustInt(t, k.Backend())
 		ctx, cancel := context.WithCancel(t.Context())
 		defer cancel()
 		result := make(chan error)
@@ -236,24 +207,21 @@ func TestStatementLimit(t *testing.T) {
 		ctx := poolgate.WithClass(context.Background(), poolgate.Batch)
 
 		// The limit is each statement's, not the transaction's.
-		tx, err := h.Begin(ctx)
-		Must(t, err)
+		tx := h.MustBegin(ctx, t)
 		time.Sleep(600 * time.Millisecond)
 		Must(t, tx.Exec(ctx, "select 1"))
 		Must(t, tx.Commit())
 
 		start := time.Now()
-		err = h.Exec(ctx, slow)
-		if !errors.Is(err, context.DeadlineExceeded) || errors.Is(err, poolgate.ErrStatementLimit) == (k == Pgx) || reasonOf(err) != "" || time.Since(start) > 20*time.Second {
+		err := h.Exec(ctx, slow)
+		if !errors.Is(err, context.DeadlineExceeded) || errors.Is(err, poolgate.ErrStatementLimit) == (k == Pgx) || ReasonOf(err) != "" || time.Since(start) > 20*time.Second {
 			t.Fatalf("after %v: %v; want a deadline error", time.Since(start), err)
 		}
 		if db != nil {
 			db.WaitRunning(t, 0)
 		}
 		wantInt(t, h.Session, 1, "select 1")
-		if s := waitQuiet(t, h); s.Abandoned != 1 {
-			t.Errorf("%d leases abandoned; want 1", s.Abandoned)
-		}
+		Equal(t, "abandoned leases", h.AwaitQuiet(t).Abandoned, 1)
 	})
 }
 
@@ -268,26 +236,16 @@ func TestHoldLimitRollsBackAndFreesTheSlot(t *testing.T) {
 		}})
 		Must(t, h.Exec(t.Context(), "create table t (n int)"))
 		ctx := poolgate.WithClass(context.Background(), poolgate.Batch)
-		tx, err := h.Begin(ctx)
-		Must(t, err)
+		tx := h.MustBegin(ctx, t)
 		Must(t, tx.Exec(ctx, "insert into t values (1)"))
 		rows, err := tx.Query(ctx, "select n from t")
 		Must(t, err)
 
-		counted := make(chan struct{})
-		go func() {
-			defer close(counted)
-			if n, err := h.Int(t.Context(), "select count(*) from t"); n != 0 || err != nil {
-				t.Errorf("the next holder sees %d rows, %v", n, err)
-			}
-		}()
-		<-counted
+		Equal(t, "rows that the next holder sees", h.MustInt(t, "select count(*) from t"), 0)
 		rows.Close()
-		if err := tx.Commit(); err == nil {
-			t.Error("a late commit succeeded")
-		}
+		Fails(t, "a late commit", tx.Commit())
 		wantInt(t, h.Session, 0, "select count(*) from t")
-		waitQuiet(t, h)
+		h.AwaitQuiet(t)
 	})
 }
 
@@ -296,8 +254,7 @@ func TestHoldersShowTheirState(t *testing.T) {
 		_, dsn := k.NewDB(t)
 		h, ctx := k.Open(t, dsn, poolgate.Config{MaxConns: 4}), t.Context()
 		named := func(s poolgate.LeaseState) context.Context { return poolgate.WithOperation(ctx, string(s)) }
-		tx, err := h.Begin(named(poolgate.StateIdleInTx))
-		Must(t, err)
+		tx := h.MustBegin(named(poolgate.StateIdleInTx), t)
 		defer func() { Must(t, tx.Rollback()) }()
 		rows, err := h.Query(named(poolgate.StateRowsUnread), "select 1 union select 2")
 		Must(t, err)
@@ -348,7 +305,7 @@ func TestUnreachableDatabaseIsRefusedAndRejoined(t *testing.T) {
 			if call < 3 && err != nil { // the driver's own error, until the breaker opens
 				continue
 			}
-			if reasonOf(err) != poolgate.ReasonUnavailable || errors.Is(err, driver.ErrBadConn) {
+			if ReasonOf(err) != poolgate.ReasonUnavailable || errors.Is(err, driver.ErrBadConn) {
 				t.Fatalf("got %v; want it refused as unavailable", err)
 			}
 		}
@@ -358,28 +315,6 @@ func TestUnreachableDatabaseIsRefusedAndRejoined(t *testing.T) {
 		r.Refuse(false)
 		testdb.Eventually(t, "a probe to succeed", func() bool { return h.Gate.Stats().Conns.Idle == 1 })
 		Must(t, h.Exec(t.Context(), "select 1"))
-	})
-}
-
-func TestLiveConnectionsServeWhileDialsFail(t *testing.T) {
-	Each(t, Servers, func(t *testing.T, k Kind) {
-		db, _ := k.NewDB(t)
-		r, dsn := db.Relay(t)
-		h := k.Open(t, dsn, poolgate.Config{MaxConns: 4})
-		h.Warm(t, 1)
-		r.Refuse(true)
-		var wg sync.WaitGroup
-		for range 8 {
-			wg.Go(func() {
-				for range 5 {
-					OK(t, h.Exec(t.Context(), k.Sleep(10*time.Millisecond)))
-				}
-			})
-		}
-		wg.Wait()
-		if s := h.Gate.Stats().Conns; s.DialErrors == 0 || s.Breaker != poolgate.BreakerClosed {
-			t.Errorf("%+v; want failed dials and a closed breaker", s)
-		}
 	})
 }
 
@@ -393,18 +328,13 @@ func TestPoolsOnOneGateShareItsCap(t *testing.T) {
 			first.Warm(t, 3)
 			second.Warm(t, 3)
 		}
-		if n := peak(); n > 3 {
-			t.Errorf("%d backends; want at most 3", n)
-		}
+		AtMost(t, "backends", peak(), 3)
 		Must(t, first.Shutdown(t.Context()))
-		if err := first.Exec(t.Context(), "select 1"); err == nil {
-			t.Error("a closed pool ran a statement")
-		}
+		Fails(t, "a statement on a closed pool", first.Exec(t.Context(), "select 1"))
 		wantInt(t, second.Session, 1, "select 1")
 		second.Close()
-		if _, err := first.Gate.Acquire(t.Context()); reasonOf(err) != poolgate.ReasonClosed {
-			t.Errorf("got %v; want the gate closed with its last pool", err)
-		}
+		_, err := first.Gate.Acquire(t.Context())
+		Equal(t, "the gate after its last pool has closed", ReasonOf(err), poolgate.ReasonClosed)
 	})
 }
 
@@ -415,5 +345,19 @@ func TestMinConnectionsAreOpenedAndReplaced(t *testing.T) {
 		testdb.Eventually(t, "two generations", func() bool { s := h.Gate.Stats().Conns; return s.ClosedLifetime >= 3 && s.Idle == 3 })
 		h.Close()
 		db.WaitBackends(t, 0)
+	})
+}
+
+func TestHoldersNameTheirBackend(t *testing.T) {
+	Each(t, Servers, func(t *testing.T, k Kind) {
+		_, dsn := k.NewDB(t)
+		h := k.Open(t, dsn, poolgate.Config{MaxConns: 2})
+		for i, conn := range h.Hold(t, 2) {
+			got := h.Gate.Holders()[i].Backend
+			wantInt(t, conn.Session, int(got.ID), k.Backend())
+			if !strings.HasPrefix(got.ClientAddr, "127.0.0.1:") {
+				t.Errorf("ClientAddr is %q", got.ClientAddr)
+			}
+		}
 	})
 }

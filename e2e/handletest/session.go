@@ -3,9 +3,13 @@ package handletest
 import (
 	"context"
 	"database/sql"
+	"testing"
+	"time"
 
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgconn"
+
+	"github.com/poolgate/poolgate/internal/testkit/expect"
 )
 
 // Session runs statements on a pool, a transaction or a pinned connection.
@@ -51,6 +55,20 @@ func (s Session) Int(ctx context.Context, query string, args ...any) (n int, err
 	return n, err
 }
 
+// MustInt is Int that ends the test on an error, or if no answer comes.
+func (s Session) MustInt(t testing.TB, query string, args ...any) (n int) {
+	t.Helper()
+	expect.Must(t, s.QueryRow(Within(t, time.Minute), query, args...).Scan(&n))
+	return n
+}
+
+// MustText is MustInt for a string.
+func (s Session) MustText(t testing.TB, query string) (text string) {
+	t.Helper()
+	expect.Must(t, s.QueryRow(Within(t, time.Minute), query).Scan(&text))
+	return text
+}
+
 // Rows is an open result.
 type Rows interface {
 	Row
@@ -80,6 +98,14 @@ type Tx struct {
 
 // Begin starts a transaction.
 func (h *Handle) Begin(ctx context.Context) (*Tx, error) { return h.begin(ctx, false) }
+
+// MustBegin is Begin that ends the test on an error.
+func (h *Handle) MustBegin(ctx context.Context, t testing.TB) *Tx {
+	t.Helper()
+	tx, err := h.Begin(ctx)
+	expect.Must(t, err)
+	return tx
+}
 
 // BeginReadOnly starts a read-only transaction.
 func (h *Handle) BeginReadOnly(ctx context.Context) (*Tx, error) { return h.begin(ctx, true) }

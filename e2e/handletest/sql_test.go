@@ -55,15 +55,11 @@ func TestResultsAndErrorsAreThoseOfTheBareDriver(t *testing.T) {
 		if k == MySQL {
 			dsn += "&multiStatements=true"
 		}
-		bare, err := sql.Open(k.Driver, dsn)
-		Must(t, err)
-		defer bare.Close()
+		bare := k.Plain(t, dsn, 1).DB
 		h := k.Open(t, dsn, poolgate.Config{MaxConns: 1})
 		Must(t, h.Exec(t.Context(), "create table t (n int not null, price decimal(8, 2), name varchar(20))"))
 		Must(t, h.Exec(t.Context(), "insert into t values (1, 2.5, 'a'), (2, null, 'b')"))
-		if got, want := fmt.Sprintf("%T", h.DB.Driver()), fmt.Sprintf("%T", bare.Driver()); got != want {
-			t.Errorf("driver %s; want %s", got, want)
-		}
+		Equal(t, "the driver", fmt.Sprintf("%T", h.DB.Driver()), fmt.Sprintf("%T", bare.Driver()))
 		succeeded := 0
 		for _, c := range []struct {
 			query string
@@ -103,13 +99,7 @@ func TestCopyThroughLibPq(t *testing.T) {
 	db, dsn := Pq.NewDB(t)
 	db.Exec(t, "create table t (n int)")
 	h := Pq.Open(t, dsn, poolgate.Config{MaxConns: 2})
-	var wg sync.WaitGroup
-	for range 6 {
-		wg.Go(func() {
-			OK(t, copyIn(t.Context(), h.DB, 100))
-		})
-	}
-	wg.Wait()
+	Concurrently(t, 6, 1, func(int) error { return copyIn(t.Context(), h.DB, 100) })
 	wantInt(t, h.Session, 600, "select count(*) from t")
 }
 
@@ -144,16 +134,12 @@ func TestPreparedStatementIsBoundOncePerConnectionAndFreed(t *testing.T) {
 		}
 		stmt, err := h.DB.PrepareContext(ctx, k.Bind("select 41 + ?"))
 		Must(t, err)
-		var wg sync.WaitGroup
-		for n := range 20 {
-			wg.Go(func() {
-				var got int
-				if err := stmt.QueryRowContext(ctx, n).Scan(&got); err != nil || got != 41+n {
-					t.Errorf("got %d, %v; want %d", got, err, 41+n)
-				}
-			})
-		}
-		wg.Wait()
+		Concurrently(t, 20, 1, func(n int) error {
+			var got int
+			err := stmt.QueryRowContext(ctx, n).Scan(&got)
+			Equal(t, "the sum", got, 41+n)
+			return err
+		})
 		tx, err := h.DB.BeginTx(ctx, nil)
 		Must(t, err)
 		_, err = tx.StmtContext(ctx, stmt).ExecContext(ctx, 1)
@@ -214,9 +200,7 @@ func TestRawGivesTheDriversOwnConnection(t *testing.T) {
 	Each(t, SQL, func(t *testing.T, k Kind) {
 		_, dsn := k.NewDB(t)
 		h := k.Open(t, dsn, poolgate.Config{MaxConns: 1})
-		bare, err := sql.Open(k.Driver, dsn)
-		Must(t, err)
-		defer bare.Close()
+		bare := k.Plain(t, dsn, 1).DB
 		types := map[string]bool{}
 		for _, db := range []*sql.DB{h.DB, bare} {
 			conn, err := db.Conn(t.Context())
@@ -255,8 +239,7 @@ func TestTransactionThatMySQLRolledBackAcceptsNothingMore(t *testing.T) {
 	db, dsn := MySQL.NewDB(t)
 	db.Exec(t, "create table t (n int)")
 	h, ctx := MySQL.Open(t, dsn, poolgate.Config{}), t.Context()
-	tx, err := h.Begin(ctx)
-	Must(t, err)
+	tx := h.MustBegin(ctx, t)
 	deadlock := tx.Exec(ctx, "SIGNAL SQLSTATE '40001' SET MYSQL_ERRNO = 1213")
 	for _, err := range []error{tx.Exec(ctx, "insert into t values (1)"), tx.Commit()} {
 		if deadlock == nil || !errors.Is(err, deadlock) {
@@ -299,7 +282,6 @@ func TestPrepareAfterUseRunsInTheNewDatabase(t *testing.T) {
 	Must(t, err)
 	defer later.Close()
 	var name string
-	if Must(t, later.QueryRowContext(ctx).Scan(&name)); name != "information_schema" {
-		t.Errorf("the statement ran in %q", name)
-	}
+	Must(t, later.QueryRowContext(ctx).Scan(&name))
+	Equal(t, "the statement's database", name, "information_schema")
 }

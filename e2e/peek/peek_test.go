@@ -29,18 +29,13 @@ func TestConnFindsSocketAndDriver(t *testing.T) {
 	kinds := []handletest.Kind{handletest.Stdlib, handletest.Pq, handletest.MySQL, handletest.SQLite}
 	handletest.Each(t, kinds, func(t *testing.T, k handletest.Kind) {
 		server, dsn := k.NewDB(t)
-		db, err := sql.Open(k.Driver, dsn)
-		Must(t, err)
-		defer db.Close()
-		conn, err := db.Driver().Open(dsn)
+		conn, err := k.Plain(t, dsn, 1).DB.Driver().Open(dsn)
 		Must(t, err)
 		defer conn.Close()
 		for _, c := range []driver.Conn{conn, instrumented{conn}, &instrumented{instrumented{conn}}} {
 			inside := peek.Conn(c)
 			socket, packages := inside.Socket, inside.Packages
-			if got := dialect.Of(packages...).Database; got != k.Database {
-				t.Errorf("%T: %v gives %q", c, packages, got)
-			}
+			Equal(t, fmt.Sprint("the database of ", packages), dialect.Of(packages...).Database, k.Database)
 			if (socket == nil) != (server == nil) || socket != nil && socket.RemoteAddr().String() != server.Addr {
 				t.Errorf("%T: socket %v", c, socket)
 			}
@@ -67,9 +62,7 @@ func TestConnFindsSocketAndDriver(t *testing.T) {
 		go func() { result <- session.Exec(context.Background(), k.Sleep(time.Minute)) }()
 		server.WaitRunning(t, 1)
 		cancel(t.Context())
-		if err := <-result; dialect.KindOf(err) != dialect.Cancelled {
-			t.Errorf("after a cancel request: %v", err)
-		}
+		Equal(t, "the error after a cancel request", dialect.KindOf(<-result), dialect.Cancelled)
 	})
 }
 
@@ -81,9 +74,7 @@ func TestSettersAreRead(t *testing.T) {
 	db.SetConnMaxIdleTime(time.Minute)
 	db.SetMaxOpenConns(7)
 	db.SetMaxIdleConns(3)
-	if got, want := peek.SettersOf(db)(), (peek.Setters{MaxOpen: 7, MaxIdle: 3, Lifetime: time.Hour, IdleTime: time.Minute}); got != want {
-		t.Errorf("got %+v; want %+v", got, want)
-	}
+	Equal(t, "the setters", peek.SettersOf(db)(), peek.Setters{MaxOpen: 7, MaxIdle: 3, Lifetime: time.Hour, IdleTime: time.Minute})
 }
 
 func TestPgxpoolsListAndConfigAreRead(t *testing.T) {

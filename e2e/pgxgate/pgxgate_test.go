@@ -18,6 +18,7 @@ import (
 	"go.uber.org/goleak"
 
 	"github.com/poolgate/poolgate"
+	. "github.com/poolgate/poolgate/e2e/handletest"
 	. "github.com/poolgate/poolgate/internal/testkit/expect"
 	"github.com/poolgate/poolgate/lab/testdb"
 	"github.com/poolgate/poolgate/pgxgate"
@@ -122,6 +123,14 @@ func TestHooksTracerAndDialerSeeEachEventOnce(t *testing.T) {
 	})
 }
 
+// ping uses the pgx handle for even workers, and the *sql.DB for odd ones.
+func ping(t *testing.T, pool *pgxgate.Pool, worker int) error {
+	if worker%2 == 0 {
+		return pool.Pgx().Ping(t.Context())
+	}
+	return pool.DB().PingContext(t.Context())
+}
+
 func TestHooksThatRejectConnectionsKeepTheCap(t *testing.T) {
 	each(t, poolgate.Config{MaxConns: 2}, func(t *testing.T, db *testdb.DB, open opener) {
 		var calls atomic.Int32
@@ -137,21 +146,13 @@ func TestHooksThatRejectConnectionsKeepTheCap(t *testing.T) {
 			config.AfterRelease = func(*pgx.Conn) bool { return calls.Load()%11 != 0 }
 		})
 		peak := db.PeakBackends(t)
-		var wg sync.WaitGroup
-		for worker := range 6 {
-			wg.Go(func() {
-				ping := []func(context.Context) error{pool.Pgx().Ping, pool.DB().PingContext}[worker%2]
-				for range 10 {
-					if err := ping(t.Context()); err != nil && !errors.Is(err, errHook) {
-						t.Error(err)
-					}
-				}
-			})
-		}
-		wg.Wait()
-		if n := peak(); n > 2 {
-			t.Errorf("%d backends; want at most 2", n)
-		}
+		Concurrently(t, 6, 10, func(worker int) error {
+			if err := ping(t, pool, worker); !errors.Is(err, errHook) {
+				return err
+			}
+			return nil
+		})
+		AtMost(t, "backends", peak(), 2)
 		testdb.Eventually(t, "every lease to end", func() bool { return pool.Gate().Stats().Running == 0 })
 	})
 }
@@ -174,9 +175,8 @@ func TestResetUnderLoadFailsNoCallAndKeepsTheCap(t *testing.T) {
 		var wg sync.WaitGroup
 		for worker := range 4 {
 			wg.Go(func() {
-				ping := []func(context.Context) error{pool.Pgx().Ping, pool.DB().PingContext}[worker%2]
 				for ctx.Err() == nil {
-					OK(t, ping(t.Context()))
+					OK(t, ping(t, pool, worker))
 				}
 			})
 		}
@@ -265,13 +265,10 @@ func TestUsersContextHandlerIsKept(t *testing.T) {
 				return &pgconn.CancelRequestContextWatcherHandler{Conn: conn, DeadlineDelay: time.Minute}
 			}
 		})
-		for _, exec := range []func(context.Context, string) error{
-			func(ctx context.Context, q string) error { _, err := pool.Pgx().Exec(ctx, q); return err },
-			func(ctx context.Context, q string) error { _, err := pool.DB().ExecContext(ctx, q); return err },
-		} {
+		for _, h := range []*Handle{WrapPgx(pool.Pgx()), PgxDB.WrapDB(pool.DB())} {
 			ctx, cancel := context.WithCancel(t.Context())
 			result := make(chan error)
-			go func() { result <- exec(ctx, "select pg_sleep(60)") }()
+			go func() { result <- h.Exec(ctx, "select pg_sleep(60)") }()
 			db.WaitRunning(t, 1)
 			cancel()
 			if err, ok := errors.AsType[*pgconn.PgError](<-result); !ok || err.Code != "57014" {
@@ -360,7 +357,6 @@ func TestSizeAndErrorsComeFromTheDSN(t *testing.T) {
 			t.Errorf("got %v", err)
 		}
 	}
-	if _, err := pgxgate.New(t.Context(), nil, poolgate.Config{}); err == nil {
-		t.Error("a nil config was accepted")
-	}
+	_, err := pgxgate.New(t.Context(), nil, poolgate.Config{})
+	Fails(t, "a nil config", err)
 }

@@ -2,7 +2,6 @@ package pgxgate_test
 
 import (
 	"context"
-	"sync"
 	"sync/atomic"
 	"testing"
 
@@ -11,6 +10,7 @@ import (
 	"github.com/jackc/pgx/v5/pgxpool"
 
 	"github.com/poolgate/poolgate"
+	. "github.com/poolgate/poolgate/e2e/handletest"
 	. "github.com/poolgate/poolgate/internal/testkit/expect"
 	"github.com/poolgate/poolgate/lab/testdb"
 	"github.com/poolgate/poolgate/pgxgate"
@@ -18,35 +18,26 @@ import (
 
 // crowd keeps the pool's *sql.DB busy with quick calls that queue, and tells
 // seen of the backend of each.
-func crowd(t *testing.T, pool *pgxgate.Pool, seen func(pid int64)) (stop func()) {
-	ctx, cancel := context.WithCancel(t.Context())
-	var wg sync.WaitGroup
-	for range 4 {
-		wg.Go(func() {
-			for ctx.Err() == nil {
-				var pid int64
-				if err := pool.DB().QueryRowContext(t.Context(), "select pg_backend_pid()").Scan(&pid); err != nil {
-					t.Error(err)
-					return
-				}
-				seen(pid)
-			}
-		})
-	}
-	return func() { cancel(); wg.Wait() }
+func crowd(t *testing.T, pool *pgxgate.Pool, seen func(pid int64)) *Crowd {
+	return StartCrowd(t, 4, func() error {
+		var pid int64
+		err := pool.DB().QueryRowContext(t.Context(), "select pg_backend_pid()").Scan(&pid)
+		seen(pid)
+		return err
+	})
 }
 
 func TestConnectionsOfDBJoinThePgxpoolOnceThatIsInUse(t *testing.T) {
 	each(t, poolgate.Config{MaxConns: 1}, func(t *testing.T, _ *testdb.DB, open opener) {
 		pool := open(nil)
 		var latest atomic.Int64
-		stop := crowd(t, pool, latest.Store)
+		callers := crowd(t, pool, latest.Store)
 		testdb.Eventually(t, "100 calls", func() bool { return pool.Gate().Stats().Admitted > 100 })
 		old := latest.Load()
 		pool.Pgx().Reset()
 		testdb.Eventually(t, "a new backend", func() bool { return latest.Load() != old })
 		Must(t, pool.Pgx().Ping(t.Context()))
-		stop()
+		Must(t, callers.Stop())
 		testdb.Eventually(t, "an idle pgxpool", func() bool { return pool.Pgx().Stat().IdleConns() == 1 })
 	})
 }
@@ -63,11 +54,11 @@ func TestHooksSeeEveryCallOfAQueue(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			each(t, poolgate.Config{MaxConns: 1}, func(t *testing.T, _ *testdb.DB, open opener) {
-				var calls, hooked atomic.Int64
-				stop := crowd(t, open(func(c *pgxpool.Config) { hook(c, &hooked) }), func(int64) { calls.Add(1) })
-				testdb.Eventually(t, "200 calls", func() bool { return calls.Load() >= 200 })
-				stop()
-				testdb.Eventually(t, "a hook for each call", func() bool { return hooked.Load() == calls.Load() })
+				var hooked atomic.Int64
+				callers := crowd(t, open(func(c *pgxpool.Config) { hook(c, &hooked) }), func(int64) {})
+				callers.AwaitServed(t, 200)
+				Must(t, callers.Stop())
+				testdb.Eventually(t, "a hook for each call", func() bool { return hooked.Load() == callers.Served.Load() })
 			})
 		})
 	}

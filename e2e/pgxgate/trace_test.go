@@ -7,6 +7,7 @@ import (
 	"github.com/jackc/pgx/v5"
 
 	"github.com/poolgate/poolgate"
+	. "github.com/poolgate/poolgate/e2e/handletest"
 	. "github.com/poolgate/poolgate/internal/testkit/expect"
 	"github.com/poolgate/poolgate/lab/testdb"
 )
@@ -18,9 +19,8 @@ func TestCopyToAMissingTableHarmsNoLaterStatement(t *testing.T) {
 		defer conn.Release()
 		ctx, cancel := context.WithCancel(t.Context())
 		_, err = conn.CopyFrom(ctx, pgx.Identifier{"missing"}, []string{"n"}, pgx.CopyFromRows([][]any{{1}}))
-		if cancel(); err == nil {
-			t.Fatal("the copy succeeded")
-		}
+		cancel()
+		Fails(t, "the copy", err)
 		_, err = conn.Exec(t.Context(), "select pg_sleep(0.3)")
 		Must(t, err)
 	})
@@ -36,9 +36,8 @@ func TestHandWrittenCommitThatWasNotSentCanBeRepeated(t *testing.T) {
 		Must(t, err)
 		ended, cancel := context.WithCancel(t.Context())
 		cancel()
-		if _, err = conn.Exec(ended, "commit"); err == nil {
-			t.Fatal("a commit with an ended context succeeded")
-		}
+		_, err = conn.Exec(ended, "commit")
+		Fails(t, "a commit with an ended context", err)
 		_, err = conn.Exec(t.Context(), "commit")
 		Must(t, err)
 		Equal(t, "rows after the commit", db.Int(t, "select count(*) from t"), 1)
@@ -56,9 +55,7 @@ func TestACallOnPgConnIsSQLAndNoLeak(t *testing.T) {
 		db.WaitRunning(t, 1)
 		Equal(t, "the state during the call", pool.Gate().Holders()[0].State, poolgate.StateInSQL)
 		Must(t, conn.Conn().PgConn().CancelRequest(t.Context()))
-		if err := <-done; err == nil {
-			t.Fatal("the call outlived its cancel request")
-		}
+		Fails(t, "the cancelled call", <-done)
 		if state := pool.Gate().Holders()[0].State; state == poolgate.StateInSQL {
 			t.Errorf("after the call the state is %s", state)
 		}

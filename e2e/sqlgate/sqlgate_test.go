@@ -1,8 +1,6 @@
 package sqlgate_test
 
 import (
-	"database/sql/driver"
-	"fmt"
 	"strings"
 	"testing"
 
@@ -15,7 +13,7 @@ import (
 	"github.com/poolgate/poolgate/sqlgate"
 )
 
-func TestTwoDatabasesShareAGateAndRawReachesTheDriver(t *testing.T) {
+func TestTwoDatabasesShareAGate(t *testing.T) {
 	orders, err := sqlgate.Open("sqlite", "file:orders?mode=memory&cache=shared", poolgate.Config{MaxConns: 4})
 	Must(t, err)
 	defer orders.Close()
@@ -31,12 +29,6 @@ func TestTwoDatabasesShareAGateAndRawReachesTheDriver(t *testing.T) {
 	Equal(t, "open connections", orders.Gate().Stats().Conns.Open, 2)
 	Equal(t, "MaxConns", audit.Gate().Stats().MaxConns, 4)
 
-	conn, err := orders.DB().Conn(t.Context())
-	Must(t, err)
-	defer conn.Close()
-	var raw driver.Conn
-	Must(t, sqlgate.Raw(t.Context(), conn, func(c driver.Conn) error { raw = c; return nil }))
-	Equal(t, "type", fmt.Sprintf("%T", raw), "*sqlite.conn")
 }
 
 func TestBadInputIsNamed(t *testing.T) {

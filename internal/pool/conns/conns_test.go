@@ -14,6 +14,7 @@ import (
 	"github.com/poolgate/poolgate/internal/gate"
 	"github.com/poolgate/poolgate/internal/pool/conns"
 	"github.com/poolgate/poolgate/internal/pool/dialect"
+	. "github.com/poolgate/poolgate/internal/testkit/expect"
 )
 
 var errDown = &net.OpError{Op: "dial", Err: errors.New("connection refused")}
@@ -21,7 +22,6 @@ var errDown = &net.OpError{Op: "dial", Err: errors.New("connection refused")}
 // fake is a database in fake time, and a source of connections to it.
 type fake struct {
 	*conns.Pool
-	dialect *dialect.Dialect
 
 	mu              sync.Mutex
 	down            error
@@ -35,13 +35,11 @@ type link struct {
 	conn *conns.Conn
 }
 
-func newFake(t *testing.T, d *dialect.Dialect, cfg poolgate.Config) *fake {
+func newFake(t *testing.T, cfg poolgate.Config) *fake {
 	cfg.Logger = slog.New(slog.DiscardHandler)
 	gate, err := poolgate.New(cfg)
-	if err != nil {
-		t.Fatal(err)
-	}
-	f := &fake{dialect: d}
+	Must(t, err)
+	f := new(fake)
 	f.Pool = conns.New(conns.Options{Gate: gate, OwnGate: true, Source: f, BindsDials: true})
 	f.Start()
 	t.Cleanup(func() {
@@ -70,7 +68,7 @@ func (f *fake) Dial(ctx context.Context, c *conns.Conn) (err error) {
 	case <-ctx.Done():
 		return ctx.Err()
 	}
-	c.Attach(link{f, c}, conns.Traits{Dialect: f.dialect})
+	c.Attach(link{f, c}, conns.Traits{Dialect: dialect.Pgx})
 	return err
 }
 
@@ -139,7 +137,7 @@ func reasonOf(err error) poolgate.Reason {
 func TestLifetimesAreSpreadBelowTheLimit(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		born := time.Now()
-		f := newFake(t, dialect.Pgx, poolgate.Config{MaxConns: 40, Conns: poolgate.ConnConfig{MaxLifetime: 20 * time.Second}})
+		f := newFake(t, poolgate.Config{MaxConns: 40, Conns: poolgate.ConnConfig{MaxLifetime: 20 * time.Second}})
 		f.use(t, 40, time.Second)
 		time.Sleep(20 * time.Second)
 		f.with(func() {
@@ -153,24 +151,21 @@ func TestLifetimesAreSpreadBelowTheLimit(t *testing.T) {
 
 func TestDialOutlivesItsCallerAndServesTheNext(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		f := newFake(t, dialect.Pgx, poolgate.Config{MaxConns: 1, MaxWait: 300 * time.Millisecond})
+		f := newFake(t, poolgate.Config{MaxConns: 1, MaxWait: 300 * time.Millisecond})
 		f.with(func() { f.handshake = time.Second })
 		for range 3 {
-			if _, err := f.get(t.Context()); reasonOf(err) != poolgate.ReasonConnecting {
-				t.Fatalf("got %v", err)
-			}
+			_, err := f.get(t.Context())
+			Equal(t, "the reason", reasonOf(err), poolgate.ReasonConnecting)
 		}
 		f.use(t, 1, 0)
-		if dials := f.Status().Dials; dials != 1 {
-			t.Errorf("%d dials; want 1", dials)
-		}
+		Equal(t, "dials", f.Status().Dials, 1)
 	})
 }
 
 func TestABudgetEndsTheWaitForADialAsADeadlineDoes(t *testing.T) {
 	for _, mode := range []poolgate.Mode{poolgate.Enforce, poolgate.Observe, poolgate.Off} {
 		synctest.Test(t, func(t *testing.T) {
-			f := newFake(t, dialect.Pgx, poolgate.Config{MaxConns: 1, Mode: mode})
+			f := newFake(t, poolgate.Config{MaxConns: 1, Mode: mode})
 			f.with(func() { f.handshake = 5 * time.Second })
 			start := time.Now()
 			_, err := f.get(poolgate.WithBudget(t.Context(), time.Second))
@@ -183,20 +178,19 @@ func TestABudgetEndsTheWaitForADialAsADeadlineDoes(t *testing.T) {
 
 func TestDialsAreBounded(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		f := newFake(t, dialect.Pgx, poolgate.Config{MaxConns: 12, Conns: poolgate.ConnConfig{MaxDials: 3}})
+		f := newFake(t, poolgate.Config{MaxConns: 12, Conns: poolgate.ConnConfig{MaxDials: 3}})
 		f.with(func() { f.handshake = 100 * time.Millisecond })
 		f.use(t, 12, time.Second)
 		f.with(func() {
-			if f.peak != 3 || len(f.dials) != 12 {
-				t.Errorf("%d dials, %d at once; want 12 and 3", len(f.dials), f.peak)
-			}
+			Equal(t, "dials", len(f.dials), 12)
+			Equal(t, "dials at once", f.peak, 3)
 		})
 	})
 }
 
 func TestConnectTimeoutOpensTheBreaker(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		f := newFake(t, dialect.Pgx, poolgate.Config{MaxConns: 4, Conns: poolgate.ConnConfig{ConnectTimeout: 3 * time.Second}})
+		f := newFake(t, poolgate.Config{MaxConns: 4, Conns: poolgate.ConnConfig{ConnectTimeout: 3 * time.Second}})
 		f.with(func() { f.handshake = time.Hour })
 		start := time.Now()
 		for range 5 {
@@ -204,9 +198,7 @@ func TestConnectTimeoutOpensTheBreaker(t *testing.T) {
 				t.Fatalf("got %v", err)
 			}
 		}
-		if took := time.Since(start); took != 3*time.Second {
-			t.Errorf("five refusals took %v", took)
-		}
+		Equal(t, "the time for five refusals", time.Since(start), 3*time.Second)
 	})
 }
 
@@ -222,7 +214,7 @@ func (f *fake) getWithin(t *testing.T, d time.Duration) error {
 
 func TestSilentDatabaseIsRefusedAndRejoinedWithNoTimeoutSet(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		f := newFake(t, dialect.Pgx, poolgate.Config{MaxConns: 1})
+		f := newFake(t, poolgate.Config{MaxConns: 1})
 		f.with(func() { f.handshake = time.Hour })
 		for start := time.Now(); time.Since(start) < 21*time.Second; time.Sleep(10 * time.Millisecond) {
 			_ = f.getWithin(t, time.Second) // it cannot succeed
@@ -232,16 +224,14 @@ func TestSilentDatabaseIsRefusedAndRejoinedWithNoTimeoutSet(t *testing.T) {
 			t.Errorf("got %v after %v; want a refusal at once", err, time.Since(start))
 		}
 		f.with(func() { f.handshake = 0 })
-		if err := f.getWithin(t, time.Minute); err != nil {
-			t.Errorf("a patient caller got %v", err)
-		}
+		OK(t, f.getWithin(t, time.Minute)) // a patient caller
 	})
 }
 
 func TestHandshakeThatOutlastsEveryDeadlineStillWarmsThePool(t *testing.T) {
 	for _, handshake := range []time.Duration{time.Second, 15 * time.Second} {
 		synctest.Test(t, func(t *testing.T) {
-			f := newFake(t, dialect.Pgx, poolgate.Config{MaxConns: 1})
+			f := newFake(t, poolgate.Config{MaxConns: 1})
 			f.with(func() { f.handshake = handshake })
 			for start := time.Now(); f.getWithin(t, 100*time.Millisecond) != nil; time.Sleep(10 * time.Millisecond) {
 				if time.Since(start) > 2*handshake+2*time.Second {
@@ -254,11 +244,10 @@ func TestHandshakeThatOutlastsEveryDeadlineStillWarmsThePool(t *testing.T) {
 
 func TestOldFailureRefusesNobody(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		f := newFake(t, dialect.Pgx, poolgate.Config{MaxConns: 4})
-		down := errDown
-		f.with(func() { f.down, f.handshake = down, time.Millisecond })
+		f := newFake(t, poolgate.Config{MaxConns: 4})
+		f.with(func() { f.down, f.handshake = errDown, time.Millisecond })
 		for call := 1; call <= 4; call++ {
-			if _, err := f.get(t.Context()); !errors.Is(err, down) || errors.Is(err, poolgate.ErrOverloaded) != (call == 4) {
+			if _, err := f.get(t.Context()); !errors.Is(err, errDown) || errors.Is(err, poolgate.ErrOverloaded) != (call == 4) {
 				t.Fatalf("call %d got %v; want the driver's error three times, and then a refusal", call, err)
 			}
 		}
@@ -275,7 +264,7 @@ func TestOldFailureRefusesNobody(t *testing.T) {
 
 func TestForcedBreakerRefusesNobody(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		f := newFake(t, dialect.Pgx, poolgate.Config{Breaker: poolgate.BreakerConfig{Force: poolgate.BreakerClosed}})
+		f := newFake(t, poolgate.Config{Breaker: poolgate.BreakerConfig{Force: poolgate.BreakerClosed}})
 		f.with(func() { f.down = errDown })
 		for range 10 {
 			if _, err := f.get(t.Context()); !errors.Is(err, errDown) || reasonOf(err) != "" {
@@ -290,12 +279,10 @@ func TestForcedBreakerRefusesNobody(t *testing.T) {
 func TestSlotCountsUntilTheBackendStopsOrIsWrittenOff(t *testing.T) {
 	for exit, want := range map[time.Duration]time.Duration{time.Second: time.Second, 10 * time.Second: 2 * time.Second} {
 		synctest.Test(t, func(t *testing.T) {
-			f := newFake(t, dialect.Pgx, poolgate.Config{MaxConns: 1})
+			f := newFake(t, poolgate.Config{MaxConns: 1})
 			f.with(func() { f.exit = exit })
 			c, err := f.get(t.Context())
-			if err != nil {
-				t.Fatal(err)
-			}
+			Must(t, err)
 			start := time.Now()
 			go c.Link().Sever()
 			f.use(t, 1, 0)
@@ -308,7 +295,7 @@ func TestSlotCountsUntilTheBackendStopsOrIsWrittenOff(t *testing.T) {
 
 func TestAWaiterGetsTheConnectionWhoseReleaseLetItIn(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		f := newFake(t, dialect.Pgx, poolgate.Config{MaxConns: 2})
+		f := newFake(t, poolgate.Config{MaxConns: 2})
 		first, _ := f.get(t.Context())
 		second, _ := f.get(t.Context())
 		admitted := make(chan *gate.Lease)
