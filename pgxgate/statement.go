@@ -139,7 +139,7 @@ func (s *statement) end(tag pgconn.CommandTag, err error) {
 			s.lease.Abandon()
 		}
 		if pg.IsClosed() {
-			l.DropAfter(ended)
+			l.DropAfter(err, ended)
 		}
 	}
 	if s.sql == "rollback" || s.sql == "commit" && (err != nil || tag.String() == "ROLLBACK") {

@@ -8,6 +8,8 @@ import (
 	"strings"
 	"time"
 
+	"github.com/jackc/pgx/v5"
+
 	"github.com/poolgate/poolgate"
 )
 
@@ -129,5 +131,18 @@ func (c *call) allowDiscard() {
 	got := func(err error) bool { return strings.Contains(strings.Join(c.results, ""), err.Error()) }
 	if c.onlyDB() && (got(driver.ErrBadConn) || got(sql.ErrConnDone) && c.h.holder() != nil && !c.h.holder().closed) {
 		c.unpredictable()
+	}
+}
+
+// allowEitherFault is for a call with an odd argument or a trap, that is also in
+// a failed transaction or out of time. pgx sees its arguments first only if the
+// session has prepared the statement. That is a race once pgxpool has shuffled
+// its sessions. And pgxgate's DB keeps a Stmt prepared, as sql.Open's handle
+// does, where OpenDBFromPool's would not.
+func (c *call) allowEitherFault() {
+	unknown := c.execMode == pgx.QueryExecModeCacheStatement && (c.shuffled && c.size > 1 || c.keptStmt)
+	odd := len(c.args) == 1 || len(c.args) == 2 && c.args[1] != "plain" || c.fate == "trapped"
+	if unknown && odd && (c.h.holder() != nil || c.ctx.Err() != nil) && strings.Contains(strings.Join(c.results, ""), "error=true") {
+		c.results = []string{"an error"}
 	}
 }

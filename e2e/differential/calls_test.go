@@ -111,6 +111,7 @@ func (c *call) meetFate(method func(*call)) {
 	before, holder := len(c.handles), c.h.holder()
 	method(c)
 	c.allowDiscard()
+	c.allowEitherFault()
 	if len(c.handles) == before {
 		defer c.cancel() // a context that ends after its call must have no effect
 	}
@@ -363,6 +364,7 @@ func (c *call) sqlRows(rows *sql.Rows, err error) {
 }
 
 func (c *call) stmt(stmt *sql.Stmt, err error) {
+	c.keptStmt = c.keptStmt || c.onlyDB() && c.h == c.root
 	c.keep(err, &handle{v: stmt, text: c.text, release: func() { _ = stmt.Close() }})
 }
 
@@ -417,6 +419,10 @@ var pgxMethods = map[string]func(*call){
 			c.note(results.Exec())
 		}
 		c.note(results.Close())
+		// pgx gives up a connection whose batch it cannot build, and closes it in the background.
+		if h, ok := c.h.v.(interface{ Conn() *pgx.Conn }); ok && !c.h.closed && h.Conn().IsClosed() {
+			ended(h.Conn().PgConn().CleanupDone(), *patience)
+		}
 	},
 	"CopyFrom": func(c *call) {
 		n, err := c.copyRows(c.ctx, as[pgxQuerier](c), c.number*10, 3, pick(c.side, nil, nil, func() error { return errUser }))

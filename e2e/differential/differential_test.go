@@ -78,7 +78,7 @@ func explore(t *testing.T, k *kind) {
 
 // pastFaults are seeds that once found a fault.
 var pastFaults = map[*kind][]uint64{
-	pgxPool:   {817858814, 973551728},            // a write in a read-only transaction
+	pgxPool:   {817858814, 748085493},            // a write in a read-only transaction; a batch that cannot be built
 	pgxStdlib: {163937560, 275449595, 607837326}, // a Stmt closed beside a Tx; dead idle connections
 	goMySQL:   {137107180},                       // a bad argument and a done context
 }

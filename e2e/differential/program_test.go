@@ -33,14 +33,15 @@ type side struct {
 	db      *database
 	leader  *side // the run to match; nil in the first run
 
-	rng     *rand.Rand
-	number  int       // of the present step
-	root    *handle   // the pool
-	handles []*handle // all the others
-	limit   int       // the size, or less after SetMaxOpenConns
-	tuned   bool      // a limit on open or idle connections was set since the last resync
-	racy    bool      // the step's effects are a race
-	leaked  bool      // a panic has cost the bare pool a connection
+	rng      *rand.Rand
+	number   int       // of the present step
+	root     *handle   // the pool
+	handles  []*handle // all the others
+	limit    int       // the size, or less after SetMaxOpenConns
+	tuned    bool      // a limit on open or idle connections was set since the last resync
+	racy     bool      // the step's effects are a race
+	leaked   bool      // a panic has cost the bare pool a connection
+	keptStmt bool      // pgxgate's DB has prepared a Stmt
 
 	results   []string
 	unordered bool     // the step's hooks run on several goroutines

@@ -41,12 +41,13 @@ func (c *Conn) Discard() {
 func (c *Conn) Drop() { c.beginClose(broken) }
 
 // DropAfter is Drop for a connection that has failed under a statement. If the
-// caller had left, that statement may still be running. If not, the others are in doubt.
-func (c *Conn) DropAfter(callerLeft bool) {
+// caller had left, that statement may still be running. If not, the others are in
+// doubt, unless the driver gave up for a reason of its own, such as a bad argument.
+func (c *Conn) DropAfter(err error, callerLeft bool) {
 	if callerLeft {
 		c.abandoned.Store(true)
 	}
-	if c.beginClose(broken) && !callerLeft {
+	if c.beginClose(broken) && !callerLeft && dialect.FailureOf(err) != dialect.FailurePermanent {
 		c.pool.doubtAll(maybeDead)
 	}
 }

@@ -169,7 +169,7 @@ func (v *conn) judgeLocked(c call, err error) error {
 	// A driver may also call a connection invalid that is only busy with rows.
 	if (v.rows == nil || ended != nil) && r.Cuttable() && !r.Alive() {
 		v.bad = true
-		r.DropAfter(ended != nil)
+		r.DropAfter(err, ended != nil)
 	}
 	switch {
 	case ended == nil:
