@@ -8,6 +8,7 @@ import (
 	"testing/synctest"
 	"time"
 
+	"go.opentelemetry.io/otel/attribute"
 	"go.opentelemetry.io/otel/codes"
 	"go.opentelemetry.io/otel/sdk/metric"
 	"go.opentelemetry.io/otel/sdk/metric/metricdata"
@@ -50,6 +51,9 @@ func TestWaitsAndRefusalsBecomeSpans(t *testing.T) {
 		threeCalls(ctx, t)
 		var got []string
 		for _, s := range recorder.Ended() {
+			if !slices.Contains(s.Attributes(), attribute.String("poolgate.bound", "pool")) {
+				t.Errorf("%v does not name the limit", s.Attributes())
+			}
 			got = append(got, fmt.Sprint(s.Name(), " ", s.EndTime().Sub(s.StartTime()), s.Status().Code == codes.Error, s.Parent().Equal(request.SpanContext())))
 		}
 		if want := []string{"poolgate.wait 200ms true true", "poolgate.wait 100ms false true"}; !slices.Equal(got, want) {

@@ -60,7 +60,7 @@ func TestCallsOnAHotRowWaitOrAreRefusedWhole(t *testing.T) {
 				id = 1
 			}
 			if inTx {
-				ctx = within(t, time.Second)
+				ctx = handletest.Within(t, time.Second)
 			}
 			switch refusal, ok := errors.AsType[*poolgate.Refusal](pay(ctx, id)); {
 			case t.Context().Err() != nil:
