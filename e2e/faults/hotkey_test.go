@@ -84,7 +84,7 @@ func TestCallsOnAHotRowWaitOrAreRefusedWhole(t *testing.T) {
 		testdb.Eventually(t, "other rows to be served meanwhile", func() bool { return served.Load() > before+20 })
 		unlock()
 		stop()
-		awaitQuiet(t, h)
+		h.AwaitQuiet(t)
 		want := int(hotPaid.Load())
 		if inTx {
 			want = r.db.Int(t, "select count(*) from entry where id = 1")
