@@ -97,7 +97,7 @@ func (db *database) holdLock(row int) {
 }
 
 func (db *database) speed() float64 {
-	return min(1, db.opts.Cores.At(db.updated)/float64(max(1, len(db.onCores))))
+	return min(1, db.opts.Cores.At(db.updated)/(float64(max(1, len(db.onCores)))+db.opts.Neighbours.At(db.updated)))
 }
 
 func (db *database) advance() {

@@ -145,3 +145,15 @@ func TestLimitStaysWhileHalfOfTheWorkIsLateWhateverItIs(t *testing.T) {
 		t.Errorf("the pool does useful work %.0f%% of the time; about 55%% is possible", 100*useful)
 	}
 }
+
+func TestLimitKeepsItsShareBesideClientsThatHaveNoGate(t *testing.T) {
+	t.Parallel()
+	opts := loopback(1)
+	opts.Neighbours = scenario.Steady(0.0).Then(5*sec, 45)
+	s := hashing(20, 2, 3, 20*sec)
+	s.Window.From, s.Streams[0].Deadline = 12*sec, 400*ms
+	// Twenty statements among 65 get this much of the two cores.
+	if r, share := Run(s, opts), 20.0/65*2/0.006; r.Figures.Total.Goodput < 0.75*share {
+		t.Errorf("goodput is %.0f/s; its whole pool would get %.0f/s\n%v", r.Figures.Total.Goodput, share, r.Limits)
+	}
+}

@@ -61,7 +61,7 @@ func parse(t *testing.T, text string) (s scenario.Scenario, opts Options) {
 			last := len(words) - 1
 			target := scenario.Target{Stream: words[1], Metric: scenario.Metric(strings.Join(words[2:last-1], " "))}
 			target.Relation = map[string]scenario.Relation{">=": scenario.AtLeast, "<=": scenario.AtMost}[words[last-1]]
-			target.Bound, err = strconv.ParseFloat(words[last], 64)
+			target.Bound, err = number(words[last])
 			s.Targets = append(s.Targets, target)
 		default:
 			st := scenario.Stream{Name: words[0], Site: 100 * len(s.Streams), Pause: 5 * ms}
@@ -80,6 +80,7 @@ func poolFlags(s *scenario.Scenario, opts *Options) *flag.FlagSet {
 	f := flag.NewFlagSet("pool", flag.ContinueOnError)
 	f.IntVar(&s.Pool, "size", 20, "")
 	f.IntVar(&s.Instances, "instances", 1, "")
+	f.Func("neighbours", "", schedule(&opts.Neighbours, number))
 	f.BoolVar(&opts.Pgx, "pgx", false, "")
 	f.DurationVar(&s.Window.From, "from", sec, "")
 	f.DurationVar(&s.Window.Until, "until", 4*sec, "")
@@ -90,7 +91,7 @@ func poolFlags(s *scenario.Scenario, opts *Options) *flag.FlagSet {
 
 func streamFlags(st *scenario.Stream) *flag.FlagSet {
 	f := flag.NewFlagSet("stream", flag.ContinueOnError)
-	f.Func("rate", "", schedule(&st.Rate, func(s string) (float64, error) { return strconv.ParseFloat(s, 64) }))
+	f.Func("rate", "", schedule(&st.Rate, number))
 	f.Func("hold", "", schedule(&st.Hold, time.ParseDuration))
 	f.Func("work", "", choice(&st.Work, map[string]scenario.Work{"locked": scenario.Locked, "row": scenario.HotRow, "cpu": scenario.CPU}))
 	f.Func("key", "", choice(&st.Key, map[string]scenario.Key{"any": scenario.AnyKey, "one": scenario.OneKey}))
@@ -100,11 +101,14 @@ func streamFlags(st *scenario.Stream) *flag.FlagSet {
 	f.IntVar(&st.Sites, "sites", 1, "")
 	f.IntVar(&st.SQL, "sql", 0, "")
 	f.IntVar(&st.Workers, "workers", 0, "")
+	f.StringVar(&st.Class, "class", "", "")
 	f.StringVar(&st.Tenant, "tenant", "", "")
 	f.BoolVar(&st.NoContext, "no-context", false, "")
 	f.BoolVar(&st.Lookup, "lookup", false, "")
 	return f
 }
+
+func number(text string) (float64, error) { return strconv.ParseFloat(text, 64) }
 
 func schedule[V float64 | time.Duration](to *scenario.Schedule[V], parse func(string) (V, error)) func(string) error {
 	return func(text string) error {

@@ -22,6 +22,8 @@ type Options struct {
 	Pgx bool
 	// Cores is how many CPU statements run at full speed. Empty means two.
 	Cores scenario.Schedule[float64]
+	// Neighbours is how many statements of clients with no gate share those cores.
+	Neighbours scenario.Schedule[float64]
 	// RoundTrip is added to every statement.
 	RoundTrip scenario.Schedule[time.Duration]
 	// Clump delays arrivals to the next multiple of it, as real timers do.

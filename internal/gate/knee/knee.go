@@ -121,16 +121,15 @@ func (f *Finder) decide(now time.Duration, level, ceiling int) int {
 			f.nextSearch = min(f.nextSearch, f.nextRise)
 		}
 		return f.endTrial(f.kept)
-	case f.kept > 0 && pays(f.measured(level), f.throughput, level, f.kept, 0) && (inflation < inflated || f.proportional(level)):
-		if inflation < inflated {
-			return f.try(level, 2*level)
-		}
+	case f.kept > 0 && f.proportional(level) && !f.pressing():
+		return f.try(level, 2*level)
+	case f.kept > 0 && (f.proportional(level) || inflation < inflated && pays(f.measured(level), f.throughput, level, f.kept, 0)):
 		f.nextSearch = min(f.nextSearch, now+riseEvery)
 		return f.endTrial(level)
 	case f.kept > 0:
 		f.nextRise = now + riseEvery
 		return f.endTrial(f.kept)
-	case level < ceiling && (inflation < relaxed || now >= f.nextRise && f.late == 0):
+	case level < ceiling && (inflation < relaxed || now >= f.nextRise && f.overran == 0):
 		return f.try(level, level+(level+1)/2)
 	case f.relativeError() < usableError && (now >= f.nextSearch || inflation > max(inflated, 2*f.searched)):
 		f.began, f.searched = now, inflation
@@ -142,13 +141,13 @@ func (f *Finder) decide(now time.Duration, level, ceiling int) int {
 // hopeless reports whether a lower limit has already cost more than chance explains.
 func (f *Finder) hopeless(level int) bool {
 	return f.kept > level && f.count >= 2*fewestLeases && f.elapsed() > shortestSample.Seconds()/2 &&
-		pays(f.throughput, f.measured(level), f.kept, level, -math.Hypot(f.noise, f.relativeError()))
+		pays(f.throughput, f.little(level), f.kept, level, -math.Hypot(f.noise, f.relativeError()))
 }
 
 // proportional reports whether throughput rose nearly as much as the limit. Where the
 // server has a queue, that is a larger share of it, and anything less is noise.
 func (f *Finder) proportional(level int) bool {
-	return f.measured(level) > f.throughput*math.Pow(float64(level)/float64(f.kept), 1-paysPower)
+	return f.measured(level)*math.Exp(math.Hypot(f.noise, f.relativeError())) > f.throughput*math.Pow(float64(level)/float64(f.kept), 1-paysPower)
 }
 
 func (f *Finder) try(level, next int) int {

@@ -27,6 +27,7 @@ type sample struct {
 	measuring            bool
 	changed, start, seen time.Duration
 	count, late          int
+	overran              int // those that would have been late, or nearly, with no wait
 	hold, usual          float64
 	work                 float64 // the usual holds of those on time
 	done                 float64 // the same, with those that began under another limit
@@ -49,6 +50,9 @@ func (sa *sample) Record(l Lease) {
 	if l.Late {
 		w = 0
 		sa.late++
+	}
+	if l.Hold > l.Patience/10*9 {
+		sa.overran++
 	}
 	sa.count++
 	sa.hold += h
@@ -80,10 +84,12 @@ func (sa *sample) pressing() bool { return 2*sa.spent > float64(sa.count) || sa.
 // stalled reports whether nothing has ended for long.
 func (sa *sample) stalled() bool { return sa.count == 0 && sa.seen-sa.start > 50*shortestSample }
 
-// measured returns the throughput by Little's law, which waves of leases do not
-// upset. That flatters a limit whose long leases have yet to end, so what did end bounds it.
+// little returns the throughput by Little's law, which waves of leases do not upset.
+func (sa *sample) little(level int) float64 { return float64(level) * sa.work / sa.hold }
+
+// measured bounds that by what did end, since the law flatters a limit whose long leases have yet to.
 func (sa *sample) measured(level int) float64 {
-	return min(float64(level)*sa.work/sa.hold, 1.25*sa.done/sa.elapsed())
+	return min(sa.little(level), 1.25*sa.done/sa.elapsed())
 }
 
 // relativeError is the standard error of work per unit of hold.
@@ -103,5 +109,5 @@ func (sa *sample) complete() bool {
 	elapsed, hold, err := sa.elapsed(), sa.meanHold(), sa.relativeError()
 	long := max(4*shortestSample.Seconds(), 3*hold)
 	return sa.wasted() || sa.count >= fewestLeases &&
-		(elapsed >= hold && sa.count >= 2*fewestLeases && err < sampleError || elapsed >= long && err < usableError || elapsed >= 4*long)
+		(elapsed >= 2*hold && sa.count >= 2*fewestLeases && err < sampleError || elapsed >= long && err < usableError || elapsed >= 4*long)
 }

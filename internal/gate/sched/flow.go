@@ -68,10 +68,10 @@ type flow struct {
 	patience  Time // of the latest caller
 
 	history
-	overdue               int  // leases that are stuck
-	age                   Time // of those, or of any that is older than its history explains
-	tier                  tier
-	lastShed, sparedUntil Time
+	overdue     int  // leases that are stuck
+	age         Time // of those, or of any that is older than its history explains
+	tier        tier
+	sparedUntil Time // from shedding
 }
 
 // history sums up the leases that have ended.
@@ -85,7 +85,6 @@ type history struct {
 	lastStart   Time    // of the latest-started lease that was no surprise
 	lastEnd     Time
 	finished    Time // when a lease last ended without being cut
-	failed      bool // the latest one was cut
 
 	// A sharp rise counts only once a lease that began after it bears it out,
 	// so that a stall passes without a trace.
@@ -136,7 +135,7 @@ func (s *Scheduler) see(now Time, f *flow, t *Ticket) {
 		if f.count == 0 {
 			f.mean, f.spread = s.meanHold, s.meanHold // a guess, which its first hold replaces
 		}
-		s.setTier(now, f, s.tierOf(f))
+		f.tier = s.tierOf(f)
 		s.flows = append(s.flows, f)
 	}
 	f.lastSeen, f.patience = now, t.Deadline-t.Arrived
@@ -155,7 +154,7 @@ func (f *flow) record(now Time, t *Ticket, hold Time, outcome Outcome) {
 	if f.outlive = max(f.outlive-1, 0); outcome == Outlived {
 		f.outlive = 4 * memory
 	}
-	if f.failed = outcome == Cut && (hold >= f.mean || f.count == 0) && !overtaken; outcome != Cut {
+	if outcome != Cut {
 		f.finished = now
 	} else {
 		hold = max(hold+hold/2, f.mean) // all that is known is that it needed longer
@@ -235,7 +234,8 @@ func (s *Scheduler) reviseFlows(now Time) {
 // that, so it stands still while one is pressed.
 func (f *flow) reviseUsual(now, elapsed Time, pressed bool) {
 	// Of leases that began together, the quickest end first.
-	f.settled = f.settled || f.count > 0 && now-f.firstSeen > memory/2*f.mean
+	life := now - f.firstSeen
+	f.settled = f.settled || f.count > 0 && (life > memory/2*f.mean || pressed && life > farLonger*f.mean)
 	switch {
 	case !f.settled || f.count < memory && f.mark == 0 && !f.rising() && !pressed:
 		f.usual = f.mean

@@ -63,7 +63,7 @@ func (s *Scheduler) giveWay(now Time, c *Class, fast, rest *part, usable int) {
 		patience = min(patience, fast.patience)
 	}
 	drains := (fast.backlog+rest.backlog)/Time(usable)+rest.hold/2 < patience
-	c.inOrder, c.lendable = aged && drains && !rest.rising && !losing && !reordered && s.uses(GiveWay), 0
+	c.inOrder, c.lendable = aged && drains && !losing && !reordered && s.uses(GiveWay), 0
 	spare := usable - c.slowCap
 	switch {
 	case c.slowCap == 0 || losing || !s.uses(GiveWay) || s.outranked(c):

@@ -48,7 +48,7 @@ func (s *Scheduler) reviseAge(now Time, f *flow) {
 	}
 }
 
-func (f *flow) stuck() bool { return f.overdue > 0 || f.failed }
+func (f *flow) stuck() bool { return f.overdue > 0 }
 
 // learn counts a try by work that had yet to prove itself.
 func (a *alarm) learn(f *flow) {

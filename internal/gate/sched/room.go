@@ -103,7 +103,7 @@ func (s *Scheduler) setTier(now Time, f *flow, to tier) {
 		f.addHeld(-held)
 		f.tier = to
 		f.addHeld(held)
-		f.changeLanes(now)
+		f.sparedUntil = now + windowsToStand*window
 	}
 }
 
@@ -114,20 +114,16 @@ type part struct {
 	backlog  Time // the expected holds of its waiters
 	hold     Time // the longest
 	patience Time // the least
-	tenanted bool
-	rising   bool
 }
 
 func (p *part) add(f *flow, load float64) {
 	p.load += load
-	p.rising = p.rising || f.held > 1 && f.rising()
 	p.present += f.held + f.waiting
 	p.backlog += Time(f.waiting) * f.expected()
 	p.hold = max(p.hold, f.expected())
 	if patience := nominal(f.patience); p.patience == 0 || patience < p.patience {
 		p.patience = max(1, patience)
 	}
-	p.tenanted = p.tenanted || f.waiting > f.account.waiting
 }
 
 func withMargin(load float64) float64 { return load + marginRoots*math.Sqrt(load) }
@@ -203,8 +199,6 @@ func (s *Scheduler) capSlow(fast, rest *part, important float64, usable int) int
 	switch half := max(0, pool-withMargin(important)) / 2; {
 	case s.alarm.on:
 		room = max(room+1, math.Ceil(pool/4))
-	case rest.tenanted && fast.present > usable:
-		least = 2 * half // both sides queue, so the tenants share by turns
 	default:
 		wanted := rest.load
 		if fast.present <= usable { // workers show what they want only by waiting

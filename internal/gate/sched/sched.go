@@ -301,9 +301,7 @@ func (s *Scheduler) refuse(now Time, t *Ticket, reason Reason) {
 	if t.Class.Paused && !s.passive && (reason == Doomed || reason == Stalled || reason == MaxWait || reason == Expired) {
 		reason = Paused
 	}
-	if t.State, t.Reason = Refused, reason; reason == Shed {
-		t.flow.lastShed = now
-	}
+	t.State, t.Reason = Refused, reason
 	s.leaveKeys(now, t)
 	t.Owner.Decided(t)
 }

@@ -84,6 +84,7 @@ func (l *lane) lose(now Time) {
 // sheds reports whether the short queue has no place for a call of f.
 func (s *Scheduler) sheds(now Time, l *lane, f *flow, a *account, repeat bool) bool {
 	switch {
+	// Work that has just changed lanes, perhaps in a pause of the process, has not caused the overload.
 	case !l.shedding || l.probing() || now < f.sparedUntil:
 		return false
 	case repeat:
@@ -97,22 +98,6 @@ func (s *Scheduler) sheds(now Time, l *lane, f *flow, a *account, repeat bool) b
 		return false
 	}
 	return l.waiting >= l.short && (l.greedy(f, a) || !s.uses(Share) || l.waiting >= l.short+s.capacity(l)+2*slack)
-}
-
-// changeLanes follows a change of tier. Work that was being shed goes on being shed.
-// Any other, which a pause of the process may have moved, is spared for a while.
-func (f *flow) changeLanes(now Time) {
-	from := f.lane
-	switch {
-	case from == nil:
-	case !from.shedding || now-f.lastShed > window:
-		f.sparedUntil = now + windowsToStand*window
-	default:
-		if to := f.laneFor(laneKey{from.class, f.tier, from.band, from.started}); !to.shedding {
-			to.overload, to.meanHold, to.probe.due = from.overload, from.meanHold, 0
-			to.list()
-		}
-	}
 }
 
 // Shedding reports whether any lane was shedding at the last plan.

@@ -85,7 +85,6 @@ func (s *Scheduler) Declare(now Time, t *Ticket, st *Statement, most Recourse) R
 	c.starved = now + pressureLasts // it would be again
 	t.lane.arrive(now, 0)
 	t.lane.lose(now)
-	f.lastShed = now
 	return Refuse
 }
 
