@@ -110,6 +110,12 @@ func (c *call) meetFate(method func(*call)) {
 	}
 	before, holder := len(c.handles), c.h.holder()
 	method(c)
+	if holder != nil && !holder.closed {
+		// pgx may have given the connection up with no failed read, and be closing it in the background.
+		if h, ok := holder.v.(interface{ Conn() *pgx.Conn }); ok && h.Conn().IsClosed() {
+			ended(h.Conn().PgConn().CleanupDone(), *patience)
+		}
+	}
 	c.allowDiscard()
 	c.allowEitherFault()
 	if len(c.handles) == before {
@@ -419,10 +425,6 @@ var pgxMethods = map[string]func(*call){
 			c.note(results.Exec())
 		}
 		c.note(results.Close())
-		// pgx gives up a connection whose batch it cannot build, and closes it in the background.
-		if h, ok := c.h.v.(interface{ Conn() *pgx.Conn }); ok && !c.h.closed && h.Conn().IsClosed() {
-			ended(h.Conn().PgConn().CleanupDone(), *patience)
-		}
 	},
 	"CopyFrom": func(c *call) {
 		n, err := c.copyRows(c.ctx, as[pgxQuerier](c), c.number*10, 3, pick(c.side, nil, nil, func() error { return errUser }))
