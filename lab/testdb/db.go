@@ -6,6 +6,7 @@ import (
 	"database/sql"
 	"errors"
 	"fmt"
+	"maps"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -158,8 +159,13 @@ func (db *DB) PeakBackends(t testing.TB) (stop func() int) {
 	go func() {
 		peak := -1
 		for last := false; ; {
-			if ids, err := db.ids(db.dialect.backends); err == nil {
-				peak = max(peak, len(ids))
+			if ids, err := db.ids(db.dialect.backends); err == nil && len(ids) > peak {
+				// A listing is no snapshot: it can show a session and also its
+				// successor. Those in two listings were there at the same time.
+				if again, err := db.ids(db.dialect.backends); err == nil {
+					maps.DeleteFunc(ids, func(id int64, _ bool) bool { return !again[id] })
+					peak = max(peak, len(ids))
+				}
 			}
 			if last {
 				result <- peak
