@@ -97,15 +97,29 @@ func newReport(all results) (*report, error) {
 			every = append(every, series{run.Database, run.Scale})
 		}
 	}
+	fmt.Fprintf(&r.body, "\n## Scenarios\n\nEach scenario's main figure, on %v at the stated size.\n", standard)
+	header(&r.body, "Scenario", "Figure", "`Pgx()`", "`DB()`", "Best rival")
+	var notRun []string
+	for _, s := range scenarios {
+		f := all.field(standard.database, standard.scale, s.Name)
+		r.scenario(s, f)
+		if !slices.ContainsFunc(f, entry.gated) {
+			notRun = append(notRun, s.Name)
+		}
+	}
+	if len(notRun) > 0 {
+		r.unjudged = append(r.unjudged, "poolgate was not run in "+strings.Join(notRun, ", "))
+	}
+	header(&r.body, "Setting", "Scenarios run", "Targets met")
 	for _, on := range every {
-		fmt.Fprintf(&r.body, "\n## Scenarios on %v\n", on)
+		ran, met, missed := 0, r.met, len(r.missed)
 		for _, s := range scenarios {
-			if f := all.field(on.database, on.scale, s.Name); len(f) > 0 {
-				r.scenario(on, s.Scaled(on.scale), f)
-			} else if on == standard {
-				r.unjudged = append(r.unjudged, s.Name+": not run")
+			if f := all.field(on.database, on.scale, s.Name); slices.ContainsFunc(f, entry.gated) {
+				ran++
+				r.targets(on, s.Scaled(on.scale), f)
 			}
 		}
+		row(&r.body, on.String(), fmt.Sprint(ran), fmt.Sprintf("%d of %d", r.met-met, r.met-met+len(r.missed)-missed))
 	}
 	r.cost(all)
 	r.shared(all)
@@ -117,7 +131,7 @@ func (r *report) String() string {
 }
 
 func (r *report) summary() string {
-	s := fmt.Sprintf("poolgate meets %d of the %d targets judged below, counting each handle apart.\n", r.met, r.met+len(r.missed))
+	s := fmt.Sprintf("poolgate meets %d of the %d targets judged, counting each handle apart.\n", r.met, r.met+len(r.missed))
 	if len(r.missed) > 0 {
 		s += "\nMissed:\n\n" + list(r.missed)
 	}
@@ -147,34 +161,30 @@ func header(w io.Writer, cells ...string) {
 	fmt.Fprintf(w, "|---|%s\n", strings.Repeat("--:|", len(cells)-1))
 }
 
-func (r *report) scenario(on series, s scenario.Scenario, f field) {
-	w := &r.body
-	fmt.Fprintf(w, "\n### %s\n\n%s Pool of %d; figures from %s to %s.\n\n", s.Name, s.About, s.Pool, scenario.Duration(s.Window.From), scenario.Duration(s.Window.Until))
-	heads := []string{"Pool", "Runs"}
-	for _, st := range s.Streams {
-		fmt.Fprintf(w, "- %s: %s\n", st.Name, st.Describe())
-		heads = append(heads, st.Name+" goodput", "served", "p99")
+// scenario writes the row of a scenario. Its figure is that of the first target.
+func (r *report) scenario(s scenario.Scenario, f field) {
+	t := s.Targets[0]
+	if t.Metric == scenario.Failures {
+		t.Metric, t.Relation = scenario.ServedShare, scenario.AtLeast
 	}
-	header(w, append(heads, "p99 to refusal", "Dials", "Backends")...)
+	figure := func(e entry) float64 { return t.Metric.Of(e.median, t.Stream) }
+	cells := []string{"**" + s.Name + "**: " + s.About, strings.TrimSpace(t.Stream + " " + string(t.Metric)), "-", "-", "-"}
+	var best *entry
 	for _, e := range f {
-		cells := []string{e.label(), fmt.Sprint(len(e.runs))}
-		for _, st := range e.median.Streams {
-			cells = append(cells, scenario.Goodput.Format(st.Goodput),
-				ifAny(st.Served+st.Failures(), scenario.ServedShare.Format(st.ServedShare())), ifAny(st.Served, scenario.Duration(st.P99)))
+		switch {
+		case !e.gated():
+			if best == nil || figure(e) != figure(*best) && (figure(e) > figure(*best)) == (t.Relation == scenario.AtLeast) {
+				best = &e
+				cells[4] = t.Metric.Format(figure(e)) + " (" + e.label() + ")"
+			}
+		case e.learn > 0:
+		case e.needsPgx:
+			cells[2] = t.Metric.Format(figure(e))
+		default:
+			cells[3] = t.Metric.Format(figure(e))
 		}
-		total := e.median.Total
-		row(w, append(cells, ifAny(total.Failures(), scenario.Duration(total.RefusalP99)),
-			scenario.Number(float64(e.median.Dials)), fmt.Sprint(e.median.PeakBackends))...)
 	}
-	r.targets(on, s, f)
-}
-
-// ifAny returns a figure that is drawn from n requests, or a dash for none.
-func ifAny(n int, figure string) string {
-	if n == 0 {
-		return "-"
-	}
-	return figure
+	row(&r.body, cells...)
 }
 
 func (r *report) targets(on series, s scenario.Scenario, f field) {
@@ -182,29 +192,19 @@ func (r *report) targets(on series, s scenario.Scenario, f field) {
 	if on != standard {
 		name += fmt.Sprintf(" on %v", on)
 	}
-	gated := slices.DeleteFunc(slices.Clone(f), func(e entry) bool { return e.group != gatedPools })
-	if len(gated) == 0 {
-		r.unjudged = append(r.unjudged, name+": poolgate was not run")
-		return
-	}
-	heads := []string{"Target"}
-	for _, e := range gated {
-		heads = append(heads, e.label())
-	}
-	header(&r.body, heads...)
-	for _, t := range s.Targets {
-		cells, one := []string{t.String()}, scenario.Scenario{Targets: []scenario.Target{t}}
-		for _, e := range gated {
-			what := fmt.Sprintf("%s, %s, %v", name, e.label(), t)
-			verdicts := one.Judge(e.median, f.rivalsOf(e.contender))
-			if len(verdicts) == 0 {
-				r.unjudged = append(r.unjudged, what+": the rival was not run")
-				cells = append(cells, "-")
-				continue
-			}
-			cells = append(cells, r.judge(verdicts[0].Met, what, verdicts[0].Figure()))
+	judged := true
+	for _, e := range f {
+		if !e.gated() {
+			continue
 		}
-		row(&r.body, cells...)
+		verdicts := s.Judge(e.median, f.rivalsOf(e.contender))
+		for _, v := range verdicts {
+			r.judge(v.Met, fmt.Sprintf("%s, %s, %v", name, e.label(), v.Target), v.Figure())
+		}
+		judged = judged && len(verdicts) == len(s.Targets)
+	}
+	if !judged {
+		r.unjudged = append(r.unjudged, name+": a rival that sets a bound was not run")
 	}
 }
 

@@ -63,8 +63,8 @@ func TestReportPublishesLosses(t *testing.T) {
 		t.Fatalf("got %v:\n%s", err, text)
 	}
 	for _, want := range []string{
-		"prose\n", "meets 9 of the 13 targets", "| 990/s (bound 970/s) | **900/s (bound 970/s), missed** |",
-		"**0.900x, missed**", "| **40%, missed** | 20% to 60% | **50%, missed** |", "- burst: not run",
+		"prose\n", "meets 9 of the 13 targets", "| web goodput | 990/s | 900/s | 1,000/s (semaphore, 10 ms) |", "Got 900/s (bound 970/s).",
+		"**0.900x, missed**", "| **40%, missed** | 20% to 60% | **50%, missed** |", "poolgate was not run in impatient, ",
 	} {
 		if !strings.Contains(string(text), want) {
 			t.Errorf("the page lacks %q:\n%s", want, text)

@@ -292,3 +292,5 @@ func pickContenders(names []string, on database) ([]contender, error) {
 	}
 	return picked, nil
 }
+
+func (c contender) gated() bool { return c.group == gatedPools }
