@@ -67,7 +67,7 @@ func (g *Gate) Snapshot() Snapshot {
 	}
 	s.Conns.Breaker = g.breakerStateLocked()
 	for name, c := range p.classes {
-		s.Classes[name] = ClassStatus{c.Paused, c.state.Shedding(), c.state.SlowLimit(s.Limit)}
+		s.Classes[name] = ClassStatus{c.Paused, c.state.Shedding(), g.sched.SlowLimit(c.state)}
 	}
 	g.unlock()
 	for chunk := range slices.Chunk(s.Operations, operationsPerLock) {

@@ -60,7 +60,7 @@ func (s *Scheduler) bound(l *lane) Bound {
 			b.tighten(boundOf(ClassLimit, c.running, c.Cap))
 		}
 		if l.tier == slow || l.tier == onTrial && !s.mayTry(c) {
-			b.tighten(c.slowBound(s.limit))
+			b.tighten(s.slowBound(c))
 		}
 	}
 	return b
@@ -76,7 +76,7 @@ func (s *Scheduler) capacity(l *lane) int {
 		most = min(most, c.Cap)
 	}
 	if l.tier != quick {
-		most = min(most, l.class.SlowLimit(most))
+		most = min(most, s.SlowLimit(l.class))
 	}
 	return max(1, most)
 }

@@ -21,7 +21,7 @@ func (s *Scheduler) reviseFinders(now Time) {
 		c.finder.Revise(now, usable && own, c.slowRunning, c.slowCap)
 		s.pressed = s.pressed || own
 		// Stuck leases, or slow ones from before the limit, explain a full pool well enough.
-		protecting = protecting || capped && (c.stuck || c.slowRunning > c.slowCap+s.limit/10)
+		protecting = protecting || capped && (s.alarm.on || c.slowRunning > c.slowCap+s.limit/10)
 	}
 	s.finder.Revise(now, usable && pool && !protecting, s.running, s.limit)
 	s.pressed = usable && (s.pressed || pool)

@@ -33,24 +33,32 @@ const (
 type room struct {
 	slowRunning int
 	slowCap     int // zero if no room is kept
-	stuck       bool
 	keptUntil   Time
 	starved     Time // until when the quick work counts as starved
 }
 
-// SlowLimit returns how many of the given connections the class's slow work may hold.
-func (c *Class) SlowLimit(of int) int {
+// SlowLimit returns how many connections the slow work of a class may hold, beside
+// that of the others. It is never less than the share that every class is owed.
+func (s *Scheduler) SlowLimit(c *Class) int {
 	if c.slowCap == 0 {
-		return of
+		return s.Limit()
 	}
-	return min(of, c.finder.Cap(c.slowCap+c.lent))
+	left := c.slowCap + c.lent
+	for _, other := range s.classes {
+		if other != c {
+			left -= other.slowRunning
+		}
+	}
+	return min(s.Limit(), c.finder.Cap(max(left, min(c.slowCap, owedOf(s.Limit())))))
 }
 
-func (c *Class) slowBound(limit int) Bound {
-	if c.stuck {
-		return boundOf(StuckLimit, c.slowRunning, c.SlowLimit(limit))
+func owedOf(conns int) int { return (conns + guaranteedShare - 1) / guaranteedShare }
+
+func (s *Scheduler) slowBound(c *Class) Bound {
+	if s.alarm.on {
+		return boundOf(StuckLimit, c.slowRunning, s.SlowLimit(c))
 	}
-	return boundOf(SlowLimit, c.slowRunning, c.SlowLimit(limit))
+	return boundOf(SlowLimit, c.slowRunning, s.SlowLimit(c))
 }
 
 // sortIntoTiers finds the work that fills the pool: a quarter of the load is at
@@ -138,7 +146,7 @@ func (s *Scheduler) keepRoom(now Time) {
 			slowSince = min(slowSince, f.running.head.Granted)
 		}
 	}
-	usable -= s.parked
+	usable = max(1, usable-s.parked)
 	for _, c := range s.classes {
 		var fast, rest part
 		important := 0.0
@@ -157,16 +165,15 @@ func (s *Scheduler) keepRoom(now Time) {
 				}
 			}
 		}
-		switch c.stuck = s.alarm.on; {
+		switch {
 		case fast.patience > 0 && rest.patience > 0:
-			c.slowCap, c.keptUntil = s.capSlow(&fast, &rest, important, max(1, usable)), now+idleAfter
+			c.slowCap, c.keptUntil = s.capSlow(&fast, &rest, important, usable), now+idleAfter
 		// A connection that work blocked in the database takes does not come back,
 		// so beside such work the room outlasts the quick work.
 		case !s.alarm.blocked || now >= c.keptUntil:
 			c.slowCap = 0
 		}
-		s.giveWay(now, c, &fast, &rest, max(1, usable))
-		usable -= min(c.slowRunning, int(rest.load))
+		s.giveWay(now, c, &fast, &rest, usable)
 	}
 }
 
@@ -207,7 +214,7 @@ func (s *Scheduler) capSlow(fast, rest *part, important float64, usable int) int
 		// The more that it wants beyond half, the less it keeps.
 		least = math.Round(withMargin(min(wanted, half)) * math.Pow(min(1, half/max(wanted, 1e-9)), 3))
 	}
-	if limit := max(int(max(pool-room, least)), (usable+guaranteedShare-1)/guaranteedShare); limit < usable {
+	if limit := max(int(max(pool-room, least)), owedOf(usable)); limit < usable {
 		return limit
 	}
 	return 0

@@ -282,7 +282,7 @@ func (s *Scheduler) plan(now Time) {
 
 func (s *Scheduler) grant(now Time, t *Ticket, l *lane) {
 	s.stopWaiting(t)
-	if l.tier == onTrial && t.Class.slowBound(s.limit).room() <= 0 {
+	if l.tier == onTrial && s.slowBound(t.Class).room() <= 0 {
 		s.alarm.spare = t
 	}
 	t.State, t.Granted, t.lane, s.progressed = Running, now, l, now

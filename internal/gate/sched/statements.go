@@ -68,13 +68,13 @@ func (s *Scheduler) Declare(now Time, t *Ticket, st *Statement, most Recourse) R
 	f.tables |= st.Tables
 	s.move(now, t, f)
 	t.lane = t.wantedLane()
-	if s.passive || most == Run || t.lane.tier == quick || c.running <= c.Reserve || c.slowBound(s.limit).room() >= 0 {
+	if s.passive || most == Run || t.lane.tier == quick || c.running <= c.Reserve || s.slowBound(c).room() >= 0 {
 		t.lane.arrive(now, 0)
 		t.lane.served++
 		return Run
 	}
 	t.Why = s.whyIn(t.lane, f.expected())
-	t.Why.Bound = c.slowBound(s.limit)
+	t.Why.Bound = s.slowBound(c)
 	t.Why.InUse--
 	switch {
 	case most == Wait:
