@@ -4,6 +4,8 @@ import (
 	"context"
 	"strings"
 
+	"github.com/jackc/pgx/v5"
+
 	"github.com/poolgate/poolgate/internal/gate/fingerprint"
 	"github.com/poolgate/poolgate/internal/gate/sched"
 	"github.com/poolgate/poolgate/internal/gate/stack"
@@ -29,6 +31,10 @@ func (l *link) declare(ctx context.Context, sql string, args []any, recourse sch
 	statement := fingerprint.Of(sql)
 	var values fingerprint.Values
 	for _, arg := range args {
+		named, _ := arg.(pgx.NamedArgs)
+		for _, value := range named {
+			values.Add(value)
+		}
 		values.Add(arg)
 	}
 	values.Mark(&statement)

@@ -53,17 +53,38 @@ type origin struct {
 
 func (l *Lease) origin() origin { return origin{l.goroutine, l.site} }
 
-// blockedBy returns the goroutines that cannot go on until w does: its own, and
-// each one above it that waits for those that it started.
-func blockedBy(w *Lease, all family, leaked map[uint64]bool) []uint64 {
-	ids := []uint64{w.goroutine}
-	for id := all[w.goroutine].Parent; ; id = all[id].Parent {
-		// A channel may be a timer's, so that wait counts only once the lease looks leaked.
-		if wait := all[id].Wait; wait != stack.GroupWait && (wait != stack.ChannelWait || !leaked[id]) {
-			return ids
+// blockersLocked maps each goroutine that cannot go on to the waiters that it waits for:
+// itself, or those that it started. A goroutine that waits for its children counts
+// once all of them are blocked too, since it may be waiting for any one.
+func (g *Gate) blockersLocked(all family, leaked map[uint64]bool) map[uint64][]*Lease {
+	blockers, free := map[uint64][]*Lease{}, map[uint64]int{}
+	for _, r := range all {
+		if !r.Helper {
+			free[r.Parent]++
 		}
-		ids = append(ids, id)
 	}
+	var blocked []uint64
+	for w := g.waiters.head; w != nil; w = w.next {
+		if w.ticket.Nested || all != nil {
+			blockers[w.goroutine], blocked = []*Lease{w}, append(blocked, w.goroutine)
+		}
+	}
+	children := map[uint64][]*Lease{}
+	for i := 0; i < len(blocked) && all != nil; i++ {
+		id := all[blocked[i]].Parent
+		children[id] = append(children[id], blockers[blocked[i]]...)
+		free[id]--
+		// A channel may be a timer's, so that wait counts only once the lease looks leaked.
+		switch wait := all[id].Wait; {
+		case wait == stack.OtherWait, !leaked[id] && (wait == stack.ChannelWait || free[id] > 0):
+		case blockers[id] == nil:
+			blocked = append(blocked, id)
+			fallthrough
+		default:
+			blockers[id] = children[id]
+		}
+	}
+	return blockers
 }
 
 // breakDeadlockLocked looks for waiters that each keep a holder from going on, and
@@ -77,15 +98,12 @@ func (g *Gate) breakDeadlockLocked(now sched.Time, all family) {
 		taken[l.origin()]++
 		leaked[l.goroutine] = leaked[l.goroutine] || l.leaked
 	}
-	blockers := map[uint64][]*Lease{}
 	for w := g.waiters.head; w != nil; w = w.next {
-		if w.ticket.Nested || all != nil {
+		if w.ticket.Nested {
 			taken[w.origin()]++
-			for _, id := range blockedBy(w, all, leaked) {
-				blockers[id] = append(blockers[id], w)
-			}
 		}
 	}
+	blockers := g.blockersLocked(all, leaked)
 	holding, held := map[*sched.Ticket][]*sched.Ticket{}, map[*sched.Ticket][]*Lease{}
 	var lost []*sched.Ticket
 	for l := g.holders.head; l != nil; l = l.next {

@@ -38,6 +38,9 @@ func (l *Lease) Statement() (st sched.Statement) {
 // returns a refusal, neither this statement nor a later one may be sent, but a rollback.
 func (l *Lease) Declare(ctx context.Context, st sched.Statement, recourse sched.Recourse) (again context.Context, _ error) {
 	d := &l.declared
+	if recourse == sched.Wait && d.first != 0 { // a lone statement again, which its driver had to prepare
+		return nil, nil
+	}
 	if tables := d.tables.Load(); tables|st.Tables != tables {
 		d.tables.Store(tables | st.Tables)
 	}
@@ -49,8 +52,6 @@ func (l *Lease) Declare(ctx context.Context, st sched.Statement, recourse sched.
 	news := d.watched
 	if d.first == 0 {
 		d.first, news = st.ID, st.ID != d.expects
-	} else {
-		recourse = min(recourse, sched.Refuse)
 	}
 	if !news || d.withdrawn {
 		return nil, d.refused

@@ -67,12 +67,15 @@ func (f *Finder) Revise(now time.Duration, pressed bool, running, ceiling int) {
 		return
 	}
 	level := f.Cap(ceiling)
+	if f.relieved() {
+		f.measuring, f.kept = false, 0
+	}
 	if !f.measuring || f.level > 0 && running > f.level { // the leases of a higher limit have yet to end
 		f.sample = sample{measuring: true, changed: f.changed, start: now, seen: now}
 		return
 	}
 	f.observe(now, running)
-	if !f.complete() && !f.hopeless(level) {
+	if !f.complete() && !f.hopeless(level) && !f.easy(level) {
 		if f.level > 0 && f.stalled() { // the limit may be what the holders are waiting for
 			f.level, f.kept = 0, 0
 		}
@@ -142,6 +145,11 @@ func (f *Finder) decide(now time.Duration, level, ceiling int) int {
 func (f *Finder) hopeless(level int) bool {
 	return f.kept > level && f.count >= 2*fewestLeases && f.elapsed() > shortestSample.Seconds()/2 &&
 		pays(f.throughput, f.little(level), f.kept, level, -math.Hypot(f.noise, f.relativeError()))
+}
+
+// easy reports whether a limit is plainly below the knee.
+func (f *Finder) easy(level int) bool {
+	return f.level > 0 && f.kept < level && f.brisk >= 2*fewestLeases && f.inflation() < relaxed && f.elapsed() > shortestSample.Seconds()
 }
 
 // proportional reports whether throughput rose nearly as much as the limit. Where the

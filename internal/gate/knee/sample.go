@@ -28,6 +28,7 @@ type sample struct {
 	changed, start, seen time.Duration
 	count, late          int
 	overran              int // those that would have been late, or nearly, with no wait
+	brisk                int // the latest in a row that took about their usual time
 	hold, usual          float64
 	work                 float64 // the usual holds of those on time
 	done                 float64 // the same, with those that began under another limit
@@ -53,6 +54,9 @@ func (sa *sample) Record(l Lease) {
 	}
 	if l.Hold > l.Patience/10*9 {
 		sa.overran++
+	}
+	if sa.brisk++; l.Hold > 2*l.Usual {
+		sa.brisk = 0
 	}
 	sa.count++
 	sa.hold += h
@@ -80,6 +84,9 @@ func (sa *sample) wasted() bool { return 5*sa.late > 4*sa.count }
 
 // pressing reports whether holds use up most of the callers' time.
 func (sa *sample) pressing() bool { return 2*sa.spent > float64(sa.count) || sa.wasted() }
+
+// relieved reports whether the trouble has ended in mid-sample.
+func (sa *sample) relieved() bool { return sa.brisk >= 2*fewestLeases && sa.inflation() > inflated }
 
 // stalled reports whether nothing has ended for long.
 func (sa *sample) stalled() bool { return sa.count == 0 && sa.seen-sa.start > 50*shortestSample }

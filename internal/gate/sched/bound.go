@@ -59,7 +59,7 @@ func (s *Scheduler) bound(l *lane) Bound {
 		if c.Cap > 0 {
 			b.tighten(boundOf(ClassLimit, c.running, c.Cap))
 		}
-		if l.tier == slow || l.tier == onTrial && !s.mayTry(c) {
+		if l.tier == slow || l.tier == onTrial && s.alarm.spare != nil {
 			b.tighten(s.slowBound(c))
 		}
 	}

@@ -33,10 +33,11 @@ type siteKey struct {
 // statements or their arguments differ.
 type site struct {
 	siteKey
-	op    *Op
-	flows []*flow
-	lobby *flow // takes the calls whose statement is not yet known
-	hot   int   // its flows that stand for one argument
+	op      *Op
+	flows   []*flow
+	lobby   *flow // takes the calls whose statement is not yet known
+	hot     int   // its flows that stand for one argument
+	escaped bool  // its lobby is slow work that could be neither put back nor refused
 	pricing
 }
 
@@ -127,7 +128,7 @@ func (at *site) newFlow(statement uint64, mark Mark) *flow {
 
 // see notes that a call has come for f.
 func (s *Scheduler) see(now Time, f *flow, t *Ticket) {
-	if f.active {
+	if f.patience = t.Deadline - t.Arrived; f.active {
 		f.gap = average(f.gap, now-f.lastSeen)
 	} else {
 		f.active, f.firstSeen, f.gap, f.rate = true, now, 0, 0
@@ -138,7 +139,7 @@ func (s *Scheduler) see(now Time, f *flow, t *Ticket) {
 		f.tier = s.tierOf(f)
 		s.flows = append(s.flows, f)
 	}
-	f.lastSeen, f.patience = now, t.Deadline-t.Arrived
+	f.lastSeen = now
 }
 
 func (f *flow) addHeld(delta int) {
@@ -167,8 +168,11 @@ func (f *flow) record(now Time, t *Ticket, hold Time, outcome Outcome) {
 	case overtaken:
 	case hold <= f.overdueAfter() || f.count == 0:
 		f.lastStart, f.surprise = t.Granted, 0
-	case f.surprise == 0 || t.Granted < f.surprisedAt:
+	case f.surprise == 0:
 		f.surprise, f.surprisedAt = hold, now
+		return
+	case t.Granted < f.surprisedAt:
+		f.surprise = hold
 		return
 	default:
 		f.lastStart, f.count, f.surprise = t.Granted, 0, 0
@@ -219,7 +223,7 @@ func (s *Scheduler) reviseFlows(now Time) {
 		f.reviseLoad(now, elapsed)
 		s.demand += f.load
 		f.reviseUsual(now, elapsed, s.pressed)
-		f.site.chooseLobby(f)
+		s.chooseLobby(f)
 	}
 	s.flows = slices.DeleteFunc(s.flows, func(f *flow) bool {
 		if f.active = f.running.len+f.waiting > 0 || now-f.lastSeen < idleAfter; !f.active {

@@ -1,6 +1,9 @@
 package sched
 
-import "time"
+import (
+	"math"
+	"time"
+)
 
 // Give way: Share and Room must cost no call that a plain queue would finish. Once
 // a waiter has used an eighth of its patience, and as long as nobody is being lost
@@ -43,7 +46,7 @@ func (c *Class) prefers(now Time, q, other *queue) bool {
 }
 
 func (s *Scheduler) giveWay(now Time, c *Class, fast, rest *part, usable int) {
-	aged, slowAged, losing, reordered := false, false, false, false
+	var aged, slowAged, due, losing, reordered bool
 	for _, l := range c.lanes {
 		losing = losing || l.strikes > 0
 		reordered = reordered || l.newestFirst
@@ -51,6 +54,7 @@ func (s *Scheduler) giveWay(now Time, c *Class, fast, rest *part, usable int) {
 			t := q.head
 			if t.aged(now) {
 				aged, slowAged = true, slowAged || l.tier != quick
+				due = due || l.tier != quick && t.Deadline != Never
 			}
 			if l.tier == quick && (l.strikes > 0 || now-t.Arrived > (t.Deadline-t.Arrived)/starvedAt) {
 				c.starved = now + pressureLasts
@@ -81,6 +85,10 @@ func (s *Scheduler) giveWay(now Time, c *Class, fast, rest *part, usable int) {
 		c.lendable = max(0, spare-kept)
 	}
 	c.lent = min(c.lent, c.lendable)
+	// No lease need end first if all the slow work fits beside what the quick work needs.
+	if due && c.slowCap > 0 && float64(rest.present)+max(1, math.Round(withMargin(fast.load))) <= float64(usable) && s.uses(GiveWay) {
+		c.lent = max(c.lent, rest.present-c.slowCap)
+	}
 }
 
 // outranked reports whether the room is kept for a higher class, too.

@@ -189,7 +189,8 @@ func (l *lane) link(a, b *queue) {
 // regroup moves the queues of flows that have changed their tier.
 func (c *Class) regroup() {
 	for _, from := range c.lanes {
-		for q, next := from.first, (*queue)(nil); q != nil; q = next {
+		for next := from.first; next != nil; {
+			q := next
 			next = q.next
 			if to := q.head.wantedLane(); to != from {
 				from.leave(q)

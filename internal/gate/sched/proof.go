@@ -13,6 +13,7 @@ const youngestStuck = 10 * time.Millisecond
 
 type alarm struct {
 	on       bool
+	lastOne  bool // one connection is left, and work that has proved itself uses it
 	blocked  bool // some of the stuck leases wait for the database
 	since    Time
 	cleared  int     // tries in a row that went well
@@ -61,11 +62,12 @@ func (a *alarm) learn(f *flow) {
 
 func (s *Scheduler) reviseAlarm() {
 	a, stuck, began := &s.alarm, 0, Time(0)
-	once, untried := uint64(0), false
+	once, untried, proven := uint64(0), false, false
 	a.suspects, a.blocked = 0, false
 	for _, f := range s.flows {
 		if !f.stuck() {
 			untried = untried || f.waiting > 0 && f.finished <= a.since
+			proven = proven || f.finished > a.since
 			continue
 		}
 		if stuck += f.held; f.held > 0 {
@@ -75,7 +77,7 @@ func (s *Scheduler) reviseAlarm() {
 		a.suspects |= once & f.tables
 		once |= f.tables
 	}
-	switch {
+	switch a.lastOne = proven && a.blocked && stuck+1 >= s.limit; {
 	case (8*stuck < s.limit || stuck < 2) && (!untried || a.cleared >= holdsToJudge) || !s.uses(Proof):
 		a.on = false
 	case 4*stuck >= s.limit && stuck >= 2 && !a.on:
@@ -88,13 +90,8 @@ func (a *alarm) judge(f *flow) tier {
 	switch {
 	case !a.on || f.finished > a.since:
 		return quick
-	case f.tables&a.suspects != 0:
+	case f.tables&a.suspects != 0, a.lastOne && f.count < holdsToJudge && f.patience > Never/2: // it can wait
 		return slow
 	}
 	return onTrial
-}
-
-// mayTry reports whether work on trial may go beyond the limit. It never takes the last connection.
-func (s *Scheduler) mayTry(c *Class) bool {
-	return s.alarm.spare == nil && c.slowRunning+s.parked+1 < s.limit
 }

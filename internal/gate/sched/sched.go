@@ -117,7 +117,7 @@ func (s *Scheduler) Arrive(now Time, t *Ticket) {
 			s.Leave(now, victim, QueueFull)
 		}
 	}
-	if t.Keys != [2]Key{} {
+	if t.Keys[0].Limit+t.Keys[1].Limit > 0 {
 		s.dispatch(now)
 	}
 }

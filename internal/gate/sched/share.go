@@ -107,6 +107,6 @@ func (q *queue) before(other *queue) bool {
 // cutsIn reports whether q holds started requests that go ahead of the other's new
 // ones. Slow ones do not go ahead of quick work, nor a flood of them ahead of needier work.
 func (q *queue) cutsIn(other *queue) bool {
-	flood := q.lane.waiting > q.lane.class.running+slack
+	flood := q.lane.waiting > q.lane.class.running+slack && other.flow.site.next != q.flow // or the other would only add to it
 	return q.started && !other.started && (q.lane.tier == quick || other.lane.tier != quick) && (!flood || !other.needier(q))
 }

@@ -190,7 +190,8 @@ func (s *Scheduler) checkProbe(now Time, l *lane) {
 
 // shorten refuses the oldest waiters of the work that asks for more than its share.
 func (s *Scheduler) shorten(now Time, l *lane) {
-	for t, next := l.class.waiters.head, (*Ticket)(nil); t != nil && l.waiting > l.short && !s.passive; t = next {
+	for next := l.class.waiters.head; next != nil && l.waiting > l.short && !s.passive; {
+		t := next
 		next = t.links[inClass].next
 		if t.queue != nil && t.queue.lane == l && !t.Unsheddable && s.sheds(now, l, t.flow, t.account, false) {
 			s.refuse(now, t, Shed)

@@ -61,14 +61,17 @@ func (t *Ticket) Watched() bool { return t.flow.site.hot > 0 && t.flow.mark == 0
 // Declare names a statement that a running ticket is about to send, and says what
 // to do with it. Its ID is that of the ticket's first.
 func (s *Scheduler) Declare(now Time, t *Ticket, st *Statement, most Recourse) Recourse {
+	if t.flow.mark != 0 && t.flow != t.flow.site.lobby || t.parked {
+		return Run
+	}
 	c, f := t.Class, s.flowFor(t.flow.site, st)
-	if f == t.flow || t.flow.mark != 0 || t.parked {
+	if f == t.flow {
 		return Run
 	}
 	f.tables |= st.Tables
 	s.move(now, t, f)
 	t.lane = t.wantedLane()
-	if s.passive || most == Run || t.lane.tier == quick || c.running <= c.Reserve || s.slowBound(c).room() >= 0 {
+	if s.passive || t.lane.tier == quick || c.running <= c.Reserve || s.slowBound(c).room() >= 0 {
 		t.lane.arrive(now, 0)
 		t.lane.served++
 		return Run
@@ -79,7 +82,14 @@ func (s *Scheduler) Declare(now Time, t *Ticket, st *Statement, most Recourse) R
 	switch {
 	case most == Wait:
 		return Wait
-	case now >= c.starved || s.demand < fitsUpTo*float64(s.limit) || t.band == bandForever:
+	case most == Run || t.Deadline == Never:
+		// Nothing stops such calls here. If they are stuck, or have half of the room,
+		// their whole site must wait as slow work.
+		if f.stuck() || 2*c.slowRunning > s.SlowLimit(c)+s.Limit() {
+			f.site.lobby, f.site.escaped = f, true
+		}
+		return Run
+	case now >= c.starved || s.demand < fitsUpTo*float64(s.limit):
 		return Run
 	}
 	c.starved = now + pressureLasts // it would be again
@@ -134,14 +144,18 @@ func (s *Scheduler) move(now Time, t *Ticket, to *flow) {
 	}
 }
 
-// chooseLobby makes f the lobby if it is quicker, and not rare.
-func (at *site) chooseLobby(f *flow) {
+// chooseLobby makes f the lobby if it is quicker and not rare, or if the lobby is stuck.
+func (s *Scheduler) chooseLobby(f *flow) {
+	at := f.site
 	lobby := at.lobby
-	if f.mark == 0 && (lobby.rate < f.rate/memory || f.count > 0 && f.rate >= lobby.rate/memory && 2*f.expected() < lobby.expected()) {
-		at.lobby = f
+	if at.escaped = at.escaped && s.slowBound(at.class).room() <= 0; at.escaped || f.mark != 0 {
+		return
 	}
-	if !lobby.active && lobby != at.lobby {
-		at.forget(lobby)
+	common := f.rate >= lobby.rate/memory || lobby.stuck()
+	if lobby.mark != 0 || lobby.rate < f.rate/memory && !f.stuck() || common && f.count > 0 && 2*f.expected() < lobby.expected() {
+		if at.lobby = f; !lobby.active {
+			at.forget(lobby)
+		}
 	}
 }
 
@@ -157,30 +171,42 @@ func (s *Scheduler) findHotArgument(now Time, f *flow) {
 	if f.held < hotLeases || f.quickEnds < hotLeases || 2*s.running < s.limit || f.running.head.Granted > long || !s.maySplit(f.site) {
 		return
 	}
+	// A holder may change its statement at any time, so each is read once.
 	counts, hot := map[Mark]int{}, Mark(0)
-	for t := f.running.head; t != nil && t.Granted <= long; t = t.links[inQueue].next {
-		for _, m := range t.Owner.Statement().Marks {
-			if m == 0 || m == f.mark || t.parked || slices.ContainsFunc(f.recent[:], func(ms Marks) bool { return slices.Contains(ms[:], m) }) {
-				continue
-			}
-			if counts[m]++; counts[m] > counts[hot] {
-				hot = m
+	var leases []*Ticket
+	var marks []Marks
+	for t := f.running.head; t != nil; t = t.links[inQueue].next {
+		own := t.Owner.Statement().Marks
+		if t.parked {
+			continue
+		}
+		leases, marks = append(leases, t), append(marks, own)
+		for i, m := range own {
+			if t.Granted <= long && m != 0 && slices.Index(own[:], m) == i && !f.knows(m) {
+				if counts[m]++; counts[m] > counts[hot] {
+					hot = m
+				}
 			}
 		}
 	}
-	if counts[hot] < hotLeases || slices.ContainsFunc(f.site.flows, func(other *flow) bool { return other.mark == hot }) {
+	if counts[hot] < hotLeases {
 		return
 	}
 	to := f.site.newFlow(f.statement, hot)
 	f.site.hot++
-	for t, next := f.running.head, (*Ticket)(nil); t != nil; t = next {
-		marks := t.Owner.Statement().Marks
-		if next = t.links[inQueue].next; slices.Contains(marks[:], hot) && !t.parked {
+	for i, t := range leases {
+		if slices.Contains(marks[i][:], hot) {
 			s.move(now, t, to)
 		}
 	}
 	to.firstSeen, to.tables = to.running.head.Granted, f.tables
 	to.warm, to.usual, to.settled = now, f.usual, true
+}
+
+// knows reports whether an argument was lately on time, or has a flow already.
+func (f *flow) knows(m Mark) bool {
+	return slices.ContainsFunc(f.recent[:], func(ms Marks) bool { return slices.Contains(ms[:], m) }) ||
+		slices.ContainsFunc(f.site.flows, func(other *flow) bool { return other.mark == m })
 }
 
 // cool stops sending calls to the flow of an argument that has long made no difference.

@@ -16,13 +16,15 @@ type Wait uint8
 const (
 	OtherWait   Wait = iota
 	ChannelWait      // a send or a receive, which anything might end
-	GroupWait        // sync.WaitGroup.Wait, as in an errgroup
+	GroupWait        // for a sync.WaitGroup, or for an errgroup or its limit
 )
 
 // Relative describes one goroutine.
 type Relative struct {
 	Parent uint64 // the goroutine that started it
 	Wait   Wait
+	// Helper is set for one that the standard library or a driver started, to watch a context.
+	Helper bool
 }
 
 // Family describes every goroutine, by its id. It stops the program meanwhile,
@@ -39,7 +41,10 @@ func Family() map[uint64]Relative {
 		if _, parent, ok := bytes.Cut(trace, []byte(" in goroutine ")); ok {
 			_, _ = fmt.Sscanf(string(parent), "%d", &r.Parent)
 		}
-		if bytes.Contains(head, []byte("[sync.WaitGroup.Wait")) {
+		_, creator, _ := bytes.Cut(trace, []byte("\ncreated by "))
+		r.Helper = bytes.HasPrefix(creator, []byte("database/sql.")) || bytes.HasPrefix(creator, []byte("context.")) ||
+			bytes.HasPrefix(creator, []byte("github.com/lib/pq.")) || bytes.HasPrefix(creator, []byte("github.com/go-sql-driver/"))
+		if bytes.Contains(head, []byte("[sync.WaitGroup.Wait")) || bytes.Contains(trace, []byte("errgroup.(*Group).Go(")) {
 			r.Wait = GroupWait
 		} else if bytes.Contains(head, []byte("[chan ")) {
 			r.Wait = ChannelWait

@@ -6,19 +6,28 @@ package stack
 
 import (
 	"fmt"
+	"math/rand/v2"
 	"runtime"
 )
 
 // depth reaches the user's frames from under an ORM and its plug-ins.
 const depth = 48
 
+// With a random weight for each frame, two stacks have one sum only by chance, and
+// the processor can do the multiplications side by side.
+var weights = func() (w [depth]uint64) {
+	for i := range w {
+		w[i] = rand.Uint64() | 1
+	}
+	return w
+}()
+
 // Fingerprint returns a number that stands for the caller's call stack.
 func Fingerprint() uint64 {
 	var pcs [depth]uintptr
 	hash := uint64(0)
-	for _, pc := range pcs[:walk(&pcs)] {
-		hash = (hash ^ uint64(pc)) * 0x9e3779b97f4a7c15
-		hash ^= hash >> 32
+	for i, pc := range pcs[:walk(&pcs)] {
+		hash += uint64(pc) * weights[i]
 	}
 	return hash
 }

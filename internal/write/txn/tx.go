@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/poolgate/poolgate"
 	"github.com/poolgate/poolgate/internal/gate/tags"
 	"github.com/poolgate/poolgate/internal/pool/dialect"
 )
@@ -150,6 +151,8 @@ func (s *session[T]) commit() verdict {
 		return classify(unsent.Err, true)
 	}
 	switch {
+	case errors.Is(err, poolgate.ErrOverloaded): // a statement was refused, so no COMMIT was sent
+		return classify(err, true)
 	case dialect.CommitOfFailedTx(err):
 		return verdict{err: fmt.Errorf("%w by the server, after an error that the function ignored: %w", ErrRolledBack, err)}
 	case dialect.CommitRefused(err):
