@@ -44,9 +44,8 @@ func mix(hash, next uint64) uint64 {
 }
 
 func read(sql string) (st sched.Statement) {
-	var verb uint64
 	var literals Values
-	previous := ""
+	var tables tables
 	for sql != "" {
 		var token string
 		var k kind
@@ -58,31 +57,15 @@ func read(sql string) (st sched.Statement) {
 			for i := range len(token) {
 				hash = mix(hash, uint64(token[i]|' '))
 			}
-			if st.ID = mix(st.ID, hash); verb == 0 {
-				verb = hash
-			}
-			if namesTable(previous) {
-				if strings.HasPrefix(strings.TrimLeft(sql, "\"`"), ".") {
-					continue // that was its schema
-				}
-				st.Tables |= 1 << (mix(hash, verb) % 64)
-			}
-			previous = token
+			st.ID = mix(st.ID, hash)
+			tables.word(token, hash, sql)
 		case other:
+			tables.punctuation(token)
 		}
 	}
-	st.ID |= 1
+	st.ID, st.Tables = st.ID|1, tables.bits
 	literals.Mark(&st)
 	return st
-}
-
-func namesTable(word string) bool {
-	for _, before := range [...]string{"from", "join", "into", "update", "call"} {
-		if len(word) == len(before) && strings.EqualFold(word, before) {
-			return true
-		}
-	}
-	return false
 }
 
 type kind uint8
@@ -113,7 +96,7 @@ func next(s string) (token string, _ kind, rest string) {
 		_, rest, _ = strings.Cut(s[2:], "*/")
 		return "", other, rest
 	case n == 0, c == '$':
-		return "", other, s[max(n, 1):]
+		return s[:1], other, s[max(n, 1):]
 	case c <= '9':
 		return s[:n], literal, s[n:]
 	}

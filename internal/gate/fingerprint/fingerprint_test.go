@@ -34,13 +34,15 @@ func TestSQLIsKnownWithoutItsValues(t *testing.T) {
 
 func TestStatementsThatDoTheSameToATableShareItsBit(t *testing.T) {
 	want := Of("select a from orders").Tables
-	for _, sql := range []string{`SELECT b FROM "public"."orders" WHERE c = 1`, "select * from `orders` o", "select 1 from users u join shop.orders on true"} {
+	for _, sql := range []string{`SELECT b FROM "public"."orders" WHERE c = 1`, "select * from `orders` o", "select 1 from users u join shop.orders on true", "select a, b from f(1, x) s, orders"} {
 		if got := Of(sql).Tables; want == 0 || got&want == 0 {
 			t.Errorf("%q has tables %x; want %x among them", sql, got, want)
 		}
 	}
-	if got := Of("select 1").Tables; got != 0 {
-		t.Errorf("select 1 has tables %x", got)
+	for _, sql := range []string{"select 1", "select a, b from pg_sleep(x, y) order by a, b", "select a from (select b, c) s"} {
+		if got := Of(sql).Tables; got != 0 {
+			t.Errorf("%q has tables %x", sql, got)
+		}
 	}
 }
 

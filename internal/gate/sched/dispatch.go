@@ -25,6 +25,9 @@ func (s *Scheduler) next(now Time) *Ticket {
 	if s.passive {
 		return s.oldest()
 	}
+	if c := s.latest; c.waiters.len == s.waiting { // as usual, so the others need not be read
+		return s.nextOf(now, c)
+	}
 	var best *Ticket
 	for _, c := range s.classes {
 		switch own := s.nextOf(now, c); {

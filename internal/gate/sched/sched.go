@@ -65,6 +65,7 @@ type Scheduler struct {
 	passive         bool
 	without         Rules
 	classes         []*Class // by falling priority
+	latest          *Class   // of the latest ticket
 	reserved        int      // the sum of the classes' reserves
 
 	running, waiting int
@@ -100,6 +101,7 @@ func (s *Scheduler) SetPolicy(now Time, p Policy) {
 func (s *Scheduler) Arrive(now Time, t *Ticket) {
 	s.Tick(now)
 	s.arrivals++
+	s.latest = t.Class
 	t.Arrived, t.serial, t.band = now, s.arrivals, bandOf(now, t)
 	t.flow = s.flowOf(now, t)
 	t.account = t.Class.accountOf(t)
