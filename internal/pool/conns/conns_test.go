@@ -313,3 +313,22 @@ func TestAWaiterGetsTheConnectionWhoseReleaseLetItIn(t *testing.T) {
 		got.Put(nil)
 	})
 }
+
+func TestTrimDoesNotCountAConnectionThatIsAboutToClose(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		f := newFake(t, poolgate.Config{MaxConns: 3})
+		f.use(t, 3, time.Second)
+		picked := 0
+		leaving := f.WithdrawKept(func(*conns.Conn) bool { picked++; return picked <= 2 })
+		f.Trim(1)
+		for _, c := range leaving {
+			c.Dismiss()
+		}
+		time.Sleep(time.Second)
+		f.with(func() {
+			if len(f.closes) != 2 {
+				t.Errorf("%d of 3 connections closed, with room for one", len(f.closes))
+			}
+		})
+	})
+}

@@ -103,11 +103,12 @@ func (p *Pool) Visit(pick func(*Conn) bool, f func(*Conn)) {
 }
 
 // Trim closes the newest of the idle connections that the pool keeps itself,
-// until at most that many connections are open.
+// until at most that many connections are idle or in use. One that is being
+// checked does not count, since it may be about to close.
 func (p *Pool) Trim(most int) {
 	var extra []*Conn
 	p.mu.Lock()
-	for live := p.liveLocked(); live > max(most, p.policy.Load().Min) && len(p.idle) > 0; live-- {
+	for live := p.count[idle] + p.count[busy]; live > max(most, p.policy.Load().Min) && len(p.idle) > 0; live-- {
 		c := p.idle[len(p.idle)-1]
 		p.idle, extra = p.idle[:len(p.idle)-1], append(extra, c)
 		p.moveLocked(c, checking)
