@@ -25,6 +25,12 @@ func (e *exam) crowded(states ...inspect.State) (mean float64, ok bool) {
 func (e *exam) lockChain() *finding {
 	mean, hot := e.crowded(inspect.Locked)
 	roots := slices.DeleteFunc(e.window.Roots(), func(root inspect.Root) bool { return !hot && root.Lasted < e.tooLong })
+	// The last sample of a hot lock may fall between two of its brief holders.
+	for n := len(e.window) - 1; hot && len(roots) == 0 && n > 0; n-- {
+		if roots = e.window[:n].Roots(); len(roots) > 0 && roots[0].Watched >= e.tooLong/4 {
+			return nil // a long hold that has ended
+		}
+	}
 	if len(roots) == 0 {
 		return nil
 	}
@@ -42,7 +48,7 @@ func (e *exam) lockChain() *finding {
 	f.backends = e.where(func(b *inspect.Backend) bool {
 		return waiters[b] || slices.ContainsFunc(roots, func(root inspect.Root) bool { return root.Backend == b })
 	})
-	f.weight = float64(len(f.backends))
+	f.weight = float64(max(len(f.backends), len(waiters)))
 	f.Summary = fmt.Sprintf("A lock chain: %s behind %s.", inspect.Count(len(waiters), "session"), inspect.Count(len(roots), "root blocker"))
 	switch root := roots[0]; {
 	case root.Internal != "" || root.Ref == "":

@@ -412,6 +412,21 @@ func TestQueuesTooLongToReadAreALockChainAndNoSlowOperation(t *testing.T) {
 	}
 }
 
+func TestAHotLockIsFoundWhenTheLastSampleFallsBetweenTwoHolders(t *testing.T) {
+	waiters := slices.Repeat([]*inspect.Backend{{ID: 2, State: inspect.Locked}}, 8)
+	holder := &inspect.Backend{ID: 1, Ref: "1@a", State: inspect.Running}
+	held := &inspect.Server{
+		MaxConnections: 100, Backends: append([]*inspect.Backend{holder}, waiters...),
+		Locks: []*inspect.Lock{{Backend: holder, Behind: waiters, Blocks: len(waiters)}},
+	}
+	between := &inspect.Server{MaxConnections: 100, Backends: waiters}
+	found := newExam(inspect.Window{{Server: held}, {Server: between}}, time.Second).findings()
+	if len(found) == 0 {
+		t.Fatal("found nothing")
+	}
+	stage.Want(t, found[0].Summary, "A hot lock")
+}
+
 func TestTheDSNOfTheEnvironmentIsUsedAndNotShown(t *testing.T) {
 	t.Setenv("POOLGATE_DSN", "postgres://me:"+stage.Secret+"@127.0.0.1:0/db")
 	cmd := Command()
