@@ -78,8 +78,10 @@ func failOver[S node[S]](t *testing.T, k kit[*sql.DB], old S) (next, loyal *test
 		caughtUp(t, reads, 0)
 	}
 
-	Must(t, promoted.Stop(ctx))
+	// PostgreSQL writes to its log unasked. If the follower stopped last, it could
+	// have a record that the promoted one lacks, and could then never follow it.
 	Must(t, follower.Stop(ctx))
+	Must(t, promoted.Stop(ctx))
 	for range 20 {
 		k.primary.Exec(t, "UPDATE prices SET cents = cents + 1 WHERE id = 1")
 	}
