@@ -197,7 +197,10 @@ func (k kit[H]) degrades(t *testing.T) {
 
 	refuse(t, primary, true)
 	expect(1, tolerant, price{100, false}, true)
-	expect(2, tolerant, price{200, true}, true)
+	// A measurement during the call can prove the replica current.
+	if item, err := cache.Get(ctx, 2, tolerant); err != nil || item.Value != (price{200, true}) || item.Stale != (item.Age > 0) {
+		t.Errorf("got %+v, %v; want the replica's value, stale if it has an age", item, err)
+	}
 	_, err = cache.Get(ctx, 3, tolerant)
 	Is(t, err, sql.ErrNoRows)
 	_, err = cache.Get(ctx, 1, fallback.Freshness{})
