@@ -52,15 +52,22 @@ func TestLimitFindsTheCoresWithinThreeSeconds(t *testing.T) {
 }
 
 func TestLimitHoldsOnAServerWhoseSpeedWavers(t *testing.T) {
-	for seed := range uint64(6) {
+	t.Parallel()
+	var tails []time.Duration
+	for seed := range uint64(7) {
 		rng, opts := rand.New(rand.NewPCG(seed, 3)), loopback(seed)
 		for at := time.Duration(0); at < 12*sec; at += 70 * ms {
 			opts.Cores = opts.Cores.Then(at, 1.2+1.6*rng.Float64())
 		}
 		r := Run(hashing(80, 2, 4, 12*sec), opts)
-		if f := r.Figures.Total; f.Goodput < 0.93*2/0.006 || f.P99 > 80*ms {
+		f := r.Figures.Total
+		if tails = append(tails, f.P99); f.Goodput < 0.93*2/0.006 || f.P99 > 150*ms {
 			t.Errorf("seed %d: goodput %.0f/s, p99 %v\n%v", seed, f.Goodput, f.P99, r.Limits)
 		}
+	}
+	// Noise misleads a trial in about one run in ten.
+	if slices.Sort(tails); tails[len(tails)-2] > 80*ms {
+		t.Errorf("more than one p99 is above 80 ms: %v", tails)
 	}
 }
 

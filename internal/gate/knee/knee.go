@@ -6,7 +6,7 @@
 // if it gives more throughput. That cannot work where many instances share a
 // server, since each that goes lower alone loses share. So it also goes lower,
 // with no trial, on a sign that all of them see: holds far above the usual that
-// use up most of the callers' time, and that have been shorter.
+// use up much of the callers' time, and that vary as limits do.
 package knee
 
 import (
@@ -26,6 +26,9 @@ const (
 	// A higher limit pays if throughput rises by more than this power of the step.
 	// A shared pooler gives each client a share that rises with a higher power.
 	paysPower = 0.3
+	// Holds that use less than the first share of the callers' time are left alone. The
+	// second is for that share times the factor by which holds have been seen to vary.
+	spentToMind, spentToCut = 0.25, 0.75
 	// A higher limit is tried this often.
 	riseEvery = time.Second
 	// Searches that find nothing take at most this share of the time.
@@ -42,10 +45,10 @@ type Finder struct {
 	throughput float64
 	noise      float64
 
-	base     float64 // the least inflation seen, if below one
-	shortest float64 // the least mean hold seen
-	cuts     int     // steps down in a row that had no trial
-	searched float64 // the inflation from which the latest step down was tried
+	base              float64 // the least inflation seen, if below one
+	shortest, longest float64 // of the mean holds seen
+	cuts              int     // steps down in a row that had no trial
+	searched          float64 // the inflation from which the latest step down was tried
 
 	began, nextSearch, nextRise time.Duration
 }
@@ -98,12 +101,7 @@ func (f *Finder) decide(now time.Duration, level, ceiling int) int {
 		f.base = min(f.base, f.inflation())
 	}
 	inflation, used := f.inflation()/f.base, min(level, int(math.Ceil(f.meanRunning())))
-	crowded := inflation > inflated && f.pressing() && (f.wasted() || f.shortest > 0 && f.meanHold() > relaxed*f.shortest)
-	if f.shortest = min(f.meanHold(), cmp.Or(f.shortest, math.Inf(1))); !crowded {
-		f.cuts = 0
-	} else if f.cuts++; f.cuts >= 3 || level == lowest { // others fill the server, and do not go lower
-		f.shortest = f.meanHold()
-	}
+	crowded, roomy := f.crowding(inflation, level)
 	step := shortStep
 	if inflation > inflated && (!crowded || f.wasted()) {
 		step = longStep
@@ -124,7 +122,7 @@ func (f *Finder) decide(now time.Duration, level, ceiling int) int {
 			f.nextSearch = min(f.nextSearch, f.nextRise)
 		}
 		return f.endTrial(f.kept)
-	case f.kept > 0 && f.proportional(level) && !f.pressing():
+	case f.kept > 0 && f.proportional(level) && roomy:
 		return f.try(level, 2*level)
 	case f.kept > 0 && (f.proportional(level) || inflation < inflated && pays(f.measured(level), f.throughput, level, f.kept, 0)):
 		f.nextSearch = min(f.nextSearch, now+riseEvery)
@@ -132,13 +130,31 @@ func (f *Finder) decide(now time.Duration, level, ceiling int) int {
 	case f.kept > 0:
 		f.nextRise = now + riseEvery
 		return f.endTrial(f.kept)
-	case level < ceiling && (inflation < relaxed || now >= f.nextRise && f.overran == 0):
+	case level < ceiling && (inflation < relaxed || now >= f.nextRise && 20*f.overran < f.count):
 		return f.try(level, level+(level+1)/2)
 	case f.relativeError() < usableError && (now >= f.nextSearch || inflation > max(inflated, 2*f.searched)):
 		f.began, f.searched = now, inflation
 		return f.try(level, lower(level, step))
 	}
 	return level
+}
+
+// crowding reads the sign that all instances see. The server is crowded if it is time
+// to go lower with no trial, and roomy if all of them could double their limits.
+func (f *Finder) crowding(inflation float64, level int) (crowded, roomy bool) {
+	hold, spent := f.meanHold(), f.spent/float64(f.count)
+	f.shortest, f.longest = min(hold, cmp.Or(f.shortest, hold)), max(hold, f.longest)
+	swing := f.longest / f.shortest
+	roomy = inflation < inflated || swing < relaxed
+	if crowded = inflation > inflated && f.wasted() || !roomy && spent > spentToMind && swing*spent > spentToCut; crowded {
+		f.cuts++
+	} else {
+		f.cuts = 0
+	}
+	if f.cuts >= 3 || level == lowest { // others fill the server, and do not go lower
+		f.shortest, f.longest = hold, hold
+	}
+	return crowded, roomy && !f.pressing()
 }
 
 // hopeless reports whether a lower limit has already cost more than chance explains.

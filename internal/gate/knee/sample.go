@@ -55,7 +55,7 @@ func (sa *sample) Record(l Lease) {
 	if l.Hold > l.Patience/10*9 {
 		sa.overran++
 	}
-	if sa.brisk++; l.Hold > 2*l.Usual {
+	if sa.brisk++; l.Hold > inflated*l.Usual {
 		sa.brisk = 0
 	}
 	sa.count++
@@ -115,6 +115,7 @@ func (sa *sample) complete() bool {
 	}
 	elapsed, hold, err := sa.elapsed(), sa.meanHold(), sa.relativeError()
 	long := max(4*shortestSample.Seconds(), 3*hold)
+	plain := elapsed > hold && sa.brisk == 0 && sa.inflation() > inflated && sa.pressing()
 	return sa.wasted() || sa.count >= fewestLeases &&
-		(elapsed >= 2*hold && sa.count >= 2*fewestLeases && err < sampleError || elapsed >= long && err < usableError || elapsed >= 4*long)
+		(plain || elapsed >= 2*hold && sa.count >= 2*fewestLeases && err < sampleError || elapsed >= long && err < usableError || elapsed >= 4*long)
 }

@@ -31,6 +31,7 @@ type Class struct {
 
 	running int
 	waiters list
+	bands   [bandForever + 1]band
 	lanes   []*lane // those with waiters, or a verdict on overload to keep
 	longest *queue  // about the longest queue
 
@@ -41,6 +42,7 @@ type Class struct {
 	shares
 	room
 	leeway
+	lostUntil Time        // until when it counts as losing callers
 	finder    knee.Finder // for its slow work
 	lateUntil Time        // until when that counts as ending late
 }
@@ -112,7 +114,7 @@ func (s *Scheduler) leastDeserving(t *Ticket) *Ticket {
 		return t
 	}
 	q := t.Class.longest
-	switch q.lane.high = 0; { // it would have grown
+	switch t.Class.bands[q.band].high = 0; { // it would have grown
 	case q.lane.newestFirst:
 		return q.head
 	case q.len > t.queue.len+1:

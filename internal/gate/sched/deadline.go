@@ -6,7 +6,7 @@ import (
 )
 
 // Deadline: a call that would have to wait is refused once it cannot finish in
-// time, even with the shortest of its recent holds. One that merely may not is
+// time, even with the shortest of its recent holds. One that is unlikely to is
 // passed over for a newer one. A free connection is given to any call, so no
 // history condemns it while the pool has room. A call with no deadline is
 // refused only if nothing at all has moved for StallLimit.
@@ -43,14 +43,17 @@ func (f *flow) shortest() Time {
 	return f.quickest()
 }
 
-// tight reports whether a lease, or the request that it begins, may well take
-// longer than the time left.
+// tight reports whether a lease, or the request that it begins, is likely to take
+// longer than the time left. Once callers are being lost, a fair chance is enough.
 func (s *Scheduler) tight(now Time, t *Ticket) bool {
-	need := t.flow.expected()
+	need, span := t.flow.mean, Time(0)
 	if !t.Unsheddable && s.uses(Pricing) {
-		need = max(need, t.flow.site.span)
+		span = t.flow.site.span
 	}
-	return t.flow.outlive == 0 && t.Deadline-now < need+need/2 && s.uses(Deadline)
+	if now < t.Class.lostUntil || t.flow.surprise > 0 && t.flow.stuck() {
+		need, span = t.flow.expected()/2*3, 2*span
+	}
+	return t.flow.outlive == 0 && t.Deadline-now < need+span && s.uses(Deadline)
 }
 
 func (s *Scheduler) refuseDoomed(now Time, l *lane) {

@@ -52,7 +52,7 @@ func (s *Scheduler) nextOf(now Time, c *Class) *Ticket {
 	var best *queue
 	for _, l := range c.lanes {
 		if l.waiting > 0 && s.hasRoom(l) {
-			if q := l.neediest(now); best == nil || c.prefers(now, q, best) {
+			if q := l.neediest(now); best == nil || q.before(best) {
 				best = q
 			}
 		}
@@ -60,7 +60,7 @@ func (s *Scheduler) nextOf(now Time, c *Class) *Ticket {
 	if best == nil {
 		return nil
 	}
-	if t := c.waiters.head; t.queue != nil && s.takesTurn(now, t, best) && s.hasRoom(t.queue.lane) {
+	if t := s.turn(now, c, best); t != nil {
 		if best = t.queue; !s.tight(now, t) && s.uses(Share) {
 			return t
 		}
@@ -71,10 +71,12 @@ func (s *Scheduler) nextOf(now Time, c *Class) *Ticket {
 	return best.head
 }
 
-// takesTurn reports whether the oldest waiter of a class goes ahead of the neediest queue.
-func (s *Scheduler) takesTurn(now Time, t *Ticket, neediest *queue) bool {
-	yields := neediest.cutsIn(t.queue) && neediest.band <= t.band
-	return t.Class.inOrder && t.Deadline != Never && t.aged(now) && !yields || s.oldestTurn(now, t) || !s.uses(Share)
+// turn returns the waiter of a class that goes ahead of the neediest queue, or nil.
+func (s *Scheduler) turn(now Time, c *Class, neediest *queue) *Ticket {
+	if t := c.waiters.head; t.queue != nil && (s.oldestTurn(now, t) || !s.uses(Share)) && s.hasRoom(t.queue.lane) {
+		return t
+	}
+	return s.mostOverdue(now, c, neediest)
 }
 
 func (s *Scheduler) hasRoom(l *lane) bool { return s.bound(l).room() > 0 }

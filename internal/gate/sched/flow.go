@@ -128,7 +128,7 @@ func (at *site) newFlow(statement uint64, mark Mark) *flow {
 
 // see notes that a call has come for f.
 func (s *Scheduler) see(now Time, f *flow, t *Ticket) {
-	if f.patience = t.Deadline - t.Arrived; f.active {
+	if f.patience = t.patience(); f.active {
 		f.gap = average(f.gap, now-f.lastSeen)
 	} else {
 		f.active, f.firstSeen, f.gap, f.rate = true, now, 0, 0
@@ -158,7 +158,7 @@ func (f *flow) record(now Time, t *Ticket, hold Time, outcome Outcome) {
 	if outcome != Cut {
 		f.finished = now
 	} else {
-		hold = max(hold+hold/2, f.mean) // all that is known is that it needed longer
+		hold = max(hold+hold/2, f.expected()) // all that is known is that it needed longer
 	}
 	if hold <= f.brief() {
 		f.recent[f.quickEnds%recentKept] = statement.Marks

@@ -5,15 +5,17 @@ import (
 	"time"
 )
 
-// Give way: Share and Room must cost no call that a plain queue would finish. Once
-// a waiter has used an eighth of its patience, and as long as nobody is being lost
-// and the work fits, the oldest waiter goes first, and each slow lease that ends
-// on time lends slow work one more connection. Stuck work ends none, so it gets none.
+// Give way: Share and Room must cost no call that a plain queue would finish. Once a
+// waiter has used an eighth of its patience, and as long as nobody is being lost and
+// the backlog can clear in time, waiters go in the order in which they fell due. Those
+// past half of their patience go first, by their deadlines. Each slow lease that ends
+// on time then lends slow work one more connection. Stuck work ends none, so it gets none.
 
 const (
 	// The share of its patience after which a waiter is given way to.
 	agedAt = 8
-	// A caller with no deadline is taken to want its answer in this time.
+	// A caller with no deadline is taken to want its answer in this time. No
+	// waiter falls due later, or the patient would pile up and go all at once.
 	nominalPatience = time.Second
 	// Work fits while its measured demand is at most this many times the pool.
 	// The measure is noisy, and at less it fails work that does fit.
@@ -22,7 +24,8 @@ const (
 
 // leeway is how far a class gives way.
 type leeway struct {
-	inOrder        bool
+	givesWay       bool
+	reversed       bool // a lane serves the newest first, so only the urgent are given way to
 	lent, lendable int
 }
 
@@ -35,39 +38,62 @@ func nominal(patience Time) Time {
 	return patience
 }
 
-func (t *Ticket) aged(now Time) bool { return now-t.Arrived > nominal(t.Deadline-t.Arrived)/agedAt }
+func (t *Ticket) patience() Time { return t.Deadline - t.Arrived }
 
-// prefers reports whether q is served before the other, which is in another lane.
-func (c *Class) prefers(now Time, q, other *queue) bool {
-	if aged := q.head.aged(now); c.inOrder && aged != other.head.aged(now) && q.band != other.band {
-		return aged
+func (t *Ticket) aged(now Time) bool { return now-t.Arrived > nominal(t.patience())/agedAt }
+
+// mostOverdue returns the waiter that is to be given way to, or nil.
+func (s *Scheduler) mostOverdue(now Time, c *Class, neediest *queue) (first *Ticket) {
+	if !c.givesWay {
+		return nil
 	}
-	return q.before(other)
+	earliest := now
+	for i := range bandLongest + 1 {
+		t := c.bands[i].head
+		if t == nil {
+			continue
+		}
+		due := t.Arrived + min(t.patience()/agedAt, nominalPatience)
+		if now-t.Arrived > t.patience()/2 {
+			due = t.Deadline - Never
+		} else if c.reversed {
+			continue
+		}
+		if l := t.queue.lane; due < earliest && !l.newestFirst && s.hasRoom(l) {
+			first, earliest = t, due
+		}
+	}
+	if first != nil && neediest.cutsIn(first.queue) && neediest.band <= first.band {
+		return nil
+	}
+	return first
 }
 
 func (s *Scheduler) giveWay(now Time, c *Class, fast, rest *part, usable int) {
-	var aged, slowAged, due, losing, reordered bool
+	var slowAged, slowDue, losing, tenants bool
+	var longest, backlog Time // of the aged waiters that have a deadline
+	c.reversed = false
 	for _, l := range c.lanes {
 		losing = losing || l.strikes > 0
-		reordered = reordered || l.newestFirst
+		c.reversed = c.reversed || l.newestFirst
 		for q := l.first; q != nil; q = q.next {
 			t := q.head
-			if t.aged(now) {
-				aged, slowAged = true, slowAged || l.tier != quick
-				due = due || l.tier != quick && t.Deadline != Never
+			slowAged = slowAged || t.aged(now) && l.tier != quick
+			if t.aged(now) && t.Deadline != Never {
+				backlog += Time(q.len) * q.flow.expected()
+				longest, slowDue = max(longest, t.patience()), slowDue || l.tier != quick
 			}
-			if l.tier == quick && (l.strikes > 0 || now-t.Arrived > (t.Deadline-t.Arrived)/starvedAt) {
+			if l.tier == quick && (l.strikes > 0 || now-t.Arrived > t.patience()/starvedAt) {
 				c.starved = now + pressureLasts
 			}
-			reordered = reordered || q.account.tenant
+			tenants = tenants || q.account.tenant
 		}
 	}
 	patience := rest.patience
 	if fast.patience > 0 {
 		patience = min(patience, fast.patience)
 	}
-	drains := (fast.backlog+rest.backlog)/Time(usable)+rest.hold/2 < patience
-	c.inOrder, c.lendable = aged && drains && !losing && !reordered && s.uses(GiveWay), 0
+	c.givesWay, c.lendable = backlog/Time(usable) < longest && !losing && !tenants && s.uses(GiveWay), 0
 	spare := usable - c.slowCap
 	switch {
 	case c.slowCap == 0 || losing || !s.uses(GiveWay) || s.outranked(c):
@@ -75,7 +101,7 @@ func (s *Scheduler) giveWay(now Time, c *Class, fast, rest *part, usable int) {
 		if rest.backlog > 0 {
 			c.lendable = c.lent
 		}
-	case drains:
+	case (fast.backlog+rest.backlog)/Time(usable)+rest.hold/2 < patience:
 		c.lendable = spare
 	case fast.load+rest.load < fitsUpTo*float64(usable):
 		kept := int(fast.load)
@@ -86,7 +112,7 @@ func (s *Scheduler) giveWay(now Time, c *Class, fast, rest *part, usable int) {
 	}
 	c.lent = min(c.lent, c.lendable)
 	// No lease need end first if all the slow work fits beside what the quick work needs.
-	if due && c.slowCap > 0 && float64(rest.present)+max(1, math.Round(withMargin(fast.load))) <= float64(usable) && s.uses(GiveWay) {
+	if slowDue && c.slowCap > 0 && float64(rest.present)+max(1, math.Round(withMargin(fast.load))) <= float64(usable) && s.uses(GiveWay) {
 		c.lent = max(c.lent, rest.present-c.slowCap)
 	}
 }

@@ -12,7 +12,7 @@ func (s *Scheduler) reviseFinders(now Time) {
 		capped := c.slowCap > 0 && s.finder.Cap(s.limit) == s.limit && 10*(s.limit-c.slowCap) >= s.limit
 		own := false
 		for _, l := range c.lanes {
-			if now < l.pressedUntil || l.standing() && l.band > bandLongest {
+			if now < l.pressedUntil || l.standing && l.band > bandLongest && !c.givesWay { // a trial could fail those who are overdue
 				own, pool = own || capped && l.tier != quick, pool || !capped || l.tier == quick
 			}
 		}

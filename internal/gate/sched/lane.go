@@ -15,6 +15,12 @@ const (
 	bandForever = bandLongest + 2
 )
 
+// band holds a class's callers of one patience, whatever lanes they are in.
+type band struct {
+	list
+	trend
+}
+
 func bandOf(now Time, t *Ticket) uint8 {
 	switch {
 	case t.Deadline != Never:
@@ -43,9 +49,9 @@ type lane struct {
 	listed      bool
 	meanHold    Time
 	pace, moved Time // between the turns of its waiters, and the last of them
+	standing    bool
 	newestFirst bool
 
-	trend
 	overload
 }
 
@@ -122,6 +128,7 @@ func (l *lane) add(t *Ticket) {
 		l.sendBack(q)
 	}
 	q.push(inQueue, t)
+	l.class.bands[l.band].push(inBand, t)
 	t.queue = q
 	l.waiting++
 	if c := l.class; c.longest == nil || q.len > c.longest.len {
@@ -132,6 +139,7 @@ func (l *lane) add(t *Ticket) {
 func (q *queue) drop(t *Ticket) {
 	l := q.lane
 	q.remove(inQueue, t)
+	l.class.bands[l.band].remove(inBand, t)
 	t.queue = nil
 	l.waiting--
 	switch {
@@ -195,9 +203,6 @@ func (c *Class) regroup() {
 			if to := q.head.wantedLane(); to != from {
 				from.leave(q)
 				to.join(q)
-				if from.standing() && !to.standing() { // the backlog is the same one
-					to.trend, to.newestFirst = from.trend, from.newestFirst
-				}
 			}
 		}
 	}

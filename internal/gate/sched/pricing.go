@@ -2,56 +2,62 @@ package sched
 
 // Pricing: a request is judged at its first call by what such requests go on to
 // need. Most begin with a cheap lookup. If nearly all that begin at a site go on
-// to slow work, the lookup counts as slow work too. So it is there that they wait or
-// are shed, before they have done anything. A call that begins a request is also passed over when too little time
-// is left for the whole of it.
+// to slow work, the lookup counts as slow work too, and what they hold counts against
+// its share. So it is there that they wait or are shed, before they have done anything.
+// A call that begins a request is also passed over when too little time is left for
+// the whole of it.
 
 // Request links a request's later calls to those before.
 type Request struct {
-	first *site
-	last  *flow
-	began Time
+	first   *site
+	counted bool // as one that went on to slow work
 }
 
 // Progress returns the Request for the calls that follow a running ticket.
 func (t *Ticket) Progress() Request {
-	if r := t.Request; r.first != nil {
-		return Request{r.first, t.flow, r.began}
+	if t.Request.first != nil {
+		return t.Request
 	}
-	return Request{t.flow.site, t.flow, t.Granted}
+	return Request{first: t.flow.site}
 }
 
 // pricing is what the requests that begin at a site go on to do.
 type pricing struct {
 	next            *flow // the slowest work among their later calls
-	begun, followed int   // recent requests, and those that came to it
-	span            Time  // about the longest that they have taken
+	begun, followed int   // recent requests, and those that came to such work
+	span            Time  // the mean of what one request's later calls hold in all
 }
 
-func (t *Ticket) followRequest() {
-	first := t.Request.first
+func (s *Scheduler) followRequest(t *Ticket) {
+	first, f := t.Request.first, t.flow
 	switch {
 	case !t.Unsheddable:
-		t.Op.first = t.flow.site
-	case first == nil || !t.Started || t.flow == t.Request.last:
-	case t.flow == first.next:
+		t.Op.first = f.site
+	case first == nil || !t.Started || f.site == first:
+	case first.next == nil || !first.next.active || f.mean > 2*first.next.mean:
+		first.next, first.begun, first.followed = f, 0, 0
+	case !t.Request.counted && (f == first.next || first.next.tier == slow && !s.deservesRoom(f)):
 		first.followed++
-	case first.next == nil || !first.next.active || t.flow.mean > 2*first.next.mean:
-		first.next, first.begun, first.followed = t.flow, 0, 0
+		t.Request.counted = true
+	}
+	if first != nil && f.site != first && t.Tenant == "" && s.leadsTo(first) != nil {
+		t.payer = &first.lobby.account
 	}
 }
 
-func (t *Ticket) endRequest(now Time) {
+func (t *Ticket) endRequest(hold Time) {
+	const requests = 4 * memory
 	if first := t.Request.first; first != nil && t.Started {
-		first.span = max(now-t.Request.began, first.span-first.span/(memory*memory/2))
-	} else if p := &t.flow.site.pricing; !t.Unsheddable && p.next != nil {
+		first.span += hold / requests
+	} else if p := &t.flow.site.pricing; !t.Unsheddable {
+		p.span -= p.span / requests
 		if p.begun++; p.begun > memory*memory {
 			p.begun, p.followed = p.begun/2, p.followed/2
 		}
 	}
 }
 
-// leadsTo returns the work that nearly all requests from a site go on to, or nil.
+// leadsTo returns the slowest of the work that nearly all requests from a site go on to, or nil.
 func (s *Scheduler) leadsTo(at *site) *flow {
 	if at.begun < memory || at.followed < at.begun-max(2, at.begun/(2*memory)) || !s.uses(Pricing) {
 		return nil
@@ -61,8 +67,8 @@ func (s *Scheduler) leadsTo(at *site) *flow {
 
 // price returns the connection time that came of letting t in.
 func (s *Scheduler) price(t *Ticket, hold Time) Time {
-	if next := s.leadsTo(t.flow.site); next != nil && !t.Unsheddable {
-		return hold + next.mean
+	if at := t.flow.site; s.leadsTo(at) != nil && !t.Unsheddable {
+		return hold + at.span
 	}
 	return hold
 }

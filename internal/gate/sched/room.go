@@ -70,7 +70,7 @@ func (s *Scheduler) sortIntoTiers(now Time) {
 	}
 	slower, share := 0.0, 0.25
 	if len(s.flows) > 0 && s.flows[0].tier == quick {
-		share /= 2 // so as not to flap
+		share /= 4 // so as not to flap
 	}
 	for _, f := range slices.Backward(s.flows) {
 		s.filling = f.expected()
@@ -89,15 +89,24 @@ func (s *Scheduler) sortIntoTiers(now Time) {
 // weight is the load of f, or what it holds if that is more.
 func (f *flow) weight() float64 { return max(f.load, float64(f.held)) }
 
-func (f *flow) ratio() float64 {
-	if f.tier == quick {
+// ratio returns how many times quicker than the work that fills the pool f must be.
+func (s *Scheduler) ratio(f *flow) float64 {
+	switch {
+	case f.tier == quick:
 		return quickRatioKept
+	case f.count == 0:
+		return quickRatio
+	case s.alarm.on && f.finished > s.alarm.since: // the stuck leases will only get older
+		return quickRatioKept * f.doubt()
 	}
-	return quickRatio
+	return quickRatio * f.doubt()
 }
 
+// doubt allows for a few holds being quick by chance.
+func (f *flow) doubt() float64 { return 1 + memory/float64(f.count) }
+
 func (s *Scheduler) tierOf(f *flow) tier {
-	if f.stuck() || scale(f.expected(), f.ratio()) >= s.filling || !s.uses(Room) {
+	if f.stuck() || scale(f.expected(), s.ratio(f)) >= s.filling || !s.uses(Room) {
 		return slow
 	}
 	if next := s.leadsTo(f.site); next != nil && next.tier == slow {
@@ -180,8 +189,10 @@ func (s *Scheduler) keepRoom(now Time) {
 // deservesRoom reports whether f is known to be quick. That includes work that has
 // only just come to look stuck, since a pause of the process makes all work look so.
 func (s *Scheduler) deservesRoom(f *flow) bool {
-	doubt := 1 + memory/float64(max(1, f.count)) // a few holds may be quick by chance
-	return f.count > 0 && scale(f.mean, f.ratio()*doubt) < s.filling && scale(f.expected(), quickRatioKept) < s.filling && s.leadsTo(f.site) == nil && s.uses(Room)
+	if f.count == 0 || f.tier == slow && f.held == 0 && !s.alarm.on || s.leadsTo(f.site) != nil || !s.uses(Room) {
+		return false
+	}
+	return scale(f.mean, min(s.ratio(f), quickRatio)*f.doubt()) < s.filling && scale(f.expected(), quickRatioKept) < s.filling
 }
 
 // current reports whether f still has traffic. Room for work that has gone would

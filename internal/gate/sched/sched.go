@@ -105,7 +105,7 @@ func (s *Scheduler) Arrive(now Time, t *Ticket) {
 	t.Arrived, t.serial, t.band = now, s.arrivals, bandOf(now, t)
 	t.flow = s.flowOf(now, t)
 	t.account = t.Class.accountOf(t)
-	t.followRequest()
+	s.followRequest(t)
 	t.flow.waiting++
 	t.account.waiting++
 	t.Class.waiters.push(inClass, t)
@@ -193,6 +193,9 @@ func (s *Scheduler) Release(now Time, t *Ticket, outcome Outcome) {
 	t.State = Done
 	t.flow.running.remove(inQueue, t)
 	t.account.used[t.lane.tier] += hold - t.cost
+	if t.payer != nil {
+		t.payer.used[t.lane.tier] += hold
+	}
 	t.Class.release(now, hold, s.limit)
 	s.count(t, -1)
 	if s.alarm.spare == t {
@@ -212,7 +215,7 @@ func (s *Scheduler) learn(now Time, t *Ticket, hold Time, outcome Outcome) {
 	}
 	late := outcome == Cut || outcome != Outlived && now > t.Deadline
 	if s.pressed {
-		lease := knee.Lease{Start: t.Granted, Hold: hold, Usual: f.usual, Patience: t.Deadline - t.Arrived, Late: late}
+		lease := knee.Lease{Start: t.Granted, Hold: hold, Usual: f.usual, Patience: t.patience(), Late: late}
 		if s.finder.Record(lease); f.tier != quick {
 			c.finder.Record(lease)
 		}
@@ -227,7 +230,7 @@ func (s *Scheduler) learn(now Time, t *Ticket, hold Time, outcome Outcome) {
 	}
 	t.lane.meanHold = average(t.lane.meanHold, s.price(t, hold))
 	s.alarm.learn(f)
-	t.endRequest(now)
+	t.endRequest(hold)
 	f.record(now, t, hold, outcome)
 }
 
@@ -271,10 +274,10 @@ func (s *Scheduler) plan(now Time) {
 	for _, c := range s.classes {
 		for _, l := range c.lanes {
 			s.refuseDoomed(now, l)
-			s.reviseStanding(now, l)
 			s.reviseShedding(now, l)
 			s.shedding = s.shedding || l.shedding
 		}
+		s.reviseStanding(now, c)
 		c.dropIdleLanes(now)
 		s.refuseStalled(now, c)
 	}
@@ -328,6 +331,9 @@ func (s *Scheduler) count(t *Ticket, delta int) {
 	s.beyondReserve += max(0, c.running+delta-c.Reserve) - max(0, c.running-c.Reserve)
 	c.running += delta
 	t.account.running += delta
+	if t.payer != nil {
+		t.payer.running += delta
+	}
 	t.flow.addHeld(delta)
 	for g := t.Group; g != nil; g = g.Parent {
 		g.running += delta

@@ -75,6 +75,7 @@ func (l *lane) arrive(now Time, room int) {
 func (l *lane) lose(now Time) {
 	if !l.class.Paused {
 		l.list()
+		l.class.lostUntil = max(l.class.lostUntil, now+max(pressureLasts, 2*l.meanHold))
 		if l.lost++; l.shedding {
 			l.pressedUntil = now + max(pressureLasts, 2*l.meanHold)
 		}

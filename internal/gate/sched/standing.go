@@ -42,16 +42,28 @@ func (tr *trend) note(length int) {
 	}
 }
 
-func (s *Scheduler) reviseStanding(now Time, l *lane) {
-	capacity := s.capacity(l)
-	if l.waiting <= capacity {
-		l.trend = trend{checked: now}
-	} else if now-l.checked >= max(window, memory/2*l.meanHold/Time(capacity)) {
-		l.checked = now
-		l.note(l.waiting)
+// reviseStanding follows whole bands, since work that changes lanes is no growth.
+func (s *Scheduler) reviseStanding(now Time, c *Class) {
+	var every [len(c.bands)]Time
+	for _, l := range c.lanes {
+		if capacity := s.capacity(l); l.waiting > capacity {
+			every[l.band] = max(every[l.band], window, memory/2*l.meanHold/Time(capacity))
+		}
 	}
-	l.newestFirst = l.standing() && s.uses(Standing) && s.mayReverse(now, l) ||
-		l.probing() || l.strikes > 0 && l.waiting > l.short+capacity+slack
+	for i := range c.bands {
+		if b := &c.bands[i]; every[i] == 0 {
+			b.trend = trend{checked: now}
+		} else if now-b.checked >= every[i] {
+			b.checked = now
+			b.note(b.len)
+		}
+	}
+	for _, l := range c.lanes {
+		capacity := s.capacity(l)
+		l.standing = c.bands[l.band].standing() && l.waiting > capacity
+		l.newestFirst = l.standing && s.uses(Standing) && s.mayReverse(now, l) ||
+			l.probing() || l.strikes > 0 && l.waiting > l.short+capacity+slack
+	}
 }
 
 // mayReverse reports whether the wait in l has grown long, and every waiter could
@@ -60,7 +72,7 @@ func (s *Scheduler) mayReverse(now Time, l *lane) bool {
 	long := 2*l.waiting > s.maxQueue
 	for q := l.first; q != nil; q = q.next {
 		t := q.head
-		if now-t.Arrived+Time(l.waiting)*l.pace > (t.Deadline-t.Arrived)/3*2 {
+		if now-t.Arrived+Time(l.waiting)*l.pace > t.patience()/3*2 {
 			return false
 		}
 		long = long || now-t.Arrived >= standingWait

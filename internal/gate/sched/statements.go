@@ -18,7 +18,7 @@ const (
 	// many that ended on time. With fewer, chance makes arguments hot.
 	hotLeases, recentKept = 3, 8
 	// Quick work is starved once a waiter has used this share of its patience.
-	starvedAt = 4
+	starvedAt = 2
 )
 
 // Mark is the hash of one argument or literal of a statement. Zero is none.

@@ -108,9 +108,10 @@ type Ticket struct {
 	serial  uint64 // its place in the order of arrival
 	flow    *flow
 	account *account
+	payer   *account // that of its request's first call, if that pays for it too
 	queue   *queue // where it waits, once past its keys
 	lane    *lane  // through which it was let in
-	links   [2]link
+	links   [3]link
 	keys    [2]*key // the keys it has passed
 	behind  *key    // the key it waits for
 	cost    Time    // the expected hold that its account was charged
@@ -138,10 +139,11 @@ func (op *Op) HeldBack() bool {
 	return false
 }
 
-// The two lists that a ticket can be on at once.
+// The lists that a ticket can be on at once.
 const (
 	inQueue = iota // a queue, a key's waiters, or its flow's running leases
 	inClass        // its class's waiters, in arrival order
+	inBand         // those of them that are past their keys and about as patient
 )
 
 type link struct{ prev, next *Ticket }
