@@ -39,7 +39,8 @@ type Config struct {
 	// and for one function the longest prefix.
 	Callers map[string]Class
 	// Operations limits operations by the name that the stats show, or by the
-	// full name of the calling function.
+	// full name of the calling function. Where several entries match a call, each
+	// limit comes from the one that names it most exactly.
 	Operations map[string]OperationConfig
 
 	// Draining refuses new work, except that of the Admin class. Requests
@@ -82,6 +83,9 @@ type OperationConfig struct {
 	MaxConns int
 	// Blocked refuses every call.
 	Blocked bool
+	// MaxWait limits the wait for a connection, and MaxStatement each statement.
+	// They replace the limits of the call's class, and zero means those.
+	MaxWait, MaxStatement time.Duration
 }
 
 // BreakerConfig adds to the circuit breaker. With no settings it opens only
@@ -185,7 +189,9 @@ func (c Config) Validate() error {
 		}
 	}
 	for _, name := range slices.Sorted(maps.Keys(c.Operations)) {
-		errs = append(errs, checkCount(fmt.Sprintf("Config.Operations[%q].MaxConns", name), c.Operations[name].MaxConns))
+		op, field := c.Operations[name], fmt.Sprintf("Config.Operations[%q]", name)
+		errs = append(errs, checkCount(field+".MaxConns", op.MaxConns),
+			checkDuration(field+".MaxWait", op.MaxWait), checkDuration(field+".MaxStatement", op.MaxStatement))
 	}
 	return errors.Join(errs...)
 }

@@ -15,7 +15,7 @@ func WithClass(ctx context.Context, class Class) context.Context {
 }
 
 // WithOperation names the work in stats and limits. Without a name, an
-// operation goes by its call site.
+// operation goes by the function that makes the call.
 func WithOperation(ctx context.Context, name string) context.Context {
 	return tags.With(ctx, func(t *tags.Tags) { t.Operation = name })
 }

@@ -11,7 +11,7 @@ var (
 	// ErrHoldLimit means that the connection was taken from its holder, past the
 	// class's MaxHold. An open transaction has rolled back.
 	ErrHoldLimit = errors.New("poolgate: connection taken back: it was held past its class's MaxHold")
-	// ErrStatementLimit means that a statement on a *sql.DB ran past its class's
+	// ErrStatementLimit means that a statement on a *sql.DB ran past its class's or operation's
 	// MaxStatement, into its Margin, or past its budget. It matches
 	// [context.DeadlineExceeded], which is what a pgxpool returns in its place.
 	ErrStatementLimit = fmt.Errorf("poolgate: statement ran out of time: %w", context.DeadlineExceeded)

@@ -60,6 +60,9 @@ func (g *Gate) Stats() Stats {
 		c := s.Classes[class]
 		stats.Classes[Class(class)] = ClassStats{Usage: usageOf(t), Paused: c.Paused, Shedding: c.Shedding, SlowLimit: c.SlowLimit}
 	}
+	for _, rule := range s.Unmatched {
+		stats.Unmatched = append(stats.Unmatched, Rule(rule))
+	}
 	stats.Usage = usageOf(&all)
 	return stats
 }

@@ -29,6 +29,16 @@ type Stats struct {
 	// operations, further ones are counted together as "other".
 	Operations []OperationStats
 	Conns      ConnStats
+	// Unmatched lists the rules that have matched no call since they were set.
+	// Their work may be rare, or their names may be wrong.
+	Unmatched []Rule
+}
+
+// Rule names an entry of [Config.Operations] or [Config.Callers].
+type Rule struct {
+	// Section is "operations" or "callers".
+	Section string `json:"section"`
+	Name    string `json:"name"`
 }
 
 // Usage is what some part of the work has asked of the gate. A call ends up
@@ -70,7 +80,8 @@ type ClassStats struct {
 
 // OperationStats describes one operation within one class.
 type OperationStats struct {
-	// Name is the one given with [WithOperation], or else the call site.
+	// Name is the one given with [WithOperation], or else the calling function,
+	// such as "shop.(*Orders).Ship". A closure goes by the function around it.
 	Name  string
 	Class Class
 	// Site is the function, file and line where it was first seen.

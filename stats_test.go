@@ -25,7 +25,7 @@ func TestOperationsAreRankedByTimeHeld(t *testing.T) {
 			l.Release()
 		}
 		ops := r.Stats().Operations
-		if len(ops) != 2 || ops[0].Name != "checkout" || !strings.Contains(ops[1].Name, "use (rig_test.go:") {
+		if len(ops) != 2 || ops[0].Name != "checkout" || ops[1].Name != "poolgate_test.(*rig).use" {
 			t.Fatalf("got %d operations, led by %q", len(ops), ops[0].Name)
 		}
 		top := ops[0]

@@ -116,6 +116,8 @@ var mayBeZero = []string{"reserve", "margin", "max_statement", "max_hold", "min"
 // when the person who typed it may mean the opposite.
 func zeroFault(path []string, text string) string {
 	switch key := path[len(path)-1]; {
+	case isZero(text) && path[0] == "operations" && (key == "max_wait" || key == "max_statement"):
+		return "cannot be zero; leave it out to get the limit of the class"
 	case !isZero(text) || text == "false" || path[0] == "callers" || slices.Contains(mayBeZero, key):
 		return ""
 	case key == "max_conns" && len(path) > 1:

@@ -105,7 +105,7 @@ func TestFileOfFormatOneKeepsItsMeaning(t *testing.T) {
 		if got.Logger = nil; !reflect.DeepEqual(got, want) {
 			r.t.Errorf("got %+v, want %+v", got, want)
 		}
-		later := []string{"conns.multiplexed"} // keys that are newer than the file
+		later := []string{"conns.multiplexed", "operations.monthly-report.max_wait", "operations.monthly-report.max_statement"} // keys that are newer than the file
 		strictyaml.Walk(got, func(path []string, text string) {
 			if slices.Contains([]string{"", "0", "0s", "false"}, text) && !slices.Contains(later, strictyaml.Field(path...)) {
 				r.t.Errorf("the file leaves out %s", strictyaml.Field(path...))

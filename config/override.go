@@ -4,6 +4,7 @@ import (
 	"crypto/rand"
 	"errors"
 	"fmt"
+	"math"
 	"slices"
 	"strings"
 	"time"
@@ -18,9 +19,10 @@ type Override struct {
 	// Empty means a random one.
 	ID   string `json:"id"`
 	Kind Kind   `json:"kind"`
-	// Target and Conns have the meaning that Kind gives them.
-	Target string `json:"target,omitempty"`
-	Conns  int    `json:"conns,omitempty"`
+	// Target, Conns and LimitSeconds have the meaning that Kind gives them.
+	Target       string  `json:"target,omitempty"`
+	Conns        int     `json:"conns,omitempty"`
+	LimitSeconds float64 `json:"limit_seconds,omitempty"`
 	Author
 	// Created orders overrides of the same setting. The manager sets it.
 	Created time.Time `json:"created"`
@@ -38,6 +40,8 @@ const (
 	PauseClass     Kind = "pause_class"     // pauses the class Target
 	CapOperation   Kind = "cap_operation"   // caps the operation Target at Conns
 	BlockOperation Kind = "block_operation" // refuses the operation Target
+	LimitWait      Kind = "limit_wait"      // sets MaxWait of the operation Target to LimitSeconds
+	LimitStatement Kind = "limit_statement" // does the same for its MaxStatement
 	FreezeRetries  Kind = "freeze_retries"  // sets RetriesFrozen
 	ForceBreaker   Kind = "force_breaker"   // holds the breaker at Target, "open" or "closed"
 	Drain          Kind = "drain"           // sets Draining
@@ -48,18 +52,19 @@ const (
 const MaxDuration = 7 * 24 * time.Hour
 
 const (
-	maxOverrides = 256
-	maxText      = 500
-	maxIDLength  = 64
+	maxOverrides  = 256
+	maxText       = 500
+	maxIDLength   = 64
+	shortestLimit = time.Millisecond
 )
 
 type kindRule struct {
 	kind Kind
 	// target says what Target names, and is empty if it names nothing.
-	target  string
-	choices []string
-	conns   bool
-	apply   func(*poolgate.Config, Override)
+	target       string
+	choices      []string
+	conns, limit bool
+	apply        func(*poolgate.Config, Override)
 }
 
 var kindRules = []kindRule{
@@ -74,16 +79,10 @@ var kindRules = []kindRule{
 		class.Paused = true
 		c.Classes[poolgate.Class(o.Target)] = class
 	}},
-	{kind: CapOperation, target: "operation", conns: true, apply: func(c *poolgate.Config, o Override) {
-		op := c.Operations[o.Target]
-		op.MaxConns = o.Conns
-		c.Operations[o.Target] = op
-	}},
-	{kind: BlockOperation, target: "operation", apply: func(c *poolgate.Config, o Override) {
-		op := c.Operations[o.Target]
-		op.Blocked = true
-		c.Operations[o.Target] = op
-	}},
+	{kind: CapOperation, target: "operation", conns: true, apply: onOperation(func(op *poolgate.OperationConfig, o Override) { op.MaxConns = o.Conns })},
+	{kind: BlockOperation, target: "operation", apply: onOperation(func(op *poolgate.OperationConfig, _ Override) { op.Blocked = true })},
+	{kind: LimitWait, target: "operation", limit: true, apply: onOperation(func(op *poolgate.OperationConfig, o Override) { op.MaxWait = o.limit() })},
+	{kind: LimitStatement, target: "operation", limit: true, apply: onOperation(func(op *poolgate.OperationConfig, o Override) { op.MaxStatement = o.limit() })},
 	{kind: FreezeRetries, apply: func(c *poolgate.Config, _ Override) { c.RetriesFrozen = true }},
 	{kind: ForceBreaker, target: "state", choices: []string{"open", "closed"}, apply: func(c *poolgate.Config, o Override) {
 		c.Breaker.Force = poolgate.BreakerState(o.Target)
@@ -93,6 +92,16 @@ var kindRules = []kindRule{
 		c.Mode = poolgate.Mode(o.Target)
 	}},
 }
+
+func onOperation(change func(*poolgate.OperationConfig, Override)) func(*poolgate.Config, Override) {
+	return func(c *poolgate.Config, o Override) {
+		op := c.Operations[o.Target]
+		change(&op, o)
+		c.Operations[o.Target] = op
+	}
+}
+
+func (o Override) limit() time.Duration { return time.Duration(math.Round(o.LimitSeconds * 1e9)) }
 
 func (o Override) rule() (kindRule, error) {
 	var kinds []string
@@ -149,6 +158,10 @@ func (o Override) Validate() error {
 		return fmt.Errorf("%s takes no conns", o.Kind)
 	case r.conns && (o.Conns < 1 || o.Conns > largestPool):
 		return fmt.Errorf("conns is %d; want from 1 to a million (to stop work, pause or block it)", o.Conns)
+	case !r.limit && o.LimitSeconds != 0:
+		return fmt.Errorf("%s takes no limit_seconds", o.Kind)
+	case r.limit && (o.limit() < shortestLimit || o.limit() > MaxDuration):
+		return fmt.Errorf("the limit is %g seconds; want from %v to %v", o.LimitSeconds, shortestLimit, MaxDuration)
 	case o.Expires.IsZero():
 		return errors.New("an override needs an expiry")
 	}
@@ -163,6 +176,8 @@ func (o Override) String() string {
 		return fmt.Sprintf("%s to %d", s, o.Conns)
 	case CapClass, CapOperation:
 		return fmt.Sprintf("%s at %d", s, o.Conns)
+	case LimitWait, LimitStatement:
+		return fmt.Sprintf("%s to %v", s, o.limit())
 	}
 	return s
 }

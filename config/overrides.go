@@ -36,7 +36,7 @@ type ActiveOverride struct {
 
 // same leaves out the times, which a store works out anew at each reading.
 func (a ActiveOverride) same(b ActiveOverride) bool {
-	return a.Published == b.Published && a.ID == b.ID && a.Kind == b.Kind && a.Target == b.Target && a.Conns == b.Conns
+	return a.Published == b.Published && a.ID == b.ID && a.Kind == b.Kind && a.Target == b.Target && a.Conns == b.Conns && a.LimitSeconds == b.LimitSeconds
 }
 
 func byAge(a, b ActiveOverride) int {

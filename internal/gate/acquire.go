@@ -127,7 +127,7 @@ func (gr *Group) arrive(ctx context.Context) *Lease {
 	return l
 }
 
-func (l *Lease) name() string { return clip(cmp.Or(l.tags.Operation, l.site.Short)) }
+func (l *Lease) name() string { return clip(cmp.Or(l.tags.Operation, l.site.Name)) }
 
 // misnamedLocked reports, once for each call site, that l asks for a class
 // that does not exist.
@@ -157,11 +157,11 @@ func (g *Gate) ruleAgainstLocked(l *Lease) sched.Reason {
 	case g.life == shuttingDown && !started:
 		return CodeDraining
 	}
-	name, limits := l.site.limitsUnder(p, l.name())
-	t.Keys[0] = sched.Key{Name: name, Limit: limits.MaxConns}
+	limits := l.site.limitsUnder(p, l.name(), l.class)
+	t.Keys[0], l.class = limits.cap, limits.class
 	code := sched.None
 	switch {
-	case limits.Blocked, p.RetriesFrozen && t.Repeat && !started:
+	case limits.blocked, p.RetriesFrozen && t.Repeat && !started:
 		code = CodeBlocked
 	case p.Draining && !started && l.class.Name != adminClass:
 		code = CodeDraining

@@ -100,6 +100,7 @@ func (l *Lease) direct() bool { return l.ticket.Group == &l.gate.direct.sched }
 // inspectLocked looks for unused leases, and returns the leaks to report.
 func (g *Gate) inspectLocked(now sched.Time) []Holder {
 	p := g.policy.Load()
+	g.warnUnmatchedLocked(now)
 	var leaks []Holder
 	for l := g.holders.head; l != nil; l = l.next {
 		unused, leakAfter := l.unusedFor(now), p.LeakAfter

@@ -1,7 +1,6 @@
 package gate
 
 import (
-	"path"
 	"strings"
 	"time"
 
@@ -33,6 +32,7 @@ type site struct {
 	stack.Site
 	policy *policy
 	class  *Class
+	limits limits
 	recent *operation // the last one seen here
 	warned bool       // of a class that is not defined
 	// overflow schedules the site's calls while the table of operations is full.
@@ -110,19 +110,6 @@ func (s *site) classUnder(p *policy) *Class {
 		s.policy, s.class = p, p.classOfStack(s.Functions)
 	}
 	return s.class
-}
-
-// limitsUnder returns the entry of Config.Operations for a call from s, and
-// the name that it is listed under.
-func (s *site) limitsUnder(p *policy, name string) (string, OperationConfig) {
-	if len(p.Operations) > 0 {
-		for _, candidate := range [...]string{name, s.Function, path.Base(s.Function)} {
-			if limits, ok := p.Operations[candidate]; ok {
-				return candidate, limits
-			}
-		}
-	}
-	return "", OperationConfig{}
 }
 
 // find returns the totals and the scheduler's memory for a call from s.

@@ -37,8 +37,9 @@ type ClassConfig struct {
 
 // OperationConfig converts to and from poolgate.OperationConfig.
 type OperationConfig struct {
-	MaxConns int
-	Blocked  bool
+	MaxConns              int
+	Blocked               bool
+	MaxWait, MaxStatement time.Duration
 }
 
 // The built-in classes that have rules of their own.
@@ -51,6 +52,7 @@ type policy struct {
 	restricts bool // it refuses some work whatever the load
 	breaks    bool // the breaker on waits is in use, or forced open
 	classes   map[string]*Class
+	rules     map[Rule]*ruleUse
 	sched     sched.Policy
 }
 
@@ -68,7 +70,7 @@ func (g *Gate) Class(name string) *Class { return g.policy.Load().class(name) }
 func (g *Gate) Cap() int { return g.policy.Load().maxConns }
 
 func newPolicy(cfg Config, share int, previous *policy) *policy {
-	p := &policy{Config: cfg, classes: map[string]*Class{}}
+	p := &policy{Config: cfg, classes: map[string]*Class{}, rules: map[Rule]*ruleUse{}}
 	if p.maxConns = p.MaxConns; share >= 0 {
 		p.maxConns = min(p.maxConns, share)
 	}
@@ -80,6 +82,10 @@ func newPolicy(cfg Config, share int, previous *policy) *policy {
 	}
 	for name, op := range p.Operations {
 		p.sched.FirstKeys[name] = op.MaxConns
+		p.addRule(Rule{operationsSection, name}, previous)
+	}
+	for prefix := range p.Callers {
+		p.addRule(Rule{callersSection, prefix}, previous)
 	}
 	for name, config := range p.Classes {
 		c := &Class{ClassConfig: config, Name: name, state: &sched.Class{Name: name}}
@@ -104,17 +110,18 @@ func (p *policy) class(name string) *Class {
 	return p.classes[defaultClass]
 }
 
-// classOfStack applies Config.Callers to the functions of a call stack.
+// classOfStack applies Config.Callers to the functions of a call stack. It needs mu.
 func (p *policy) classOfStack(functions []string) *Class {
 	for _, function := range functions {
-		longest, class := -1, defaultClass
-		for prefix, c := range p.Callers {
-			if len(prefix) > longest && strings.HasPrefix(function, prefix) {
-				longest, class = len(prefix), c
+		longest, found := "", false
+		for prefix := range p.Callers {
+			if len(prefix) >= len(longest) && strings.HasPrefix(function, prefix) {
+				longest, found = prefix, true
 			}
 		}
-		if longest >= 0 {
-			return p.class(class)
+		if found {
+			p.rules[Rule{callersSection, longest}].matched = true
+			return p.class(p.Callers[longest])
 		}
 	}
 	return p.classes[defaultClass]

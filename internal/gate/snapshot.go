@@ -19,6 +19,7 @@ type Snapshot struct {
 	Draining   bool
 	Classes    map[string]ClassStatus
 	Operations []OperationTotals
+	Unmatched  []Rule
 }
 
 // ClassStatus is what a class is doing now.
@@ -63,7 +64,7 @@ func (g *Gate) Snapshot() Snapshot {
 	p, pools := g.policy.Load(), slices.Clone(g.pools)
 	s := Snapshot{
 		Load: g.loadLocked(), Operations: g.totalsLocked(), Classes: map[string]ClassStatus{},
-		Draining: p.Draining || g.life != open,
+		Draining: p.Draining || g.life != open, Unmatched: p.unmatchedLocked(),
 	}
 	s.Conns.Breaker = g.breakerStateLocked()
 	for name, c := range p.classes {

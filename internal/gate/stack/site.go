@@ -5,6 +5,7 @@ import (
 	"hash/fnv"
 	"path"
 	"reflect"
+	"regexp"
 	"runtime"
 	"runtime/debug"
 	"slices"
@@ -43,6 +44,9 @@ var plumbing = []string{
 type Site struct {
 	// Function is the full name of the nearest function of the user's own.
 	Function string
+	// Outer is Function without the numbers of closures, which change when code
+	// moves. Name is Outer without the package's folders.
+	Outer, Name string
 	// Short is that function with its file's base name and line. Long has the
 	// file's whole path.
 	Short, Long string
@@ -79,8 +83,11 @@ func describe(frames []runtime.Frame) Site {
 	}
 	// A library's own goroutine has no frame of the user's.
 	first := max(0, slices.IndexFunc(callers, func(f runtime.Frame) bool { return !isLibrary(f) }))
+	// A helper keeps its own name where none of the user's code has called it.
+	first += max(0, slices.IndexFunc(callers[first:], func(f runtime.Frame) bool { return !isLibrary(f) && !isHelper(f) }))
 	f := callers[first]
-	site.Function = f.Function
+	site.Function, site.Outer = f.Function, outerOf(f)
+	site.Name = path.Base(site.Outer)
 	site.Short = fmt.Sprintf("%s (%s:%d)", path.Base(f.Function), path.Base(f.File), f.Line)
 	site.Long = fmt.Sprintf("%s (%s:%d)", path.Base(f.Function), f.File, f.Line)
 	hash := fnv.New32a()
@@ -89,6 +96,18 @@ func describe(frames []runtime.Frame) Site {
 	}
 	site.Path = hash.Sum32()
 	return site
+}
+
+// numbered matches what the compiler adds for a closure, a go or defer statement,
+// the body of a loop over a function, or one of several init functions.
+var numbered = regexp.MustCompile(`(\.(func|gowrap|deferwrap)?|-range)\d+\b`)
+
+func outerOf(f runtime.Frame) string {
+	pkg := packageOf(f) + "."
+	if name, ok := strings.CutPrefix(f.Function, pkg); ok {
+		return pkg + numbered.ReplaceAllString(name, "")
+	}
+	return f.Function
 }
 
 func packageOf(f runtime.Frame) string {

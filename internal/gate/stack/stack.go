@@ -25,7 +25,7 @@ var weights = func() (w [depth]uint64) {
 // Fingerprint returns a number that stands for the caller's call stack.
 func Fingerprint() uint64 {
 	var pcs [depth]uintptr
-	hash := uint64(0)
+	hash := helpers.marks.Load()
 	for i, pc := range pcs[:walk(&pcs)] {
 		hash += uint64(pc) * weights[i]
 	}
