@@ -20,9 +20,41 @@ type environment map[string]setting
 
 var nameSeparators = strings.NewReplacer("-", "_", ".", "_", " ", "_")
 
-// readEnvironment looks for a variable for each field of cfg and of its
+func variableName(path ...string) string {
+	return strings.ToUpper(nameSeparators.Replace(strings.Join(path, "_")))
+}
+
+// readEnvironment reads the variables that name m's pool, over those that name
+// none if it is the main one.
+func (m *Manager) readEnvironment(cfg poolgate.Config) (environment, []string, error) {
+	prefixOf := func(pool string) string { return m.options.EnvPrefix + variableName("pools", pool) + "_" }
+	env, warnings, err := readVariables(prefixOf(m.pool), cfg)
+	if err != nil || !m.isMain() {
+		return env, warnings, err
+	}
+	plain, more, err := readVariables(m.options.EnvPrefix, cfg)
+	for name, s := range plain {
+		// The mode for every gate yields to one for this gate.
+		if other, ok := env.variableFor(s.path); !ok {
+			env[name] = s
+		} else if other == modeVariable {
+			delete(env, other)
+			env[name] = s
+		}
+	}
+	for _, pair := range os.Environ() {
+		name, _, _ := strings.Cut(pair, "=")
+		known := slices.ContainsFunc(m.names(), func(pool string) bool { return strings.HasPrefix(name, prefixOf(pool)) })
+		if !known && strings.HasPrefix(name, m.options.EnvPrefix+"POOLS_") {
+			more = append(more, fmt.Sprintf("%s sets nothing; the pools are %s.", name, strings.Join(m.names(), ", ")))
+		}
+	}
+	return env, append(warnings, more...), err
+}
+
+// readVariables looks for a variable for each field of cfg and of its
 // classes. It also returns a warning for each variable that seems meant to name one.
-func readEnvironment(prefix string, cfg poolgate.Config) (environment, []string, error) {
+func readVariables(prefix string, cfg poolgate.Config) (environment, []string, error) {
 	all := cfg
 	all.Classes, all.Operations, all.Callers = map[poolgate.Class]poolgate.ClassConfig{}, nil, nil
 	for _, class := range classNames(cfg) {
@@ -31,7 +63,7 @@ func readEnvironment(prefix string, cfg poolgate.Config) (environment, []string,
 	paths := map[string][][]string{}
 	var keys []string
 	for _, s := range settingsOf(all) {
-		key := strings.ToUpper(nameSeparators.Replace(strings.Join(s.path, "_")))
+		key := variableName(s.path...)
 		paths[prefix+key], keys = append(paths[prefix+key], s.path), append(keys, key)
 	}
 	slices.Sort(keys)

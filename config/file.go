@@ -25,6 +25,7 @@ const format = 1
 type file struct {
 	Version int
 	poolgate.Config
+	Pools  map[string]poolgate.Config
 	Phases map[string]phaseEntry
 }
 
@@ -32,57 +33,81 @@ type phaseEntry struct {
 	Lasts    time.Duration
 	Schedule string
 	TimeZone string
-	Settings poolgate.Config
+	Settings struct {
+		poolgate.Config
+		Pools map[string]poolgate.Config
+	}
 }
 
-// content is a file that has been read. It never changes.
-type content struct {
+// source is a file that has been read. It never changes.
+type source struct {
 	id, text string
 	doc      *strictyaml.Document
-	settings settings
-	phases   map[string]*phase
+	top      scope
+	phases   map[string]scopedPhase
+}
+
+type scopedPhase struct {
+	*phase // with no settings
+	scope
+}
+
+// content is what a source says to one pool. It never changes.
+type content struct {
+	*source
+	part
+	phases map[string]*phase
 }
 
 // Check returns what a config file sets, or every fault that it has whatever
 // program reads it. The name appears in the errors.
 func Check(name string, text []byte) ([]Setting, error) {
-	c, err := parse(name, text)
+	src, err := parse(name, text)
 	if err != nil {
 		return nil, err
 	}
 	// Check against the program that would accept the most: it has the largest
-	// pool, and defines the classes that the file only refers to.
+	// pools, and defines the classes that the file only refers to.
 	base := poolgate.Config{MaxConns: largestPool, Classes: map[poolgate.Class]poolgate.ClassConfig{}}
-	all := maps.Clone(c.settings)
-	for name, p := range c.phases {
+	all, pools := settings{}, map[string]bool{unnamed: true}
+	for _, scope := range src.scopes() {
+		for pool, part := range scope {
+			pools[pool] = true
+			for _, s := range part.settings {
+				all.put(slices.Concat(part.at, s.path), s.text)
+				if s.path[0] == "callers" && s.text != "" {
+					base.Classes[poolgate.Class(s.text)] = poolgate.ClassConfig{}
+				}
+			}
+		}
+	}
+	for name, p := range src.phases {
 		all.put([]string{"phases", name, "lasts"}, p.lasts.String())
 		if p.schedule != nil {
 			all.put([]string{"phases", name, "schedule"}, p.scheduleText)
 			all.put([]string{"phases", name, "time_zone"}, p.schedule.Location.String())
 		}
-		for _, s := range p.settings {
-			all.put(append([]string{"phases", name, "settings"}, s.path...), s.text)
-		}
+	}
+	contents, err := src.divide(slices.Sorted(maps.Keys(pools)))
+	errs := []error{err}
+	for _, c := range contents {
+		cfg := clone(base)
+		c.settings.writeTo(&cfg)
+		errs = append(errs, c.check(base, cfg, nil))
+	}
+	if err := errors.Join(errs...); err != nil {
+		return nil, err
 	}
 	var list []Setting
 	for _, name := range slices.Sorted(maps.Keys(all)) {
-		s := all[name]
-		list = append(list, Setting{name, s.text, "file"})
-		if slices.Index(s.path, "callers") == len(s.path)-2 && len(s.path) > 1 && s.text != "" {
-			base.Classes[poolgate.Class(s.text)] = poolgate.ClassConfig{}
-		}
-	}
-	cfg := clone(base)
-	c.settings.writeTo(&cfg)
-	if err := c.check(base, cfg, nil); err != nil {
-		return nil, err
+		list = append(list, Setting{name, all[name].text, "file"})
 	}
 	return list, nil
 }
 
 const largestPool = 1_000_000
 
-func parse(name string, text []byte) (*content, error) {
+func parse(name string, text []byte) (*source, error) {
 	// An empty text is far more often a failed write than a wish to drop every setting.
 	if len(bytes.TrimSpace(text)) == 0 {
 		return nil, fmt.Errorf("%s is empty; to set nothing, write {}", name)
@@ -96,17 +121,19 @@ func parse(name string, text []byte) (*content, error) {
 		return nil, doc.Errorf([]string{"version"}, "is %d; want %d", f.Version, format)
 	}
 	sum := sha256.Sum256(text)
-	c := &content{id: hex.EncodeToString(sum[:4]), text: string(text), doc: doc, phases: map[string]*phase{}}
-	c.settings, err = mentioned(doc, nil, f.Config)
+	src := &source{id: hex.EncodeToString(sum[:4]), text: string(text), doc: doc, phases: map[string]scopedPhase{}}
+	src.top, err = readScope(doc, nil, f.Config, f.Pools)
 	errs := []error{err}
 	if len(f.Phases) > maxPhases {
 		return nil, doc.Errorf([]string{"phases"}, "has %d entries; want at most %d", len(f.Phases), maxPhases)
 	}
 	for _, name := range slices.Sorted(maps.Keys(f.Phases)) {
-		c.phases[name], err = newPhase(doc, name, f.Phases[name])
-		errs = append(errs, err)
+		e := f.Phases[name]
+		scope, scopeErr := readScope(doc, []string{"phases", name, "settings"}, e.Settings.Config, e.Settings.Pools)
+		phase, err := newPhase(doc, name, e)
+		src.phases[name], errs = scopedPhase{phase, scope}, append(errs, scopeErr, err)
 	}
-	return c, errors.Join(errs...)
+	return src, errors.Join(errs...)
 }
 
 // mayBeZero lists the fields in which zero means none, as a reader would expect.
@@ -156,14 +183,14 @@ func mentioned(doc *strictyaml.Document, prefix []string, cfg poolgate.Config) (
 // check validates after, which is before with c written over it, and each
 // phase on top of that.
 func (c *content) check(before, after poolgate.Config, env environment) error {
-	if err := c.checkLayer(nil, c.settings, before, after, env); err != nil {
+	if err := c.checkLayer(c.at, c.settings, before, after, env); err != nil {
 		return err
 	}
 	var errs []error
 	for _, name := range slices.Sorted(maps.Keys(c.phases)) {
 		p, cfg := c.phases[name], clone(after)
 		p.writeTo(&cfg)
-		errs = append(errs, c.checkLayer([]string{"phases", name, "settings"}, p.settings, after, cfg, nil))
+		errs = append(errs, c.checkLayer(p.at, p.settings, after, cfg, nil))
 	}
 	return errors.Join(errs...)
 }

@@ -4,15 +4,12 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"fmt"
 	"log/slog"
 	"slices"
-	"sync"
 	"sync/atomic"
 	"time"
 
 	"github.com/poolgate/poolgate"
-	"github.com/poolgate/poolgate/internal/control/strictyaml"
 	"github.com/poolgate/poolgate/internal/gate"
 )
 
@@ -21,22 +18,20 @@ type Options struct {
 	// File is the path of the YAML file. Empty means none.
 	File string
 	// EnvPrefix starts the names of environment variables. Empty means
-	// "POOLGATE_"; give each gate of a process its own.
+	// "POOLGATE_"; give each call of [Manage] in a process its own.
 	EnvPrefix string
 }
 
 // Manager keeps a gate's policy in step with its file, phases and overrides.
 // It is safe for concurrent use.
 type Manager struct {
-	gate    *poolgate.Gate
-	options Options
+	*process
+	pool string
+	gate *poolgate.Gate
 	// layers is read by the gate, at every change of policy.
 	layers atomic.Pointer[layers]
-	stop   context.CancelFunc
-	poller sync.WaitGroup
 
-	mu           sync.Mutex
-	closed       bool
+	// Guarded by the process's mu.
 	timer        *time.Timer
 	written      written
 	versions     []*version // oldest first
@@ -49,40 +44,9 @@ type Manager struct {
 	badPublished map[string]bool
 	fleet        Fleet
 	events       []Event
-	unlogged     []Event
 }
 
 var errClosed = errors.New("config: the manager is closed")
-
-// Manage reads the file and the environment into the gate, and goes on
-// watching the file until Close. If either has a fault, it changes nothing and
-// returns an error. A gate can have one manager at a time.
-func Manage(gate *poolgate.Gate, options Options) (*Manager, error) {
-	options.EnvPrefix = cmp.Or(options.EnvPrefix, "POOLGATE_")
-	text := []byte("{}")
-	if options.File != "" {
-		var err error
-		if text, err = strictyaml.ReadFile(options.File); err != nil {
-			return nil, fmt.Errorf("config: %w", err)
-		}
-	}
-	m := &Manager{gate: gate, options: options}
-	m.layers.Store(new(layers))
-	if !m.setOverlay(func(c *poolgate.Config) { m.layers.Load().writeTo(c, func(string) {}) }) {
-		return nil, errors.New("config: the gate already has a manager")
-	}
-	m.mu.Lock()
-	defer m.unlock()
-	if err := m.loadLocked(text, Author{}); err != nil {
-		m.setOverlay(nil)
-		return nil, fmt.Errorf("config: %w", err)
-	}
-	ctx, stop := context.WithCancel(context.Background())
-	if m.stop = stop; options.File != "" {
-		m.poller.Go(func() { m.poll(ctx, text) })
-	}
-	return m, nil
-}
 
 func (m *Manager) setOverlay(overlay func(*poolgate.Config)) bool {
 	return gate.Local[gate.Layers[poolgate.Config]]((*gate.Gate)(m.gate)).SetOverlay(overlay)
@@ -90,21 +54,6 @@ func (m *Manager) setOverlay(overlay func(*poolgate.Config)) bool {
 
 // Gate returns the gate that m manages.
 func (m *Manager) Gate() *poolgate.Gate { return m.gate }
-
-// Close stops watching the file and ends the trial, the phase and every
-// override, which could no longer expire. The file's settings stay.
-func (m *Manager) Close() {
-	m.stop()
-	m.poller.Wait()
-	m.mu.Lock()
-	defer m.unlock()
-	if m.closed {
-		return
-	}
-	m.closed, m.overrides, m.trial, m.phases.current = true, nil, nil, ActivePhase{}
-	m.timer.Stop()
-	m.setOverlay(nil)
-}
 
 // layers is what overrules the base config: the trial, the phase and the overrides.
 // It is replaced whole, and never changed.
@@ -219,28 +168,35 @@ type Event struct {
 	What   string    `json:"what"`
 	Detail string    `json:"detail"`
 	Author
+}
 
+type pendingEvent struct {
+	Event
 	level slog.Level
+	of    *Manager
 }
 
 const eventsKept = 100
 
 func (m *Manager) recordLocked(level slog.Level, what, detail string, by Author) {
-	e := Event{Time: time.Now(), What: what, Detail: detail, Author: by, level: level}
+	e := Event{Time: time.Now(), What: what, Detail: detail, Author: by}
 	m.events = append(m.events[max(0, len(m.events)+1-eventsKept):], e)
-	m.unlogged = append(m.unlogged, e)
+	m.unlogged = append(m.unlogged, pendingEvent{e, level, m})
 }
 
 // unlock releases mu and then logs what was recorded under it.
-func (m *Manager) unlock() {
-	events := m.unlogged
-	m.unlogged = nil
-	m.mu.Unlock()
+func (p *process) unlock() {
+	events := p.unlogged
+	p.unlogged = nil
+	p.mu.Unlock()
 	for _, e := range events {
 		attrs := []slog.Attr{slog.String("detail", e.Detail)}
+		if len(p.managers) > 1 {
+			attrs = append(attrs, slog.String("pool", e.of.pool))
+		}
 		if e.Owner != "" {
 			attrs = append(attrs, slog.String("owner", e.Owner), slog.String("reason", e.Reason))
 		}
-		cmp.Or(m.gate.Config().Logger, slog.Default()).LogAttrs(context.Background(), e.level, "poolgate: "+e.What, attrs...)
+		cmp.Or(e.of.gate.Config().Logger, slog.Default()).LogAttrs(context.Background(), e.level, "poolgate: "+e.What, attrs...)
 	}
 }

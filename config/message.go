@@ -51,6 +51,12 @@ type messages struct {
 func (m *Manager) Announce(batch ...Message) {
 	m.mu.Lock()
 	defer m.unlock()
+	for _, m := range m.managers {
+		m.announceAllLocked(batch)
+	}
+}
+
+func (m *Manager) announceAllLocked(batch []Message) {
 	ms := &m.phases.messages
 	for _, message := range batch {
 		err := m.announceLocked(message)

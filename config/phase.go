@@ -23,7 +23,7 @@ const maxPhases = 64
 // phase is a named profile from the file.
 type phase struct {
 	lasts        time.Duration
-	settings     settings
+	part                            // of one pool
 	schedule     *cron.SpecSchedule // nil if it is only ever announced
 	scheduleText string
 }
@@ -51,9 +51,7 @@ type ActivePhase struct {
 func newPhase(doc *strictyaml.Document, name string, e phaseEntry) (*phase, error) {
 	at := func(keys ...string) []string { return append([]string{"phases", name}, keys...) }
 	p := &phase{lasts: e.Lasts, scheduleText: e.Schedule}
-	var err error
-	p.settings, err = mentioned(doc, at("settings"), e.Settings)
-	errs := []error{err}
+	var errs []error
 	if name == Normal || name == "" || len(name) > maxIDLength {
 		errs = append(errs, doc.Errorf(at(), "want a name of at most %d bytes other than %q, which means no phase", maxIDLength, Normal))
 	}
@@ -206,8 +204,10 @@ func (m *Manager) EnterPhase(name string, d time.Duration, by Author) error {
 		lasts = d
 	}
 	now := time.Now()
-	m.phases.announced = ActivePhase{Name: name, Source: "api", Since: now, Until: now.Add(lasts), Author: by}
-	m.settleLocked()
+	for _, m := range m.managers {
+		m.phases.announced = ActivePhase{Name: name, Source: "api", Since: now, Until: now.Add(lasts), Author: by}
+		m.settleLocked()
+	}
 	return nil
 }
 

@@ -32,6 +32,8 @@ type version struct {
 	// settings is the content's, with the environment's over them.
 	settings settings
 	env      environment
+	// These are logged when it is put in force.
+	envWarnings, replaced []string
 }
 
 type trial struct {
@@ -50,8 +52,8 @@ const (
 )
 
 // poll reloads the file whenever it differs from taken, the text last loaded.
-func (m *Manager) poll(ctx context.Context, taken []byte) {
-	writers := newWriters(m.options.File)
+func (p *process) poll(ctx context.Context, taken []byte) {
+	writers := newWriters(p.options.File)
 	defer writers.close()
 	last, lastFault, takenFault := taken, "", ""
 	for delay := pollEvery; ; {
@@ -60,9 +62,9 @@ func (m *Manager) poll(ctx context.Context, taken []byte) {
 			return
 		case <-time.After(delay):
 		}
-		text, err := strictyaml.ReadFile(m.options.File)
+		text, err := strictyaml.ReadFile(p.options.File)
 		if writers.active() && err == nil && !bytes.Equal(text, taken) {
-			text, err = nil, fmt.Errorf("%s is still being written; it is read once its writer closes it", m.options.File)
+			text, err = nil, fmt.Errorf("%s is still being written; it is read once its writer closes it", p.options.File)
 		}
 		fault := ""
 		if err != nil {
@@ -74,7 +76,7 @@ func (m *Manager) poll(ctx context.Context, taken []byte) {
 		}
 		if delay = pollEvery; !bytes.Equal(text, taken) || fault != takenFault {
 			taken, takenFault = text, fault
-			_ = m.reload(text, err, Author{}) // logged, and shown in the status
+			_ = p.reload(text, err, Author{}) // logged, and shown in the status
 		}
 	}
 }
@@ -92,26 +94,56 @@ func (m *Manager) Reload(by Author) error {
 	return m.reload(text, err, by)
 }
 
-func (m *Manager) reload(text []byte, err error, by Author) error {
-	m.mu.Lock()
-	defer m.unlock()
+func (p *process) reload(text []byte, err error, by Author) error {
+	p.mu.Lock()
+	defer p.unlock()
 	if err == nil {
-		err = m.loadLocked(text, by)
+		err = p.loadLocked(text, by)
 	}
-	if m.fileError = ""; err != nil {
-		m.fileError = err.Error()
-		m.fileFailures++
-		m.recordLocked(slog.LevelError, "config file refused, nothing changed", m.fileError, by)
+	for _, m := range p.managers {
+		if m.fileError = ""; err != nil {
+			m.fileError = err.Error()
+			m.fileFailures++
+			m.recordLocked(slog.LevelError, "config file refused, nothing changed", m.fileError, by)
+		}
 	}
 	return err
 }
 
-func (m *Manager) loadLocked(text []byte, by Author) error {
-	c, err := parse(cmp.Or(m.options.File, "config"), text)
+func (p *process) loadLocked(text []byte, by Author) error {
+	src, err := parse(cmp.Or(p.options.File, "config"), text)
 	if err != nil {
 		return err
 	}
-	return m.adoptLocked(c, by, false)
+	return p.adoptAllLocked(src, by, false)
+}
+
+// fitAllLocked returns the version that src would be for each pool, or why one of them cannot take it.
+func (p *process) fitAllLocked(src *source, by Author) ([]*version, error) {
+	if p.closed {
+		return nil, errClosed
+	}
+	contents, err := src.divide(p.names())
+	if err != nil {
+		return nil, err
+	}
+	versions, errs := make([]*version, len(contents)), make([]error, len(contents))
+	for i, m := range p.managers {
+		base := m.base()
+		versions[i], _, errs[i] = m.fitLocked(contents[i], &base, by)
+	}
+	return versions, errors.Join(errs...)
+}
+
+// adoptAllLocked changes no pool unless src fits them all.
+func (p *process) adoptAllLocked(src *source, by Author, rollback bool) error {
+	versions, err := p.fitAllLocked(src, by)
+	for i, v := range versions {
+		if err == nil {
+			err = p.managers[i].adoptLocked(v.content, by, rollback)
+		}
+	}
+	return err
 }
 
 // fitLocked writes c over base, with the environment, and checks the result.
@@ -120,7 +152,7 @@ func (m *Manager) fitLocked(c *content, base *poolgate.Config, by Author) (*vers
 	m.written.advance(&before, nil)
 	named := clone(before)
 	c.settings.writeTo(&named)
-	env, warnings, err := readEnvironment(m.options.EnvPrefix, named)
+	env, warnings, err := m.readEnvironment(named)
 	if err != nil {
 		return nil, written{}, err
 	}
@@ -129,20 +161,21 @@ func (m *Manager) fitLocked(c *content, base *poolgate.Config, by Author) (*vers
 	if err := c.check(before, *base, env); err != nil {
 		return nil, written{}, err
 	}
-	if m.current == nil && len(warnings) > 0 {
-		m.recordLocked(slog.LevelWarn, "unknown environment variable", strings.Join(warnings, " "), Author{})
-	}
-	if len(replaced) > 0 {
-		m.recordLocked(slog.LevelWarn, "config replaces what the program had set", strings.Join(replaced, ", "), by)
-	}
+	v.envWarnings, v.replaced = warnings, replaced
 	return v, after, nil
+}
+
+func (m *Manager) warnLocked(v *version) {
+	if m.current == nil && len(v.envWarnings) > 0 {
+		m.recordLocked(slog.LevelWarn, "unknown environment variable", strings.Join(v.envWarnings, " "), Author{})
+	}
+	if len(v.replaced) > 0 {
+		m.recordLocked(slog.LevelWarn, "config replaces what the program had set", strings.Join(v.replaced, ", "), v.Author)
+	}
 }
 
 // adoptLocked makes c the current version, in one step of the gate.
 func (m *Manager) adoptLocked(c *content, by Author, rollback bool) error {
-	if m.closed {
-		return errClosed
-	}
 	var err error
 	updateErr := m.gate.Update(func(base *poolgate.Config) {
 		next := clone(*base)
@@ -152,6 +185,7 @@ func (m *Manager) adoptLocked(c *content, by Author, rollback bool) error {
 			return
 		}
 		*base, m.written = next, after
+		m.warnLocked(v)
 		m.keepLocked(v, rollback)
 		m.restackLocked()
 	})
@@ -191,7 +225,7 @@ func (m *Manager) versionLocked(id string) *version {
 	return nil
 }
 
-func parseSent(text []byte, by Author) (*content, error) {
+func parseSent(text []byte, by Author) (*source, error) {
 	if err := by.check(); err != nil {
 		return nil, err
 	}
@@ -201,40 +235,41 @@ func parseSent(text []byte, by Author) (*content, error) {
 // Apply puts a text in force in place of the file's, until the file changes or
 // the process ends. If it has a fault, nothing changes.
 func (m *Manager) Apply(text []byte, by Author) error {
-	c, err := parseSent(text, by)
+	src, err := parseSent(text, by)
 	if err != nil {
 		return err
 	}
 	m.mu.Lock()
 	defer m.unlock()
-	return m.adoptLocked(c, by, false)
+	return m.adoptAllLocked(src, by, false)
 }
 
 // Try puts a text in force for d. Unless Apply adopts it in that time, it rolls
 // back by itself. Trying the same text again sets a new end.
 func (m *Manager) Try(text []byte, d time.Duration, by Author) error {
-	c, err := parseSent(text, by)
+	src, err := parseSent(text, by)
 	if err := errors.Join(err, checkDuration("the trial", d)); err != nil {
 		return err
 	}
 	m.mu.Lock()
 	defer m.unlock()
-	switch {
-	case m.closed:
-		return errClosed
-	case m.trial != nil && m.trial.ID != c.id:
+	if m.trial != nil && m.trial.ID != src.id {
 		return fmt.Errorf("version %s is on trial for %s; roll it back first", m.trial.ID, m.trial.Owner)
-	case m.trial == nil:
-		base := m.base()
-		v, _, err := m.fitLocked(c, &base, by)
-		if err != nil {
-			return err
-		}
-		m.trial = &trial{version: v}
-		m.recordLocked(slog.LevelInfo, "trial started", "version "+v.ID, by)
 	}
-	m.trial.until = time.Now().Add(d)
-	m.settleLocked()
+	versions, err := m.fitAllLocked(src, by)
+	if err != nil {
+		return err
+	}
+	until := time.Now().Add(d)
+	for i, m := range m.managers {
+		if m.trial == nil || m.trial.ID != src.id {
+			m.trial = &trial{version: versions[i]}
+			m.warnLocked(versions[i])
+			m.recordLocked(slog.LevelInfo, "trial started", "version "+src.id, by)
+		}
+		m.trial.until = until
+		m.settleLocked()
+	}
 	return nil
 }
 
@@ -252,10 +287,12 @@ func (m *Manager) EndTrial(by Author) error {
 	}
 	m.mu.Lock()
 	defer m.unlock()
-	if m.trial != nil {
-		m.recordLocked(slog.LevelWarn, "trial rolled back", "version "+m.trial.ID, by)
-		m.trial = nil
-		m.settleLocked()
+	for _, m := range m.managers {
+		if m.trial != nil {
+			m.recordLocked(slog.LevelWarn, "trial rolled back", "version "+m.trial.ID, by)
+			m.trial = nil
+			m.settleLocked()
+		}
 	}
 	return nil
 }
@@ -280,7 +317,7 @@ func (m *Manager) Rollback(id string, by Author) error {
 	case v == nil:
 		return fmt.Errorf("version %.40q: %w", id, ErrNotFound)
 	}
-	return m.adoptLocked(v.content, by, true)
+	return m.adoptAllLocked(v.content.source, by, true)
 }
 
 // Text returns a kept version as it was written.
