@@ -1,5 +1,5 @@
-// Package admin serves a gate's JSON API and live page. Mount the handler at
-// any path, on a port that the gate's own middleware does not cover.
+// Package admin serves the JSON API and live page of a process's pools. Mount the
+// handler at any path, on a port that the gate's own middleware does not cover.
 //
 // It uses no database connection, so it answers while the pool is full. It
 // tells nothing to a caller without a token or the authorizer's consent.
@@ -45,16 +45,25 @@ type Config struct {
 
 const shortestToken = 16
 
-// Handler is an http.Handler for one gate.
+// Handler is an http.Handler for the pools of one config file.
 type Handler struct {
 	manager     *config.Manager
+	pools       map[string]*poolAPI
 	cfg         Config
 	crossOrigin http.CrossOriginProtection
-	sampler     *sampler
 }
 
-// New returns a handler for the gate that m manages. From now until Close it
-// samples the gate once a second, so that the page opens on five minutes of history.
+// poolAPI answers the calls about one pool.
+type poolAPI struct {
+	manager  *config.Manager
+	sampler  *sampler
+	instance string
+	names    []string // of all the handler's pools, first the one that needs no naming
+}
+
+// New returns a handler for the pools of [config.Manager.All]. A call that names
+// none is about m's own. From now until Close it samples each gate once a second,
+// so that the page opens on five minutes of history.
 func New(m *config.Manager, cfg Config) (*Handler, error) {
 	// A token read from a file often ends in a newline.
 	cfg.Token, cfg.ReadToken = strings.TrimSpace(cfg.Token), strings.TrimSpace(cfg.ReadToken)
@@ -68,12 +77,25 @@ func New(m *config.Manager, cfg Config) (*Handler, error) {
 		return nil, errors.New("admin: Config.ReadToken is the same as Config.Token, so it would not be read-only")
 	}
 	host, _ := os.Hostname() // without one, replies name no instance
-	cfg.Instance = cmp.Or(cfg.Instance, host)
-	return &Handler{manager: m, cfg: cfg, sampler: startSampler(m.Gate())}, nil
+	names := []string{m.Pool()}
+	for _, other := range m.All() {
+		if other != m {
+			names = append(names, other.Pool())
+		}
+	}
+	h := &Handler{manager: m, cfg: cfg, pools: map[string]*poolAPI{}}
+	for _, m := range m.All() {
+		h.pools[m.Pool()] = &poolAPI{manager: m, sampler: startSampler(m.Gate()), instance: cmp.Or(cfg.Instance, host), names: names}
+	}
+	return h, nil
 }
 
 // Close stops the sampling. It does not close the manager.
-func (h *Handler) Close() { h.sampler.close() }
+func (h *Handler) Close() {
+	for _, pool := range h.pools {
+		pool.sampler.close()
+	}
+}
 
 // call is a request and who made it.
 type call struct {
@@ -81,20 +103,21 @@ type call struct {
 	r      *http.Request
 	access Access
 	user   string
+	pool   string // as the caller named it, if at all
 }
 
-var routes = map[string]func(*Handler, call){
-	"GET status":            (*Handler).serveStatus,
-	"GET history":           (*Handler).serveHistory,
-	"GET report":            (*Handler).serveReport,
-	"GET config":            (*Handler).serveConfig,
-	"POST overrides":        change((*Handler).override),
-	"POST overrides/clear":  change((*Handler).clear),
-	"POST phase":            change((*Handler).enterPhase),
-	"POST config":           change((*Handler).apply),
-	"POST config/rollback":  change((*Handler).rollback),
-	"POST config/end-trial": change((*Handler).endTrial),
-	"POST config/reload":    change((*Handler).reload),
+var routes = map[string]func(*poolAPI, call){
+	"GET status":            (*poolAPI).serveStatus,
+	"GET history":           (*poolAPI).serveHistory,
+	"GET report":            (*poolAPI).serveReport,
+	"GET config":            (*poolAPI).serveConfig,
+	"POST overrides":        change((*poolAPI).override),
+	"POST overrides/clear":  change((*poolAPI).clear),
+	"POST phase":            change((*poolAPI).enterPhase),
+	"POST config":           change((*poolAPI).apply),
+	"POST config/rollback":  change((*poolAPI).rollback),
+	"POST config/end-trial": change((*poolAPI).endTrial),
+	"POST config/reload":    change((*poolAPI).reload),
 }
 
 // ServeHTTP serves the API beneath any path that has /api/v1/ in it, and the
@@ -113,6 +136,10 @@ func (h *Handler) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		header.Set("WWW-Authenticate", `Bearer realm="poolgate"`)
 	}
 	route := routeOf(r.URL.Path)
+	if rest, ok := strings.CutPrefix(route, adminapi.PoolPrefix); ok && strings.Index(rest, "/") > 0 {
+		c.pool, route, _ = strings.Cut(rest, "/")
+	}
+	manager, poolErr := h.manager.Of(cmp.Or(c.pool, h.manager.Pool()))
 	serve := routes[r.Method+" "+route]
 	switch {
 	case route == "" && r.Method == http.MethodGet:
@@ -127,8 +154,12 @@ func (h *Handler) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		c.fail(http.StatusForbidden, "this access is read-only")
 	case h.crossOrigin.Check(r) != nil:
 		c.fail(http.StatusForbidden, "another site may not make changes")
+	case poolErr != nil: // not 404, which a client that clears an override takes for success
+		c.fail(http.StatusBadRequest, poolErr.Error())
 	default:
-		serve(h, c)
+		pool := h.pools[manager.Pool()]
+		header.Set(adminapi.PoolsHeader, strings.Join(pool.names, ","))
+		serve(pool, c)
 	}
 }
 

@@ -10,6 +10,7 @@ import (
 	"mime"
 	"net/http"
 	"path"
+	"slices"
 	"strings"
 	"time"
 
@@ -23,8 +24,8 @@ import (
 const storeTimeout = 10 * time.Second
 
 // change makes a route of a function that takes a request's body.
-func change[Request any](do func(*Handler, call, Request) (adminapi.Change, error)) func(*Handler, call) {
-	return func(h *Handler, c call) {
+func change[Request any](do func(*poolAPI, call, Request) (adminapi.Change, error)) func(*poolAPI, call) {
+	return func(h *poolAPI, c call) {
 		// This guards against request forgery: an HTML form cannot send this type, and
 		// another site's script needs a CORS preflight, which is never granted.
 		if kind, _, _ := mime.ParseMediaType(c.r.Header.Get("Content-Type")); kind != "application/json" {
@@ -43,7 +44,7 @@ func change[Request any](do func(*Handler, call, Request) (adminapi.Change, erro
 		_, tooLarge := errors.AsType[*http.MaxBytesError](err)
 		switch {
 		case err == nil:
-			result.Instance = h.cfg.Instance
+			result.Instance, result.Pool = h.instance, h.manager.Pool()
 			reply(c, http.StatusOK, result)
 		case tooLarge:
 			c.fail(http.StatusRequestEntityTooLarge, fmt.Sprintf("the body is larger than the limit of %d MiB", adminapi.MaxRequestSize>>20))
@@ -74,12 +75,12 @@ func (c call) author(claimed config.Author) config.Author {
 	return config.Author{Owner: cmp.Or(c.user, claimed.Owner), Reason: claimed.Reason}
 }
 
-func (h *Handler) override(c call, r adminapi.OverrideRequest) (adminapi.Change, error) {
+func (h *poolAPI) override(c call, r adminapi.OverrideRequest) (adminapi.Change, error) {
 	if r.For <= 0 {
 		return adminapi.Change{}, errors.New("an override needs for_seconds, after which it reverts")
 	}
 	o := config.Override{
-		ID: r.ID, Kind: r.Kind, Target: r.Target, Conns: r.Conns,
+		ID: r.ID, Kind: r.Kind, Target: r.Target, Conns: r.Conns, LimitSeconds: float64(r.Limit),
 		Author: c.author(r.Author), Expires: time.Now().Add(r.For.Duration()),
 	}
 	var err error
@@ -91,22 +92,28 @@ func (h *Handler) override(c call, r adminapi.OverrideRequest) (adminapi.Change,
 	if err != nil {
 		return adminapi.Change{}, err
 	}
-	return adminapi.Change{ID: o.ID, Warning: h.warning(o)}, nil
+	warning := h.warning(o)
+	if c.pool == "" && len(h.names) > 1 {
+		scope := fmt.Sprintf("it applies to the pool %s, and not to %s", h.names[0], strings.Join(h.names[1:], " or "))
+		warning = strings.TrimSuffix(scope+"; "+warning, "; ")
+	}
+	return adminapi.Change{ID: o.ID, Warning: warning}, nil
 }
 
 // warning says why o may not do what its owner expects.
-func (h *Handler) warning(o config.Override) string {
+func (h *poolAPI) warning(o config.Override) string {
 	g := h.manager.Gate()
 	if size := (*gate.Gate)(g).Load().MaxConns; o.Kind == config.Resize && size < o.Conns {
 		return fmt.Sprintf("the pool stays at %d, its share of the fleet's budget", size)
 	}
-	if o.Kind != config.BlockOperation && o.Kind != config.CapOperation {
+	if !slices.Contains([]config.Kind{config.BlockOperation, config.CapOperation, config.LimitWait, config.LimitStatement}, o.Kind) {
 		return ""
 	}
 	var names []string
 	for _, op := range g.Stats().Operations {
 		function, _, _ := strings.Cut(op.Site, " ")
-		if op.Name == o.Target || path.Base(function) == path.Base(o.Target) {
+		target, _, _ := strings.Cut(o.Target, " (") // it may have a file and line
+		if op.Name == o.Target || op.Name == path.Base(target) || path.Base(function) == path.Base(target) {
 			return ""
 		}
 		names = append(names, op.Name)
@@ -118,34 +125,34 @@ func (h *Handler) warning(o config.Override) string {
 	return warning
 }
 
-func (h *Handler) clear(c call, r adminapi.ClearRequest) (adminapi.Change, error) {
+func (h *poolAPI) clear(c call, r adminapi.ClearRequest) (adminapi.Change, error) {
 	return adminapi.Change{ID: r.ID}, h.manager.Clear(c.r.Context(), r.ID, c.author(r.Author))
 }
 
-func (h *Handler) enterPhase(c call, r adminapi.PhaseRequest) (adminapi.Change, error) {
+func (h *poolAPI) enterPhase(c call, r adminapi.PhaseRequest) (adminapi.Change, error) {
 	return h.version(h.manager.EnterPhase(r.Phase, r.For.Duration(), c.author(r.Author)))
 }
 
-func (h *Handler) apply(c call, r adminapi.ConfigRequest) (adminapi.Change, error) {
+func (h *poolAPI) apply(c call, r adminapi.ConfigRequest) (adminapi.Change, error) {
 	if r.Trial != 0 {
 		return h.version(h.manager.Try([]byte(r.Text), r.Trial.Duration(), c.author(r.Author)))
 	}
 	return h.version(h.manager.Apply([]byte(r.Text), c.author(r.Author)))
 }
 
-func (h *Handler) rollback(c call, r adminapi.RollbackRequest) (adminapi.Change, error) {
+func (h *poolAPI) rollback(c call, r adminapi.RollbackRequest) (adminapi.Change, error) {
 	return h.version(h.manager.Rollback(r.Version, c.author(r.Author)))
 }
 
-func (h *Handler) endTrial(c call, by config.Author) (adminapi.Change, error) {
+func (h *poolAPI) endTrial(c call, by config.Author) (adminapi.Change, error) {
 	return h.version(h.manager.EndTrial(c.author(by)))
 }
 
-func (h *Handler) reload(c call, by config.Author) (adminapi.Change, error) {
+func (h *poolAPI) reload(c call, by config.Author) (adminapi.Change, error) {
 	return h.version(h.manager.Reload(c.author(by)))
 }
 
-func (h *Handler) version(err error) (adminapi.Change, error) {
+func (h *poolAPI) version(err error) (adminapi.Change, error) {
 	status := h.manager.Status()
 	if status.Trial != nil {
 		return adminapi.Change{ID: status.Trial.ID}, err

@@ -19,12 +19,12 @@ const (
 	labelShown       = 200 // characters
 )
 
-func (h *Handler) serveStatus(c call) {
+func (h *poolAPI) serveStatus(c call) {
 	gate, then := h.manager.Gate(), h.sampler.windowStart()
 	stats, cfg, now := gate.Stats(), gate.Config(), time.Now()
 	window, conns := now.Sub(then.at), stats.Conns
 	s := adminapi.Status{
-		Instance: h.cfg.Instance, Now: now, Started: h.sampler.started, CanChange: c.access == Full, User: c.user,
+		Instance: h.instance, Pool: h.manager.Pool(), Pools: h.names, Now: now, Started: h.sampler.started, CanChange: c.access == Full, User: c.user,
 		Mode: stats.Mode, MaxConns: stats.MaxConns, Limit: stats.Limit, Demand: stats.Demand,
 		RecommendedConns: stats.RecommendedConns, Draining: stats.Draining, RetriesFrozen: cfg.RetriesFrozen,
 		Conns: adminapi.Conns{
@@ -34,7 +34,7 @@ func (h *Handler) serveStatus(c call) {
 		},
 		Window: adminapi.SecondsOf(window), Usage: usageSince(&stats.Usage, &then.all, window),
 		Classes: classes(gate, &stats, cfg, then, window), Operations: operations(&stats, cfg, then, window),
-		Config: h.manager.Status(), Fleet: h.manager.FleetStatus(),
+		Config: h.manager.Status(), Fleet: h.manager.FleetStatus(), Unmatched: append([]poolgate.Rule{}, stats.Unmatched...),
 	}
 	for _, bound := range adminapi.WaitBounds {
 		s.WaitBuckets = append(s.WaitBuckets, stats.Wait.AtMost(bound))
@@ -73,9 +73,10 @@ func operations(stats *poolgate.Stats, cfg poolgate.Config, then *sample, window
 	all := make([]adminapi.Operation, len(stats.Operations))
 	for i := range stats.Operations {
 		op := &stats.Operations[i]
+		rule := cfg.Operations[op.Name]
 		all[i] = adminapi.Operation{
 			Name: op.Name, Class: op.Class, Site: op.Site,
-			MaxConns: cfg.Operations[op.Name].MaxConns, Blocked: cfg.Operations[op.Name].Blocked,
+			MaxConns: rule.MaxConns, Blocked: rule.Blocked, MaxWait: adminapi.SecondsOf(rule.MaxWait), MaxStatement: adminapi.SecondsOf(rule.MaxStatement),
 			Usage: ratesSince(&op.Usage, then.operations[operationKey{op.Name, op.Class}], window),
 		}
 	}
@@ -122,7 +123,7 @@ func resolved(v slog.Value) slog.Value {
 	return slog.GroupValue(attrs...)
 }
 
-func (h *Handler) serveHistory(c call) {
+func (h *poolAPI) serveHistory(c call) {
 	var after time.Time
 	if text := c.r.URL.Query().Get("after"); text != "" && after.UnmarshalText([]byte(text)) != nil {
 		c.fail(http.StatusBadRequest, "after wants a time such as 2024-05-21T09:30:00Z")
@@ -131,7 +132,7 @@ func (h *Handler) serveHistory(c call) {
 	reply(c, http.StatusOK, h.sampler.pointsAfter(after))
 }
 
-func (h *Handler) serveReport(c call) {
+func (h *poolAPI) serveReport(c call) {
 	stats := h.manager.Gate().Stats()
 	report := adminapi.Report{
 		Mode: stats.Mode, Admitted: stats.Admitted, WouldRefuse: sumsOf(&stats.Usage).WouldRefuse, Operations: []adminapi.ReportLine{},
@@ -149,7 +150,7 @@ func (h *Handler) serveReport(c call) {
 	reply(c, http.StatusOK, report)
 }
 
-func (h *Handler) serveConfig(c call) {
+func (h *poolAPI) serveConfig(c call) {
 	id := cmp.Or(c.r.URL.Query().Get("version"), h.manager.Status().Version.ID)
 	text, err := h.manager.Text(id)
 	if err != nil {

@@ -57,6 +57,7 @@ var (
 	dialErrors   = family("dial_errors", Counter, "Attempts to open a connection that failed.")
 	closed       = family("conns_closed", Counter, "Connections closed.", "reason")
 	leaks        = family("leaks", Gauge, "Leases that look leaked.")
+	unmatched    = family("unmatched_rules", Gauge, "Entries of the config's operations and callers that have matched no call.")
 	oldestLease  = seconds("oldest_lease", Gauge, "Age of the oldest lease.")
 
 	running     = family("running", Gauge, "Leases held.", "class")

@@ -117,6 +117,7 @@ func (r *Reading) readGate(holders []poolgate.Holder) {
 		}
 	}
 	r.add(leaks, leaked)
+	r.add(unmatched, float64(len(s.Unmatched)))
 	r.add(oldestLease, oldest.Seconds())
 }
 

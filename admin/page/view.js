@@ -34,8 +34,8 @@ function firstOf(view, name, items, few) {
     items.length > few && h("button", { "data-expand": name }, open ? "Show fewer" : `Show all ${items.length}`)];
 }
 
-function drawHeader(s) {
-  document.title = `${s.bottleneck.level === "trouble" ? "⚠ " : ""}${s.instance} · poolgate`;
+function drawHeader(s, view) {
+  document.title = `${Object.values(view.levels).includes("trouble") ? "⚠ " : ""}${s.instance} · poolgate`;
   show($("#instance"), s.instance);
   show($("#chips"),
     chip(`mode: ${s.mode}`, s.mode === "enforce" ? "dim" : "notice"),
@@ -48,11 +48,18 @@ function drawHeader(s) {
     !s.can_change && chip("read-only"));
 }
 
+const levelNames = { ok: "All clear", notice: "Worth a look", trouble: "Needs attention" };
+
+function drawPools(s, view) {
+  show($("#pools"), s.pools.length > 1 && s.pools.map((name) =>
+    h("button.dot", tone(view.levels[name]), { "data-pool": name, "aria-current": name === s.pool, title: levelNames[view.levels[name]] }, name)));
+}
+
 function drawVerdict(s) {
   const b = s.bottleneck;
   show($("#verdict"), h("div.verdict", tone(b.level),
     h("div",
-      h("h2.dot", { ok: "All clear", notice: "Worth a look", trouble: "Needs attention" }[b.level]),
+      h("h2.dot", levelNames[b.level]),
       h("p", { id: "sentence" }, b.sentence),
       b.next && h("p.dim", b.next)),
     b.operation && b.kind !== "leak" && action(s, "Cap this operation…", { kind: "cap_operation", target: b.operation, conns: Math.ceil(s.limit / 10) }, "primary")));
@@ -194,7 +201,7 @@ function drawClasses(s, view) {
 const siteOf = (x, name) => x.site && x.site !== name && h("small", h("code", { title: x.site }, x.site.replaceAll(/[^\s(]*\//g, "")));
 
 function drawOperations(s, view) {
-  const lastOfNote = s.operations.findLastIndex((op) => !isIdle(op) || op.blocked || op.max_conns);
+  const lastOfNote = s.operations.findLastIndex((op) => !isIdle(op) || op.blocked || op.max_conns || op.max_wait_seconds || op.max_statement_seconds);
   const [shown, more] = firstOf(view, "operations", s.operations, lastOfNote < 0 ? 8 : Math.min(8, lastOfNote + 1));
   show($("#operations"), title("Top operations", "by connections held", more),
     shown.length === 0 ? h("p.empty", "No work has arrived yet.") :
@@ -204,9 +211,11 @@ function drawOperations(s, view) {
           style: op.name === s.bottleneck.operation ? "flagged" : isIdle(op) ? "idle" : "",
           cells: [
             [h("b.dot", tone(classColor(op.class)), { title: `class ${op.class}` }, op.name), op.blocked && chip("blocked", "trouble"),
-              op.max_conns > 0 && chip(`cap ${op.max_conns}`), outside > 0.5 && chip(`${Math.round(100 * outside)}% outside SQL`, "notice"), siteOf(op, op.name)],
+              op.max_conns > 0 && chip(`cap ${op.max_conns}`), op.max_wait_seconds > 0 && chip(`wait ≤ ${duration(op.max_wait_seconds)}`),
+              op.max_statement_seconds > 0 && chip(`statement ≤ ${duration(op.max_statement_seconds)}`), outside > 0.5 && chip(`${Math.round(100 * outside)}% outside SQL`, "notice"), siteOf(op, op.name)],
             ...usageCells(s, op, classColor(op.class), [wait.mean_seconds, hold.mean_seconds], [
               action(s, "Cap", { kind: "cap_operation", target: op.name, conns: Math.ceil(op.running / 2) || 1 }),
+              action(s, "Limit", { kind: "limit", target: op.name }),
               stopOrUndo(s, "block_operation", op.name, "Block", "Unblock")]),
           ],
         };
@@ -252,6 +261,7 @@ function drawConfig(s, view) {
   show($("#config"), title("Config and phases", ignored.length > 0 && `messages ignored: ${ignored.join(", ")}`, more),
     c.file_error && h("p.error", `The file was refused, and nothing changed.\n${c.file_error}`),
     h("div.list",
+      s.unmatched_rules.map((rule) => row(h("code", rule.name), `this rule in ${rule.section} has matched no call`, chip("unmatched", "notice"))),
       versions.map((v) => row([h("b", "Version "), h("code", v.id)], `${clock(v.applied)} · ${v.owner ? `${v.owner}: ${v.reason}` : v.previous ? "from the file" : "at start"}`,
         v.id === c.version.id ? chip("in force", "ok") : action(s, "Roll back", { kind: "rollback", target: v.id }))),
       c.phases.map((p) => row(h("b", `Phase ${p.name}`), `lasts ${duration(p.lasts_seconds)}${p.next ? ` · next in ${duration(secondsUntil(s, p.next))}` : ""}`,
@@ -268,4 +278,4 @@ function drawEvents(s, view) {
 }
 
 const charts = [drawThroughput, drawTimes, drawPool];
-const sections = [drawHeader, drawVerdict, drawOverrides, ...charts, drawClasses, drawOperations, drawHolders, drawFleet, drawConfig, drawEvents];
+const sections = [drawHeader, drawPools, drawVerdict, drawOverrides, ...charts, drawClasses, drawOperations, drawHolders, drawFleet, drawConfig, drawEvents];

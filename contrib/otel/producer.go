@@ -5,6 +5,7 @@ package otelgate
 import (
 	"cmp"
 	"context"
+	"slices"
 	"time"
 
 	"go.opentelemetry.io/otel/attribute"
@@ -20,7 +21,8 @@ const scopeName = "github.com/poolgate/poolgate/contrib/otel"
 
 // Config adjusts a [Producer]. The zero value is ready to use.
 type Config struct {
-	// Pool is the attribute db.client.connection.pool.name. Empty means "default".
+	// Pool is the attribute db.client.connection.pool.name. Empty means the name
+	// that Manager has for it, or else "default".
 	Pool string
 	// Manager adds the phase, the overrides and the config's version.
 	Manager *config.Manager
@@ -36,7 +38,10 @@ type Config struct {
 // The gate already keeps histograms, which no instrument can take whole, and
 // recording each call a second time would cost the work. Sums and histograms
 // are cumulative.
-type Producer struct {
+type Producer struct{ pools []*source }
+
+// source is one pool.
+type source struct {
 	gate    *poolgate.Gate
 	reader  *metrics.Reader
 	pool    attribute.KeyValue
@@ -45,16 +50,55 @@ type Producer struct {
 
 // NewProducer returns a producer for gate.
 func NewProducer(gate *poolgate.Gate, cfg Config) *Producer {
-	return &Producer{
+	if cfg.Pool == "" && cfg.Manager != nil {
+		cfg.Pool = cfg.Manager.Pool()
+	}
+	return &Producer{[]*source{{
 		gate: gate, reader: metrics.NewReader(gate, metrics.Config{Manager: cfg.Manager, MaxOperations: cfg.MaxOperations}), started: time.Now(),
 		pool: attribute.String("db.client.connection.pool.name", cmp.Or(cfg.Pool, "default")),
+	}}}
+}
+
+// All returns a producer for every pool of [config.Manager.All], each by its name.
+func All(m *config.Manager) *Producer {
+	p := &Producer{}
+	for _, m := range m.All() {
+		p.pools = append(p.pools, NewProducer(m.Gate(), Config{Manager: m}).pools...)
 	}
+	return p
 }
 
 // Produce implements metric.Producer. It uses no connection.
 func (p *Producer) Produce(context.Context) ([]metricdata.ScopeMetrics, error) {
-	reading := p.reader.Read()
-	c := collection{p, time.Now()}
+	var all []metricdata.Metrics
+	for _, pool := range p.pools {
+		for _, m := range pool.read() {
+			if i := slices.IndexFunc(all, func(other metricdata.Metrics) bool { return other.Name == m.Name }); i >= 0 {
+				all[i].Data = joined(all[i].Data, m.Data)
+			} else {
+				all = append(all, m)
+			}
+		}
+	}
+	return []metricdata.ScopeMetrics{{Scope: instrumentation.Scope{Name: scopeName}, Metrics: all}}, nil
+}
+
+// joined returns the points of one metric from two pools, since a scope may have a name only once.
+func joined(a, b metricdata.Aggregation) metricdata.Aggregation {
+	switch a := a.(type) {
+	case metricdata.Gauge[float64]:
+		return metricdata.Gauge[float64]{DataPoints: append(a.DataPoints, b.(metricdata.Gauge[float64]).DataPoints...)}
+	case metricdata.Sum[float64]:
+		return sum(a.IsMonotonic, append(a.DataPoints, b.(metricdata.Sum[float64]).DataPoints...)...)
+	case metricdata.Sum[int64]:
+		return sum(a.IsMonotonic, append(a.DataPoints, b.(metricdata.Sum[int64]).DataPoints...)...)
+	}
+	return cumulative(append(a.(metricdata.Histogram[float64]).DataPoints, b.(metricdata.Histogram[float64]).DataPoints...)...)
+}
+
+func (s *source) read() []metricdata.Metrics {
+	reading := s.reader.Read()
+	c := collection{s, time.Now()}
 	all := c.conventional(&reading.Stats)
 	byFamily := map[*metrics.Family][]metrics.Sample{}
 	for _, s := range reading.Samples {
@@ -70,12 +114,12 @@ func (p *Producer) Produce(context.Context) ([]metricdata.ScopeMetrics, error) {
 		}
 		all = append(all, m)
 	}
-	return []metricdata.ScopeMetrics{{Scope: instrumentation.Scope{Name: scopeName}, Metrics: all}}, nil
+	return all
 }
 
-// collection is a producer at one moment.
+// collection is a pool at one moment.
 type collection struct {
-	*Producer
+	*source
 	now time.Time
 }
 

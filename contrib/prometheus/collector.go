@@ -20,7 +20,7 @@ import (
 // Config adjusts a [Collector]. The zero value is ready to use.
 type Config struct {
 	// Pool is the label "pool", which tells the gates of one process apart.
-	// Empty means "default".
+	// Empty means the name that Manager has for it, or else "default".
 	Pool string
 	// Manager adds the phase, the overrides and the config's version.
 	Manager *config.Manager
@@ -31,20 +31,45 @@ type Config struct {
 
 // Collector is a prometheus.Collector of the poolgate_* metrics.
 type Collector struct {
-	reader   *metrics.Reader
-	descs    map[*metrics.Family]*prometheus.Desc
+	pools    []pool
 	requests *prometheus.HistogramVec
+}
+
+type pool struct {
+	reader *metrics.Reader
+	descs  map[*metrics.Family]*prometheus.Desc
 }
 
 // NewCollector returns a collector for gate.
 func NewCollector(gate *poolgate.Gate, cfg Config) *Collector {
+	if cfg.Pool == "" && cfg.Manager != nil {
+		cfg.Pool = cfg.Manager.Pool()
+	}
 	labels := prometheus.Labels{"pool": cmp.Or(cfg.Pool, "default")}
-	c := &Collector{
-		reader: metrics.NewReader(gate, metrics.Config{Manager: cfg.Manager, MaxOperations: cfg.MaxOperations}),
-		descs:  map[*metrics.Family]*prometheus.Desc{},
+	return &Collector{
+		pools: []pool{newPool(gate, cfg, labels)},
 		requests: prometheus.NewHistogramVec(prometheus.HistogramOpts{
 			Name: "poolgate_request_seconds", Help: "Time to answer an HTTP request.", ConstLabels: labels, Buckets: metrics.Bounds(),
 		}, []string{"code"}),
+	}
+}
+
+// All returns a collector for every pool of [config.Manager.All], each by its
+// name. Request times have the name of m's own.
+func All(m *config.Manager) *Collector {
+	c := NewCollector(m.Gate(), Config{Manager: m})
+	for _, other := range m.All() {
+		if other != m {
+			c.pools = append(c.pools, newPool(other.Gate(), Config{Manager: other}, prometheus.Labels{"pool": other.Pool()}))
+		}
+	}
+	return c
+}
+
+func newPool(gate *poolgate.Gate, cfg Config, labels prometheus.Labels) pool {
+	p := pool{
+		reader: metrics.NewReader(gate, metrics.Config{Manager: cfg.Manager, MaxOperations: cfg.MaxOperations}),
+		descs:  map[*metrics.Family]*prometheus.Desc{},
 	}
 	for _, f := range metrics.Families() {
 		name := "poolgate_" + f.Name
@@ -54,9 +79,17 @@ func NewCollector(gate *poolgate.Gate, cfg Config) *Collector {
 		if f.Kind == metrics.Counter {
 			name += "_total"
 		}
-		c.descs[f] = prometheus.NewDesc(name, f.Help, f.Labels, labels)
+		p.descs[f] = prometheus.NewDesc(name, f.Help, f.Labels, labels)
 	}
-	return c
+	return p
+}
+
+// Handler serves the metrics of c and those of Prometheus's default registry.
+// Use it in place of registering c there.
+func (c *Collector) Handler() http.Handler {
+	own := prometheus.NewRegistry()
+	own.MustRegister(c)
+	return promhttp.HandlerFor(prometheus.Gatherers{own, prometheus.DefaultGatherer}, promhttp.HandlerOpts{})
 }
 
 // Instrument records the time of each request to next, which the gate cannot
@@ -67,17 +100,26 @@ func (c *Collector) Instrument(next http.Handler) http.Handler {
 
 // Describe implements prometheus.Collector.
 func (c *Collector) Describe(out chan<- *prometheus.Desc) {
-	for _, desc := range c.descs {
-		out <- desc
+	for _, p := range c.pools {
+		for _, desc := range p.descs {
+			out <- desc
+		}
 	}
 	c.requests.Describe(out)
 }
 
 // Collect implements prometheus.Collector.
 func (c *Collector) Collect(out chan<- prometheus.Metric) {
+	for _, p := range c.pools {
+		p.collect(out)
+	}
+	c.requests.Collect(out)
+}
+
+func (p pool) collect(out chan<- prometheus.Metric) {
 	bounds := metrics.Bounds()
-	for _, s := range c.reader.Read().Samples {
-		desc := c.descs[s.Family]
+	for _, s := range p.reader.Read().Samples {
+		desc := p.descs[s.Family]
 		switch s.Kind {
 		case metrics.Gauge:
 			out <- prometheus.MustNewConstMetric(desc, prometheus.GaugeValue, s.Value, s.Labels...)
@@ -91,5 +133,4 @@ func (c *Collector) Collect(out chan<- prometheus.Metric) {
 			out <- prometheus.MustNewConstHistogram(desc, s.Times.Count, s.Times.Sum.Seconds(), buckets, s.Labels...)
 		}
 	}
-	c.requests.Collect(out)
 }

@@ -14,6 +14,7 @@ type OverrideRequest struct {
 	Kind   config.Kind `json:"kind"`
 	Target string      `json:"target,omitempty"`
 	Conns  int         `json:"conns,omitempty"`
+	Limit  Seconds     `json:"limit_seconds,omitempty"`
 	For    Seconds     `json:"for_seconds"`
 	// Publish sends it to the whole fleet through its store.
 	Publish bool `json:"publish,omitempty"`
@@ -53,6 +54,7 @@ type RollbackRequest struct {
 // POST config/reload take a config.Author.
 type Change struct {
 	Instance string `json:"instance"`
+	Pool     string `json:"pool"`
 	// ID is the override's, or else that of the version in force or on trial.
 	ID string `json:"id"`
 	// Warning is a reason to doubt that the change does what was meant.

@@ -16,6 +16,12 @@ const Prefix = "/api/v1/"
 // is not taken for an answer.
 const Header = "Poolgate-Api"
 
+// PoolPrefix, a pool's name and a slash go between Prefix and a call about that pool.
+const PoolPrefix = "pools/"
+
+// PoolsHeader has Status.Pools, with commas between them, in the answer to every call.
+const PoolsHeader = "Poolgate-Pools"
+
 // Seconds is a duration in JSON.
 type Seconds float64
 
@@ -39,6 +45,10 @@ func (s Seconds) String() string {
 // Status is the reply to GET status.
 type Status struct {
 	Instance string `json:"instance"`
+	// Pool is the pool that this describes. Pools is all of the instance's, first
+	// the one that a call is about unless it names another.
+	Pool  string   `json:"pool"`
+	Pools []string `json:"pools"`
 	// Now is the instance's clock. Count down from it, not from your own.
 	Now time.Time `json:"now"`
 	// Started changes when the process restarts, and its totals with it.
@@ -76,6 +86,8 @@ type Status struct {
 	Leaks   int      `json:"leaks"`
 
 	Config config.Status `json:"config"`
+	// Unmatched is the rules that have matched no call.
+	Unmatched []poolgate.Rule `json:"unmatched_rules"`
 	// Fleet is nil outside a fleet.
 	Fleet *config.FleetStatus `json:"fleet,omitempty"`
 }
@@ -173,6 +185,9 @@ type Operation struct {
 	Site     string         `json:"site"`
 	MaxConns int            `json:"max_conns"`
 	Blocked  bool           `json:"blocked"`
+	// MaxWait and MaxStatement are its own limits, if it has any.
+	MaxWait      Seconds `json:"max_wait_seconds,omitempty"`
+	MaxStatement Seconds `json:"max_statement_seconds,omitempty"`
 	Usage
 }
 

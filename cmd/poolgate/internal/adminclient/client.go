@@ -15,6 +15,7 @@ import (
 	"net/url"
 	"strconv"
 	"strings"
+	"sync/atomic"
 
 	"github.com/poolgate/poolgate/config"
 	"github.com/poolgate/poolgate/internal/control/adminapi"
@@ -28,6 +29,10 @@ type Client struct {
 	// alone tells it from another.
 	Name string
 
+	// pools is what the instance last said that it has.
+	pools atomic.Pointer[[]string]
+
+	pool  string // empty for the main one
 	base  *url.URL
 	token string
 	http  *http.Client
@@ -91,6 +96,9 @@ func post[Request any](path string, request Request) Call {
 }
 
 func call[Reply any](ctx context.Context, c *Client, method, path string, query url.Values, body []byte) (reply Reply, err error) {
+	if c.pool != "" {
+		path = adminapi.PoolPrefix + c.pool + "/" + path
+	}
 	target := c.base.JoinPath(adminapi.Prefix, path)
 	target.RawQuery = query.Encode()
 	req, err := http.NewRequestWithContext(ctx, method, target.String(), bytes.NewReader(body))
@@ -110,6 +118,9 @@ func call[Reply any](ctx context.Context, c *Client, method, path string, query 
 	defer resp.Body.Close()
 	decoder := json.NewDecoder(io.LimitReader(resp.Body, maxReplySize))
 	ours := resp.Header.Get(adminapi.Header) != ""
+	if pools := resp.Header.Get(adminapi.PoolsHeader); pools != "" {
+		c.pools.Store(new(strings.Split(pools, ",")))
+	}
 	refusal := &adminapi.Error{Status: resp.StatusCode}
 	switch {
 	case ours && resp.StatusCode == http.StatusOK:

@@ -25,6 +25,8 @@ import (
 type Targets struct {
 	// URLs are where handlers are mounted. With none, $POOLGATE_ADMIN lists them.
 	URLs []string
+	// Pool names the pool that calls are about. Empty means each instance's main one.
+	Pool string
 	// EveryAddress takes each address of a URL's host as an instance.
 	EveryAddress bool
 	// Token is used if set, or else TokenFile, or else $POOLGATE_TOKEN.
@@ -35,10 +37,11 @@ type Targets struct {
 	LookupHost func(ctx context.Context, host string) ([]string, error)
 }
 
-// AddFlags defines --admin, --every-address, --token-file and --admin-timeout.
+// AddFlags defines --admin, --pool, --every-address, --token-file and --admin-timeout.
 // The token has no flag, since other users can read a process's arguments.
 func (t *Targets) AddFlags(flags *pflag.FlagSet) {
 	flags.StringSliceVarP(&t.URLs, "admin", "a", nil, "`URL` of an instance's admin handler; repeat it or use commas (default $POOLGATE_ADMIN)")
+	flags.StringVar(&t.Pool, "pool", "", "`name` of the pool, on instances that have several")
 	flags.BoolVar(&t.EveryAddress, "every-address", false, "take every address of each URL's DNS name as an instance")
 	flags.StringVar(&t.TokenFile, "token-file", "", "`file` that holds the token (default: the token in $POOLGATE_TOKEN)")
 	flags.DurationVar(&t.Timeout, "admin-timeout", defaultTimeout, "time for each instance to answer")
@@ -54,6 +57,9 @@ func (t Targets) Clients(ctx context.Context) ([]*Client, error) {
 	token, err := t.token()
 	if err != nil {
 		return nil, err
+	}
+	if strings.ContainsAny(t.Pool, "/.%") {
+		return nil, errors.New("--pool wants a name of letters, digits, - and _")
 	}
 	list := cmp.Or(strings.Join(t.URLs, ","), os.Getenv("POOLGATE_ADMIN"))
 	var clients []*Client
@@ -144,7 +150,7 @@ func (t Targets) newClient(base *url.URL, address, token string) *Client {
 			return new(net.Dialer).DialContext(ctx, network, address)
 		}
 	}
-	return &Client{Name: cmp.Or(address, base.Host), base: base, token: token, http: &http.Client{
+	return &Client{Name: cmp.Or(address, base.Host), pool: t.Pool, base: base, token: token, http: &http.Client{
 		Transport: transport, Timeout: cmp.Or(t.Timeout, defaultTimeout),
 		// A redirect would carry the token elsewhere, or turn a change into a GET.
 		CheckRedirect: func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse },
@@ -172,4 +178,32 @@ func Each[T any](ctx context.Context, clients []*Client, call func(*Client, cont
 	}
 	_ = group.Wait() // errors are in the results
 	return results
+}
+
+// EachPool is [Each] for every pool of each instance whose client names none.
+// Where there are several, the name of a result's client has the pool's after it.
+func EachPool[T any](ctx context.Context, clients []*Client, call func(*Client, context.Context) (T, error)) []Result[T] {
+	var results []Result[T]
+	var others []*Client
+	var places []int
+	for _, r := range Each(ctx, clients, call) {
+		pools := r.Client.pools.Load()
+		if r.Client.pool != "" || pools == nil || len(*pools) == 1 {
+			results = append(results, r)
+			continue
+		}
+		results = append(results, Result[T]{r.Client.of((*pools)[0]), r.Value, r.Err})
+		for _, pool := range (*pools)[1:] {
+			others, places = append(others, r.Client.of(pool)), append(places, len(results))
+			results = append(results, Result[T]{})
+		}
+	}
+	for i, r := range Each(ctx, others, call) {
+		results[places[i]] = r
+	}
+	return results
+}
+
+func (c *Client) of(pool string) *Client {
+	return &Client{Name: c.Name + " " + pool, pool: pool, base: c.base, token: c.token, http: c.http}
 }

@@ -19,8 +19,8 @@ import (
 )
 
 func (c *ctl) config() *cobra.Command {
-	cmd := parent(&cobra.Command{Use: "config", Short: "Check, show, apply or reload the config"})
-	cmd.AddCommand(c.check(), c.show(), c.versions(), c.apply(), c.reload())
+	cmd := parent(&cobra.Command{Use: "config", Short: "Check, show, apply, reload or roll back the config"})
+	cmd.AddCommand(c.check(), c.show(), c.versions(), c.apply(), c.reload(), c.rollback())
 	return cmd
 }
 
@@ -66,7 +66,7 @@ func (c *ctl) show() *cobra.Command {
 		Use: "show [VERSION]", Short: "Print the settings in force and where each comes from, or a version's text",
 		Args: cobra.MaximumNArgs(1), ValidArgsFunction: c.complete(versionIDs),
 		RunE: func(cmd *cobra.Command, args []string) error {
-			return ask(c, cmd, noAnswer, func(client *adminclient.Client, ctx context.Context) (adminapi.Config, error) {
+			return ask(c, cmd, everyPool, noAnswer, func(client *adminclient.Client, ctx context.Context) (adminapi.Config, error) {
 				return client.Config(ctx, strings.Join(args, ""))
 			}, func(p *page, results []adminclient.Result[adminapi.Config]) {
 				if len(args) > 0 {
@@ -105,7 +105,7 @@ func (c *ctl) apply() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			return c.change(cmd, adminclient.Apply(adminapi.ConfigRequest{Text: text, Author: c.by}), inForce)
+			return c.change(cmd, mainPool, adminclient.Apply(adminapi.ConfigRequest{Text: text, Author: c.by}), inForce)
 		},
 	})
 }
@@ -114,7 +114,7 @@ func (c *ctl) reload() *cobra.Command {
 	return c.changing(&cobra.Command{
 		Use: "reload", Short: "Return to the instance's own file", Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			return c.change(cmd, adminclient.Reload(c.by), inForce)
+			return c.change(cmd, mainPool, adminclient.Reload(c.by), inForce)
 		},
 	})
 }
@@ -131,7 +131,7 @@ func (c *ctl) rollback() *cobra.Command {
 					return err
 				}
 			}
-			return c.change(cmd, adminclient.Rollback(adminapi.RollbackRequest{Version: version, Author: c.by}), inForce)
+			return c.change(cmd, mainPool, adminclient.Rollback(adminapi.RollbackRequest{Version: version, Author: c.by}), inForce)
 		},
 	})
 }
@@ -173,7 +173,8 @@ func (c *ctl) canary() *cobra.Command {
 		Long: `Give a config to a stable share of the instances, and compare their acquire p99,
 refusals and aborted transactions with those of the rest. If they are no worse,
 every instance gets it; otherwise it is rolled back. If this command is killed,
-the instances roll back by themselves.`,
+the instances roll back by themselves. Every pool of an instance gets the config,
+and the one that is compared is the main one, or that of --pool.`,
 	})
 	cmd.Flags().Var(&lasts, "for", "length of the trial; a third as long is measured before it")
 	cmd.Flags().StringVar(&share, "share", "10%", "`percent` of the instances that try it, and at least one")

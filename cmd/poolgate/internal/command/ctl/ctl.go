@@ -32,6 +32,9 @@ const help = `Look at and change running instances through their admin handlers.
 Name the instances with --admin or $POOLGATE_ADMIN, and put the token in
 $POOLGATE_TOKEN or a --token-file.
 
+An instance may have several pools. Without --pool, a look covers them all and
+an override is for the main one. A config or a phase is always for all.
+
 Exit codes:
   0  every instance answered, or took the change
   1  none did
@@ -149,14 +152,23 @@ func answersOf[T any](results []adminclient.Result[T]) []answer[T] {
 	return answers
 }
 
+// reach says whom a call goes to on an instance with several pools, unless --pool names one.
+type reach bool
+
+const mainPool, everyPool reach = false, true
+
 // ask calls every instance, and prints the answers as JSON or with show. The
 // error names each instance that failed.
-func ask[T any](c *ctl, cmd *cobra.Command, failed string, call func(*adminclient.Client, context.Context) (T, error), show func(*page, []adminclient.Result[T])) error {
+func ask[T any](c *ctl, cmd *cobra.Command, to reach, failed string, call func(*adminclient.Client, context.Context) (T, error), show func(*page, []adminclient.Result[T])) error {
 	clients, err := c.clients(cmd.Context())
 	if err != nil {
 		return err
 	}
-	results := adminclient.Each(cmd.Context(), clients, call)
+	each := adminclient.Each[T]
+	if to == everyPool {
+		each = adminclient.EachPool[T]
+	}
+	results := each(cmd.Context(), clients, call)
 	if c.json {
 		err = inspect.WriteJSON(cmd.OutOrStdout(), answersOf(results), "  ")
 	} else if good := succeeded(results); len(good) > 0 {
@@ -204,8 +216,8 @@ func failures[T any](failed string, results []adminclient.Result[T]) error {
 }
 
 // change makes one change everywhere, and says what each instance did.
-func (c *ctl) change(cmd *cobra.Command, call adminclient.Call, done func(adminapi.Change) string) error {
-	return ask(c, cmd, notTaken, call, func(p *page, results []adminclient.Result[adminapi.Change]) {
+func (c *ctl) change(cmd *cobra.Command, to reach, call adminclient.Call, done func(adminapi.Change) string) error {
+	return ask(c, cmd, to, notTaken, call, func(p *page, results []adminclient.Result[adminapi.Change]) {
 		for _, r := range results {
 			if p.row(r.Client.Name, done(r.Value)); r.Value.Warning != "" {
 				p.row(r.Client.Name, "warning: "+r.Value.Warning)

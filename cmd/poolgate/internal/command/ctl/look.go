@@ -24,9 +24,14 @@ func (c *ctl) status() *cobra.Command {
 	return &cobra.Command{
 		Use: "status", Short: "Say what the bottleneck is, with the figures of the last five seconds", Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			return ask(c, cmd, noAnswer, (*adminclient.Client).Status, func(p *page, results []adminclient.Result[adminapi.Status]) {
-				if len(results) == 1 {
-					showOne(p, &results[0].Value)
+			return ask(c, cmd, everyPool, noAnswer, (*adminclient.Client).Status, func(p *page, results []adminclient.Result[adminapi.Status]) {
+				if ofOneInstance(results) {
+					for i := range results {
+						if i > 0 {
+							p.row()
+						}
+						showOne(p, &results[i].Value)
+					}
 					return
 				}
 				p.row(usageHeadings("INSTANCE", "LIMIT", "STATE")...)
@@ -42,13 +47,21 @@ func (c *ctl) status() *cobra.Command {
 	}
 }
 
+func ofOneInstance(results []adminclient.Result[adminapi.Status]) bool {
+	return len(results) == 1 || slices.EqualFunc(results, results[0].Value.Pools,
+		func(r adminclient.Result[adminapi.Status], pool string) bool { return r.Value.Pool == pool })
+}
+
 func showOne(p *page, s *adminapi.Status) {
-	p.line("%s: %s", s.Instance, state(s))
+	p.line("%s%s: %s", s.Instance, when(len(s.Pools) > 1, ", pool "+s.Pool), state(s))
 	if p.row(s.Bottleneck.Sentence); s.Bottleneck.Next != "" {
 		p.row(s.Bottleneck.Next)
 	}
 	for line := range strings.Lines(s.Config.FileError) {
 		p.row(strings.TrimSpace(line))
+	}
+	for _, rule := range s.Unmatched {
+		p.line("The rule %q in %s has matched no call.", rule.Name, rule.Section)
 	}
 	p.row()
 	p.row(usageHeadings("CLASS", "NOTE")...)
@@ -61,7 +74,8 @@ func showOne(p *page, s *adminapi.Status) {
 	p.row()
 	p.row(usageHeadings("OPERATION", "NOTE")...)
 	for _, op := range s.Operations[:min(len(s.Operations), operationsShown)] {
-		p.row(usageRow(op.Name, op.Usage, notes(string(op.Class), when(op.Blocked, "blocked"), capOf(op.MaxConns)))...)
+		p.row(usageRow(op.Name, op.Usage, notes(string(op.Class), when(op.Blocked, "blocked"), capOf(op.MaxConns),
+			when(op.MaxWait > 0, "wait "+op.MaxWait.String()), when(op.MaxStatement > 0, "statement "+op.MaxStatement.String())))...)
 	}
 	for i, a := range s.Config.Overrides {
 		if i == 0 {
@@ -112,6 +126,7 @@ func state(s *adminapi.Status) string {
 		when(s.Conns.Breaker != poolgate.BreakerClosed, "breaker "+string(s.Conns.Breaker)),
 		when(s.Draining, "draining"), when(s.Leaks > 0, fmt.Sprintf("leaks: %d", s.Leaks)),
 		when(len(s.Config.Overrides) > 0, fmt.Sprintf("overrides: %d", len(s.Config.Overrides))),
+		when(len(s.Unmatched) > 0, fmt.Sprintf("unmatched rules: %d", len(s.Unmatched))),
 	}
 	if phase := s.Config.Phase; phase != nil {
 		all = append(all, fmt.Sprintf("phase %s for %s", phase.Name, left(s, phase.Until)))
@@ -141,7 +156,7 @@ func listing[T any](c *ctl, use, short string, headings []string, items func(*ad
 	return &cobra.Command{
 		Use: use, Short: short, Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			return ask(c, cmd, noAnswer, func(client *adminclient.Client, ctx context.Context) (list, error) {
+			return ask(c, cmd, everyPool, noAnswer, func(client *adminclient.Client, ctx context.Context) (list, error) {
 				s, err := client.Status(ctx)
 				return list{s.Now, items(&s), &s}, err
 			}, func(p *page, results []adminclient.Result[list]) {
@@ -191,10 +206,10 @@ func (c *ctl) fleet() *cobra.Command {
 	return &cobra.Command{
 		Use: "fleet", Short: "List a fleet's members with their shares and demand", Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			return ask(c, cmd, noAnswer, func(client *adminclient.Client, ctx context.Context) (*config.FleetStatus, error) {
+			return ask(c, cmd, mainPool, noAnswer, func(client *adminclient.Client, ctx context.Context) (*config.FleetStatus, error) {
 				s, err := client.Status(ctx)
 				if err == nil && s.Fleet == nil {
-					return nil, fmt.Errorf("%s is in no fleet", s.Instance)
+					return nil, fmt.Errorf("%s is in no fleet%s", s.Instance, when(len(s.Pools) > 1, " with its pool "+s.Pool+"; name another with --pool"))
 				}
 				return s.Fleet, err
 			}, showFleets)
@@ -230,7 +245,7 @@ func (c *ctl) report() *cobra.Command {
 	return &cobra.Command{
 		Use: "report", Short: "Say what observe mode would have refused", Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			return ask(c, cmd, noAnswer, (*adminclient.Client).Report, showReports)
+			return ask(c, cmd, everyPool, noAnswer, (*adminclient.Client).Report, showReports)
 		},
 	}
 }

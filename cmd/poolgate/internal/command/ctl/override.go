@@ -47,6 +47,8 @@ func (c *ctl) overrideCommands() []*cobra.Command {
 		c.override(config.CapClass, "cap CLASS CONNS", "Cap a class's connections", c.complete(classNames)),
 		c.override(config.BlockOperation, "block OPERATION", "Refuse an operation", c.complete(operationNames)),
 		c.override(config.CapOperation, "cap-operation OPERATION CONNS", "Cap an operation's connections", c.complete(operationNames)),
+		c.override(config.LimitWait, "limit-wait OPERATION TIME", "Limit an operation's wait for a connection", c.complete(operationNames)),
+		c.override(config.LimitStatement, "limit-statement OPERATION TIME", "Limit each statement of an operation", c.complete(operationNames)),
 		c.override(config.Resize, "resize CONNS", "Set the pool's size", cobra.NoFileCompletions),
 		c.override(config.FreezeRetries, "freeze-retries", "Refuse repeated requests and stop retries", cobra.NoFileCompletions),
 		c.override(config.ForceBreaker, "breaker open|closed", "Force the circuit breaker", choices("open", "closed")),
@@ -65,24 +67,40 @@ func (c *ctl) override(kind config.Kind, use, short string, complete cobra.Compl
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
 		o := config.Override{ID: config.NewID(), Kind: kind, Author: c.by, Expires: time.Now()}
 		for i, arg := range args {
-			var err error
-			if names[i] != "CONNS" {
-				o.Target = arg
-			} else if o.Conns, err = strconv.Atoi(arg); err != nil {
-				return exitf(exitUsage, "CONNS is %q; want a whole number", arg)
+			if err := setArgument(&o, names[i], arg); err != nil {
+				return err
 			}
 		}
 		if err := o.Validate(); err != nil {
 			return exitf(exitUsage, "%v", err)
 		}
 		request := adminapi.OverrideRequest{
-			ID: o.ID, Kind: kind, Target: o.Target, Conns: o.Conns, For: adminapi.SecondsOf(time.Duration(lasts)), Publish: publish, Author: c.by,
+			ID: o.ID, Kind: kind, Target: o.Target, Conns: o.Conns, Limit: adminapi.Seconds(o.LimitSeconds),
+			For: adminapi.SecondsOf(time.Duration(lasts)), Publish: publish, Author: c.by,
 		}
-		return c.change(cmd, adminclient.Override(request), func(adminapi.Change) string {
+		return c.change(cmd, mainPool, adminclient.Override(request), func(adminapi.Change) string {
 			return fmt.Sprintf("%v for %v (to end it sooner: ctl clear %s)", o, &lasts, o.ID)
 		})
 	}
 	return cmd
+}
+
+func setArgument(o *config.Override, name, arg string) (err error) {
+	switch name {
+	case "CONNS":
+		if o.Conns, err = strconv.Atoi(arg); err != nil {
+			return exitf(exitUsage, "CONNS is %q; want a whole number", arg)
+		}
+	case "TIME":
+		limit, err := strictyaml.ParseDuration(arg)
+		if err != nil {
+			return exitf(exitUsage, "TIME %v", err)
+		}
+		o.LimitSeconds = limit.Seconds()
+	default:
+		o.Target = arg
+	}
+	return nil
 }
 
 func (c *ctl) clear() *cobra.Command {
@@ -90,7 +108,7 @@ func (c *ctl) clear() *cobra.Command {
 		Use: "clear ID", Short: "End an override now", Args: cobra.ExactArgs(1), ValidArgsFunction: c.complete(overrideIDs),
 		RunE: func(cmd *cobra.Command, args []string) error {
 			var found atomic.Bool // if no instance had it, the ID is wrong
-			err := c.change(cmd, func(client *adminclient.Client, ctx context.Context) (adminapi.Change, error) {
+			err := c.change(cmd, everyPool, func(client *adminclient.Client, ctx context.Context) (adminapi.Change, error) {
 				change, err := adminclient.Clear(adminapi.ClearRequest{ID: args[0], Author: c.by})(client, ctx)
 				found.CompareAndSwap(false, change.ID != "")
 				return change, err
@@ -113,7 +131,7 @@ func (c *ctl) phase() *cobra.Command {
 	cmd := c.changing(&cobra.Command{
 		Use: "phase NAME", Short: `Enter a phase, or "normal" to end one`, Args: cobra.ExactArgs(1), ValidArgsFunction: c.complete(phaseNames),
 		RunE: func(cmd *cobra.Command, args []string) error {
-			return c.change(cmd, adminclient.EnterPhase(adminapi.PhaseRequest{Phase: args[0], For: adminapi.SecondsOf(time.Duration(lasts)), Author: c.by}), func(adminapi.Change) string { return "phase " + args[0] })
+			return c.change(cmd, mainPool, adminclient.EnterPhase(adminapi.PhaseRequest{Phase: args[0], For: adminapi.SecondsOf(time.Duration(lasts)), Author: c.by}), func(adminapi.Change) string { return "phase " + args[0] })
 		},
 	})
 	cmd.Flags().Var(&lasts, "for", "time after which it ends (default: as the config says)")
