@@ -3,6 +3,8 @@ module github.com/poolgate/poolgate/e2e
 go 1.26.0
 
 require (
+	entgo.io/ent v0.14.6
+	github.com/XSAM/otelsql v0.44.0
 	github.com/chromedp/chromedp v0.24.0
 	github.com/exaring/otelpgx v0.13.0
 	github.com/go-sql-driver/mysql v1.11.0

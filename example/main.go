@@ -4,6 +4,7 @@ package main
 
 import (
 	"context"
+	"crypto/rand"
 	"errors"
 	"flag"
 	"fmt"
@@ -18,7 +19,6 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
-	"github.com/poolgate/poolgate/example/operate"
 	"github.com/poolgate/poolgate/example/wallet"
 	"github.com/poolgate/poolgate/lab/server"
 )
@@ -39,12 +39,14 @@ func run(ctx context.Context, args []string, stdout, stderr io.Writer) error {
 	flags.SetOutput(stderr)
 	httpAddr := flags.String("http", "127.0.0.1:8080", "`address` of the HTTP API")
 	grpcAddr := flags.String("grpc", "127.0.0.1:8081", "`address` of the gRPC API")
-	adminAddr := flags.String("admin", "127.0.0.1:0", "`address` of the admin page and the metrics (port 0 picks a free one)")
-	configFile := flags.String("config", "", "a config `file` such as poolgate.yml, reloaded when it changes")
-	lameDuck := flags.Duration("lame-duck", 0, "how long to go on serving, unready, after a signal")
+	flags.StringVar(&cfg.Mount.Addr, "admin", "127.0.0.1:0", "`address` of the admin page and the metrics (port 0 picks a free one)")
+	flags.StringVar(&cfg.Mount.File, "config", "", "a config `file` such as poolgate.yml, reloaded when it changes")
+	flags.DurationVar(&cfg.Mount.LameDuck, "lame-duck", 0, "how long to go on serving, unready, after a signal")
 	flags.StringVar(&cfg.DSN, "dsn", "", "a PostgreSQL database to create tables in (default: a throwaway server)")
 	flags.StringVar(&cfg.ReplicaDSN, "replica-dsn", "", "a streaming replica of -dsn")
 	flags.IntVar(&cfg.MaxConns, "conns", 10, "the size of the pool")
+	flags.IntVar(&cfg.Fleet.Budget, "fleet-budget", 0, "connections that all instances on -dsn may have together (default: no fleet)")
+	flags.IntVar(&cfg.Fleet.MaxInstances, "fleet-instances", 4, "the most instances that share -fleet-budget")
 	flags.DurationVar(&cfg.TransferDelay, "transfer-delay", 0, "time that each transfer sleeps in the database, to lower its capacity")
 	flags.DurationVar(&cfg.ExportDelay, "export-delay", 0, "the same for each export")
 	if err := flags.Parse(args); err != nil {
@@ -55,6 +57,8 @@ func run(ctx context.Context, args []string, stdout, stderr io.Writer) error {
 		return errors.New("it takes no arguments; give a database with -dsn")
 	case cfg.DSN == "" && cfg.ReplicaDSN != "":
 		return errors.New("-replica-dsn needs -dsn")
+	case cfg.Mount.Addr == "":
+		return errors.New("-admin needs an address")
 	}
 
 	httpListener, err := net.Listen("tcp", *httpAddr)
@@ -67,11 +71,6 @@ func run(ctx context.Context, args []string, stdout, stderr io.Writer) error {
 		return fmt.Errorf("-grpc: %w", err)
 	}
 	defer grpcListener.Close()
-	adminListener, err := net.Listen("tcp", *adminAddr)
-	if err != nil {
-		return fmt.Errorf("-admin: %w", err)
-	}
-	defer adminListener.Close()
 
 	if cfg.DSN == "" {
 		primary, err := server.StartPostgres(ctx, nil)
@@ -86,24 +85,29 @@ func run(ctx context.Context, args []string, stdout, stderr io.Writer) error {
 		defer replica.Close()
 		cfg.DSN, cfg.ReplicaDSN = primary.DSN(), replica.DSN()
 	}
+	fragment := ""
+	if os.Getenv("POOLGATE_TOKEN") == "" { // one for this run, printed for whoever started it
+		cfg.Mount.Admin.Token = rand.Text()
+		fragment = "#token=" + cfg.Mount.Admin.Token
+	}
 	service, err := wallet.Open(ctx, cfg)
 	if err != nil {
 		return err
 	}
-	defer service.Close()
-	ops, err := operate.Start(service, *configFile, adminListener)
-	if err != nil {
-		return err
-	}
-	defer ops.Close()
-	fmt.Fprintf(stdout, "serving http://%s and gRPC on %s\nadmin page on %s\n", httpListener.Addr(), grpcListener.Addr(), ops.Link)
-	return serve(ctx, service, ops.API, httpListener, grpcListener, *lameDuck)
+	fmt.Fprintf(stdout, "serving http://%s and gRPC on %s\nadmin page on http://%s/poolgate/%s\n", httpListener.Addr(), grpcListener.Addr(), service.Ops.Addr(), fragment)
+	return serve(ctx, service, httpListener, grpcListener)
 }
 
-// serve stops in the order that loses no request: unready first, then the
-// listeners. The pool closes after it has returned.
-func serve(ctx context.Context, service *wallet.Service, api http.Handler, httpListener, grpcListener net.Listener, lameDuck time.Duration) error {
-	web := &http.Server{Handler: api, ReadTimeout: 10 * time.Second, WriteTimeout: time.Minute}
+// serve runs both servers until ctx ends or one fails. They are the last to be
+// given to OnShutdown, and so the first to stop.
+func serve(ctx context.Context, service *wallet.Service, httpListener, grpcListener net.Listener) error {
+	web := &http.Server{Handler: service.HTTP, ReadTimeout: 10 * time.Second, WriteTimeout: time.Minute}
+	service.Ops.OnShutdown(web.Shutdown)
+	service.Ops.OnShutdown(func(ctx context.Context) error {
+		defer context.AfterFunc(ctx, service.GRPC.Stop)()
+		service.GRPC.GracefulStop()
+		return nil
+	})
 	group, ctx := errgroup.WithContext(ctx)
 	group.Go(func() error { return service.GRPC.Serve(grpcListener) })
 	group.Go(func() error {
@@ -114,13 +118,7 @@ func serve(ctx context.Context, service *wallet.Service, api http.Handler, httpL
 	})
 	group.Go(func() error {
 		<-ctx.Done()
-		service.Health.Drain()
-		time.Sleep(lameDuck)
-		grace, cancel := context.WithTimeout(context.Background(), 10*time.Second)
-		defer cancel()
-		defer context.AfterFunc(grace, service.GRPC.Stop)()
-		defer service.GRPC.GracefulStop()
-		return web.Shutdown(grace)
+		return service.Close()
 	})
 	return group.Wait()
 }

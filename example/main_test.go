@@ -9,23 +9,23 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/poolgate/poolgate/config"
-	"github.com/poolgate/poolgate/internal/control/strictyaml"
 	. "github.com/poolgate/poolgate/internal/testkit/expect"
 	"github.com/poolgate/poolgate/lab/server"
 	"github.com/poolgate/poolgate/lab/testdb"
 )
 
 func TestStartsWithItsOwnDatabaseAndIsUnreadyBeforeItStops(t *testing.T) {
+	t.Setenv("POOLGATE_TOKEN", "")
 	ctx, stop := context.WithCancel(t.Context())
 	defer stop()
 	printed, stdout := io.Pipe()
 	done := make(chan error, 1)
 	go func() {
-		done <- run(ctx, []string{"-http=127.0.0.1:0", "-grpc=127.0.0.1:0", "-lame-duck=2s"}, stdout, t.Output())
+		done <- run(ctx, []string{"-http=127.0.0.1:0", "-grpc=127.0.0.1:0", "-lame-duck=2s", "-config=poolgate.yml", "-fleet-budget=40"}, stdout, t.Output())
 		stdout.Close()
 	}()
-	line, err := bufio.NewReader(printed).ReadString('\n')
+	lines := bufio.NewReader(printed)
+	line, err := lines.ReadString('\n')
 	if err != nil {
 		err := <-done
 		if _, missing := errors.AsType[*server.NotInstalledError](err); missing {
@@ -45,16 +45,24 @@ func TestStartsWithItsOwnDatabaseAndIsUnreadyBeforeItStops(t *testing.T) {
 	}
 	answers("/accounts/1", http.StatusOK)
 	answers("/readyz", http.StatusOK)
+
+	link, token, _ := strings.Cut(strings.Fields(Got(lines.ReadString('\n')))[3], "#token=")
+	shows := func(path, want string) {
+		testdb.Eventually(t, want, func() bool {
+			answers("/export", http.StatusOK)
+			req := Got(http.NewRequest(http.MethodGet, strings.TrimSuffix(link, "/poolgate/")+path, nil))
+			req.Header.Set("Authorization", "Bearer "+token)
+			res, err := http.DefaultClient.Do(req)
+			Must(t, err)
+			defer res.Body.Close()
+			return strings.Contains(string(Got(io.ReadAll(res.Body))), want)
+		})
+	}
+	shows("/poolgate/api/v1/status", `"budget":40`)
+	shows("/poolgate/api/v1/pools/replica/status", `"max_statement_seconds":20`)
+	shows("/metrics", `poolgate_max_conns{pool="replica"} 6`)
 	stop()
 	answers("/readyz", http.StatusServiceUnavailable)
 	answers("/accounts/2", http.StatusOK)
 	OK(t, <-done)
-}
-
-func TestTheSampleConfigIsValid(t *testing.T) {
-	text, err := strictyaml.ReadFile("poolgate.yml")
-	if err == nil {
-		_, err = config.Check("poolgate.yml", text)
-	}
-	OK(t, err)
 }

@@ -1,4 +1,5 @@
 # go run . -config poolgate.yml, then edit this file while it runs.
+# Keys outside "pools" are for the primary.
 max_conns: 10
 max_wait: 2s
 
@@ -8,6 +9,19 @@ classes:
   batch:
     max_conns: 4
     max_wait: 20s
+
+operations:
+  POST /transfers:
+    max_wait: 500ms
+    max_statement: 400ms
+
+# Remove this if you give -dsn with no -replica-dsn.
+pools:
+  replica:
+    max_conns: 6
+    operations:
+      GET /export:
+        max_statement: 20s
 
 phases:
   warm-up:

@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"slices"
+	"strings"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -17,6 +18,7 @@ import (
 	"go.opentelemetry.io/otel/semconv/v1.45.0/dbconv"
 
 	"github.com/poolgate/poolgate"
+	"github.com/poolgate/poolgate/config"
 	otelgate "github.com/poolgate/poolgate/contrib/otel"
 )
 
@@ -111,4 +113,39 @@ func Example() {
 	err = reader.Collect(context.Background(), &collected)
 	fmt.Println(collected.ScopeMetrics[0].Metrics[0].Name, err)
 	// Output: db.client.connection.count <nil>
+}
+
+func TestAllGivesEachMetricOnceWithAPointForEachPool(t *testing.T) {
+	var pools []config.Pool
+	for _, name := range []string{"orders", "audit"} {
+		gate, err := poolgate.New(poolgate.Config{MaxConns: len(name)})
+		if err != nil {
+			t.Fatal(err)
+		}
+		pools = append(pools, config.Pool{Name: name, Gate: gate})
+	}
+	manager, err := config.ManageAll(config.Options{}, pools...)
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer manager.Close()
+	scopes, err := otelgate.All(manager).Produce(t.Context())
+	if err != nil || len(scopes) != 1 {
+		t.Fatalf("got %d scopes: %v", len(scopes), err)
+	}
+	seen, sizes := map[string]bool{}, map[string]float64{}
+	for _, m := range scopes[0].Metrics {
+		if data := fmt.Sprint(m.Data); seen[m.Name] || !strings.Contains(data, "orders") || !strings.Contains(data, "audit") {
+			t.Errorf("%s is there twice, or lacks a pool: %s", m.Name, data)
+		}
+		if seen[m.Name] = true; m.Name == "poolgate.max_conns" {
+			for _, point := range m.Data.(metricdata.Gauge[float64]).DataPoints {
+				pool, _ := point.Attributes.Value("db.client.connection.pool.name")
+				sizes[pool.AsString()] = point.Value
+			}
+		}
+	}
+	if got := fmt.Sprint(sizes); got != "map[audit:5 orders:6]" {
+		t.Errorf("the sizes are %s", got)
+	}
 }

@@ -75,7 +75,13 @@ func (b browser) sees(selector, text string) {
 
 func (b browser) change(button, reason string) {
 	b.t.Helper()
-	b.do(chromedp.Click(chromedp.CSS(button)), chromedp.SetValue(chromedp.CSS("#change [name=owner]"), "on-call"),
+	b.do(chromedp.Click(chromedp.CSS(button)))
+	b.confirm(reason)
+}
+
+func (b browser) confirm(reason string) {
+	b.t.Helper()
+	b.do(chromedp.SetValue(chromedp.CSS("#change [name=owner]"), "on-call"),
 		chromedp.SetValue(chromedp.CSS("#change [name=reason]"), reason), chromedp.Click(chromedp.CSS("#confirm")))
 }
 
@@ -166,4 +172,34 @@ func TestPageDuringAnIncident(t *testing.T) {
 	b.await(fmt.Sprintf(`location.hash = "token=%s"`, readToken))
 	b.sees("#chips", "read-only")
 	b.await(`!document.querySelector("[data-change]") && location.hash === "" && document.querySelector("#offline").hidden`)
+}
+
+func TestPageShowsAndChangesEachPoolByName(t *testing.T) {
+	t.Parallel()
+	b, quiet := newBrowser(t), slog.New(slog.DiscardHandler)
+	orders := Got(poolgate.New(poolgate.Config{Logger: quiet}))
+	audit := Got(poolgate.New(poolgate.Config{Logger: quiet, Operations: map[string]poolgate.OperationConfig{"apend": {MaxConns: 1}}}))
+	manager := Got(config.ManageAll(config.Options{}, config.Pool{Name: "orders", Gate: orders}, config.Pool{Name: "audit", Gate: audit}))
+	t.Cleanup(manager.Close)
+	offer(t, orders, "checkout", poolgate.Default)
+	offer(t, audit, "append", poolgate.Default)
+	server := httptest.NewServer(handlerOf(t, manager))
+	defer server.Close()
+
+	b.do(chromedp.EmulateViewport(1360, 900), chromedp.Navigate(server.URL+"/?pool=gone#token="+token))
+	b.sees("#operations", "checkout")
+	b.do(chromedp.Click(chromedp.CSS(`[data-pool=audit]`)))
+	b.sees("#operations", "append")
+	b.sees("#config", "apend")
+	b.do(chromedp.Click(chromedp.CSS(`button[aria-label="Limit append"]`)))
+	b.sees("#change-effect", "for the pool audit")
+	b.do(chromedp.SetValue(chromedp.CSS("#change [name=limit]"), "250"))
+	b.confirm("slow")
+	b.sees("#overrides", "Limit the statements of append to 250 ms")
+	b.sees("#operations", "statement ≤ 250 ms")
+	Equal(t, "the limit in audit", audit.Config().Operations["append"].MaxStatement, 250*time.Millisecond)
+	Equal(t, "rules in orders", len(orders.Config().Operations), 0)
+
+	Must(t, orders.Update(func(c *poolgate.Config) { c.Breaker.Force = poolgate.BreakerOpen }))
+	b.await(`location.search === "?pool=audit" && document.querySelector("[data-pool=orders]").title !== "All clear"`)
 }

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"testing"
+	"time"
 
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgconn"
@@ -110,4 +111,18 @@ func TestSqlcWithPreparedQueries(t *testing.T) {
 			return []string{fmt.Sprintf("%T", misspelt), describe(t, preparedQueries{nil, takeOne}.take(ctx, 1))}
 		})
 	})
+}
+
+func TestALimitOnAGeneratedQueryStopsOnlyThatQuery(t *testing.T) {
+	t.Parallel()
+	db, dsn := handletest.Pgx.NewDB(t)
+	db.Exec(t, "create view stock as select 1 as id, 5 as units from pg_sleep(3600)")
+	h := handletest.Pgx.Open(t, dsn, poolgate.Config{
+		Operations: map[string]poolgate.OperationConfig{"compat.pgxQueries.units": {MaxStatement: 50 * time.Millisecond}},
+	})
+	_, err := pgxQueries{h.Pgx}.units(t.Context(), 1)
+	Is(t, err, context.DeadlineExceeded)
+	db.WaitRunning(t, 0)
+	_, err = h.Pgx.Exec(t.Context(), "select pg_sleep(0.2)")
+	OK(t, err)
 }

@@ -2,16 +2,12 @@
 package example_test
 
 import (
-	"cmp"
 	"context"
 	"crypto/rand"
 	"io"
 	"log/slog"
-	"net"
 	"net/http"
 	"net/http/httptest"
-	"os"
-	"path/filepath"
 	"regexp"
 	"strconv"
 	"strings"
@@ -21,13 +17,18 @@ import (
 	"time"
 
 	"github.com/poolgate/poolgate"
+	"github.com/poolgate/poolgate/admin"
 	"github.com/poolgate/poolgate/cmd/poolgate/cli"
-	"github.com/poolgate/poolgate/example/operate"
 	"github.com/poolgate/poolgate/example/wallet"
 	. "github.com/poolgate/poolgate/internal/testkit/expect"
 	"github.com/poolgate/poolgate/lab/stage"
 	"github.com/poolgate/poolgate/lab/testdb"
+	"github.com/poolgate/poolgate/mount"
 )
+
+const token = "0123456789abcdef"
+
+var mounted = mount.Config{Addr: "127.0.0.1:0", Admin: admin.Config{Token: token}}
 
 func send(ctx context.Context, api http.Handler, method, path, body string) (status int) {
 	r, w := httptest.NewRequestWithContext(ctx, method, path, strings.NewReader(body)), httptest.NewRecorder()
@@ -50,15 +51,11 @@ func TestPausingBatchThroughCtlRelievesTransfersUntilItExpires(t *testing.T) {
 	// The gate keeps room for transfers by itself wherever there is room to keep.
 	// With one connection, each turn that an export gets outlasts their deadline.
 	service, err := wallet.Open(t.Context(), wallet.Config{
-		DSN: testdb.Postgres(t).DSN(), MaxConns: 1, ExportDelay: 1500 * time.Millisecond, Logger: slog.New(slog.DiscardHandler),
+		DSN: testdb.Postgres(t).DSN(), Mount: mounted, MaxConns: 1, ExportDelay: 1500 * time.Millisecond, Logger: slog.New(slog.DiscardHandler),
 	})
 	Must(t, err)
 	defer service.Close()
-	listener, err := net.Listen("tcp", "127.0.0.1:0")
-	Must(t, err)
-	ops, err := operate.Start(service, "", listener)
-	Must(t, err)
-	defer ops.Close()
+	ops := "http://" + service.Ops.Addr().String()
 
 	ctx, stop := context.WithCancel(t.Context())
 	var clients sync.WaitGroup
@@ -66,7 +63,7 @@ func TestPausingBatchThroughCtlRelievesTransfersUntilItExpires(t *testing.T) {
 	defer stop()
 	client := func(method, path, body string) {
 		for ; ctx.Err() == nil; time.Sleep(20 * time.Millisecond) {
-			send(ctx, ops.API, method, path, body)
+			send(ctx, service.HTTP, method, path, body)
 		}
 	}
 	clients.Go(func() { client("POST", "/transfers", `{"from":1,"to":2,"amount":1}`) })
@@ -78,7 +75,7 @@ func TestPausingBatchThroughCtlRelievesTransfersUntilItExpires(t *testing.T) {
 	await := func(what string, cond func() bool) {
 		t.Helper()
 		testdb.Within(t, 45*time.Second, what, func() bool {
-			res, err := http.Get("http://" + listener.Addr().String() + "/metrics")
+			res, err := http.Get(ops + "/metrics")
 			Must(t, err)
 			defer res.Body.Close()
 			body, err := io.ReadAll(res.Body)
@@ -92,12 +89,9 @@ func TestPausingBatchThroughCtlRelievesTransfersUntilItExpires(t *testing.T) {
 	)
 	await("refused transfers", func() bool { return total(scrape, refused) > 0 })
 
-	url, token, _ := strings.Cut(ops.Link, "#token=")
-	tokenFile := filepath.Join(t.TempDir(), "token")
-	Must(t, os.WriteFile(tokenFile, []byte(cmp.Or(token, os.Getenv("POOLGATE_TOKEN"))), 0o600))
 	cmd := cli.Command()
 	cmd.SetOut(t.Output())
-	cmd.SetArgs([]string{"ctl", "pause", "batch", "--for=6s", "-m", "exports crowd out transfers", "--admin", url, "--token-file", tokenFile})
+	cmd.SetArgs([]string{"ctl", "pause", "batch", "--for=6s", "-m", "exports crowd out transfers", "--admin", ops + "/poolgate", "--token-file", stage.File(t, token)})
 	Must(t, cmd.ExecuteContext(ctx))
 
 	await("the last export to end", func() bool { return total(scrape, `running{class="batch"`) == 0 })
@@ -118,10 +112,10 @@ func TestPausingBatchThroughCtlRelievesTransfersUntilItExpires(t *testing.T) {
 func TestIncidentRestoresTransfersFromABatchFloodWithABlocker(t *testing.T) {
 	t.Parallel()
 	s := stage.Private(t, "postgres", nil).New(t)
-	service, err := wallet.Open(t.Context(), wallet.Config{DSN: s.App.DSN(), MaxConns: 4, ExportDelay: time.Second, Logger: slog.New(slog.DiscardHandler)})
+	service, err := wallet.Open(t.Context(), wallet.Config{DSN: s.App.DSN(), Mount: mounted, MaxConns: 4, ExportDelay: time.Second, Logger: slog.New(slog.DiscardHandler)})
 	Must(t, err)
-	t.Cleanup(service.Close)
-	flags := append([]string{"incident", "--dsn", s.DSN()}, stage.Admin(t, service.Gate)...)
+	t.Cleanup(func() { OK(t, service.Close()) })
+	flags := []string{"incident", "--dsn", s.DSN(), "--admin", "http://" + service.Ops.Addr().String() + "/poolgate", "--token-file", stage.File(t, token)}
 
 	backfill := s.Begin(s.Pool(s.App), "update wallet_accounts set balance = 0 where id = 1")
 	var paid, failed, exported atomic.Int64

@@ -31,9 +31,9 @@ func (s *Service) routes() (*http.ServeMux, error) {
 	route("GET /accounts/{id}", s.getAccount, httpgate.Work{Degrades: true})
 	route("GET /export", s.getExport, httpgate.Work{Class: poolgate.Batch, Timeout: 30 * time.Second, Degrades: s.cfg.ReplicaDSN != ""})
 
-	mux.Handle("GET /livez", s.Health.Liveness())
-	mux.Handle("GET /readyz", s.Health.Readiness())
-	mux.Handle("GET /healthz", s.Health.Dependency())
+	mux.Handle("GET /livez", s.Ops)
+	mux.Handle("GET /readyz", s.Ops)
+	mux.Handle("GET /healthz", s.Ops)
 	mux.HandleFunc("GET /stats", func(w http.ResponseWriter, _ *http.Request) {
 		samples := []metrics.Sample{{Name: "/sched/goroutines:goroutines"}, {Name: "/memory/classes/total:bytes"}}
 		metrics.Read(samples)

@@ -8,10 +8,10 @@ package wallet
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"log/slog"
 	"net/http"
-	"slices"
 	"sync"
 	"time"
 
@@ -20,19 +20,24 @@ import (
 	"google.golang.org/grpc"
 
 	"github.com/poolgate/poolgate"
+	promgate "github.com/poolgate/poolgate/contrib/prometheus"
 	"github.com/poolgate/poolgate/fallback"
-	"github.com/poolgate/poolgate/health"
+	"github.com/poolgate/poolgate/fleet"
 	"github.com/poolgate/poolgate/idempotent"
+	"github.com/poolgate/poolgate/mount"
 	"github.com/poolgate/poolgate/outbox"
 	"github.com/poolgate/poolgate/pgxgate"
 	"github.com/poolgate/poolgate/retry"
 	"github.com/poolgate/poolgate/retry/pgxretry"
 )
 
-// Config describes a [Service]. Only DSN is needed.
+// Config describes a [Service]. It needs a DSN, and an admin token in Mount or POOLGATE_TOKEN.
 type Config struct {
 	DSN, ReplicaDSN string
 	MaxConns        int
+	Mount           mount.Config
+	// Fleet, if it has a Budget, is shared by the primary pools of all instances.
+	Fleet fleet.Config
 	// TransferDelay and ExportDelay are slept in the database, so that a laptop
 	// can overload it.
 	TransferDelay, ExportDelay time.Duration
@@ -45,17 +50,17 @@ type Config struct {
 // caller serves HTTP and GRPC.
 type Service struct {
 	// HTTP has the API behind the middleware, and the health checks outside it.
-	HTTP   *http.ServeMux
-	GRPC   *grpc.Server
-	Gate   *poolgate.Gate
-	Health *health.Checker
+	HTTP http.Handler
+	GRPC *grpc.Server
+	Gate *poolgate.Gate
+	// Ops has the admin page and the metrics, and shuts the service down.
+	Ops *mount.Service
 
 	cfg      Config
 	keys     *idempotent.Store[pgx.Tx]
 	events   *outbox.Outbox[pgx.Tx]
 	reads    *fallback.Reads[*pgxpool.Pool]
 	balances *fallback.Cache[int64, int64]
-	closers  []func()
 }
 
 // Open creates the tables and accounts that are missing.
@@ -65,40 +70,87 @@ func Open(ctx context.Context, cfg Config) (*Service, error) {
 	}
 	cfg.Logger = cmp.Or(cfg.Logger, slog.Default())
 	s := &Service{cfg: cfg}
-	if err := s.open(ctx); err != nil {
-		s.Close()
+	primary, replica, err := s.openPools(ctx)
+	if err != nil {
 		return nil, err
+	}
+	if err := s.open(ctx, primary, replica); err != nil {
+		return nil, errors.Join(err, s.Close())
 	}
 	return s, nil
 }
 
-func (s *Service) open(ctx context.Context) error {
-	pool, err := pgxgate.Open(ctx, s.cfg.DSN, poolgate.Config{
+// openPools returns a nil replica if there is none.
+func (s *Service) openPools(ctx context.Context) (primary, replica *pgxgate.Pool, err error) {
+	primary, err = pgxgate.Open(ctx, s.cfg.DSN, poolgate.Config{
 		MaxConns: s.cfg.MaxConns,
 		Breaker:  poolgate.BreakerConfig{Wait: 800 * time.Millisecond, For: 30 * time.Second},
 		Logger:   s.cfg.Logger,
 	})
 	if err != nil {
+		return nil, nil, err
+	}
+	pools := []mount.Named{mount.Pool("primary", primary)}
+	if s.cfg.ReplicaDSN != "" {
+		if replica, err = pgxgate.Open(ctx, s.cfg.ReplicaDSN, poolgate.Config{MaxConns: 4, Logger: s.cfg.Logger}); err != nil {
+			primary.Close()
+			return nil, nil, fmt.Errorf("the replica: %w", err)
+		}
+		pools = append(pools, mount.Pool("replica", replica))
+	}
+	if s.Ops, err = mount.Start(s.cfg.Mount, pools...); err != nil {
+		if primary.Close(); replica != nil {
+			replica.Close()
+		}
+		return nil, nil, err
+	}
+	s.Gate = primary.Gate()
+	return primary, replica, nil
+}
+
+func (s *Service) open(ctx context.Context, primary, replica *pgxgate.Pool) error {
+	if err := s.joinFleet(ctx); err != nil {
 		return err
 	}
-	s.Gate, s.closers = pool.Gate(), append(s.closers, func() { pool.Close() })
-	if s.Health, err = health.New(s.Gate, health.Config{Probe: pool.Pgx().Ping}); err != nil {
+	if err := s.openWrites(ctx, primary.Pgx()); err != nil {
 		return err
 	}
-	if err := s.openWrites(ctx, pool.Pgx()); err != nil {
+	if err := s.openReads(primary.Pgx(), replica); err != nil {
 		return err
 	}
-	if err := s.openReads(ctx, pool.Pgx()); err != nil {
-		return err
-	}
-	if s.HTTP, err = s.routes(); err != nil {
+	routes, err := s.routes()
+	if err != nil {
 		return err
 	}
 	if s.GRPC, err = s.grpcServer(); err != nil {
 		return err
 	}
+	metrics := promgate.All(s.Ops.Manager())
+	s.Ops.Handle("GET /metrics", metrics.Handler())
+	s.HTTP = metrics.Instrument(routes)
 	s.startRelay()
 	return nil
+}
+
+func (s *Service) joinFleet(ctx context.Context) error {
+	cfg := s.cfg.Fleet
+	if cfg.Budget == 0 {
+		return nil
+	}
+	cfg.Service, cfg.Manager = "wallet", s.Ops.Manager()
+	member, err := fleet.Join(ctx, s.Gate, cfg)
+	if err == nil {
+		s.Ops.OnShutdown(func(context.Context) error { return member.Close() })
+	}
+	return err
+}
+
+// onShutdown has stop called before the pools close.
+func (s *Service) onShutdown(stop func()) {
+	s.Ops.OnShutdown(func(context.Context) error {
+		stop()
+		return nil
+	})
 }
 
 func (s *Service) openWrites(ctx context.Context, pool *pgxpool.Pool) error {
@@ -109,7 +161,7 @@ func (s *Service) openWrites(ctx context.Context, pool *pgxpool.Pool) error {
 	if s.keys, err = idempotent.New(db, idempotent.Config{Logger: s.cfg.Logger}); err != nil {
 		return err
 	}
-	s.closers = append(s.closers, s.keys.Close)
+	s.onShutdown(s.keys.Close)
 	if s.events, err = outbox.New(db, outbox.Config{Logger: s.cfg.Logger}); err != nil {
 		return err
 	}
@@ -122,20 +174,15 @@ func (s *Service) openWrites(ctx context.Context, pool *pgxpool.Pool) error {
 	return s.events.Migrate(ctx)
 }
 
-func (s *Service) openReads(ctx context.Context, pool *pgxpool.Pool) (err error) {
+func (s *Service) openReads(pool *pgxpool.Pool, replica *pgxgate.Pool) (err error) {
 	cfg := fallback.Config[*pgxpool.Pool]{Logger: s.cfg.Logger}
-	if s.cfg.ReplicaDSN != "" {
-		replica, err := pgxgate.Open(ctx, s.cfg.ReplicaDSN, poolgate.Config{MaxConns: 4, Logger: s.cfg.Logger})
-		if err != nil {
-			return fmt.Errorf("the replica: %w", err)
-		}
-		s.closers = append(s.closers, func() { replica.Close() })
+	if replica != nil {
 		cfg.Replicas = append(cfg.Replicas, fallback.Replica[*pgxpool.Pool]{DB: replica.Pgx()})
 	}
 	if s.reads, err = fallback.NewPgx(pool, cfg); err != nil {
 		return err
 	}
-	s.closers = append(s.closers, s.reads.Close)
+	s.onShutdown(s.reads.Close)
 	s.balances, err = fallback.NewCache(s.reads, fallback.CacheConfig{}, loadBalance)
 	return err
 }
@@ -155,13 +202,15 @@ func (s *Service) startRelay() {
 			s.cfg.Logger.Error("the relay stopped", "error", err)
 		}
 	})
-	s.closers = append(s.closers, relay.Wait, stop)
+	s.onShutdown(func() {
+		stop()
+		relay.Wait()
+	})
 }
 
-// Close stops the relay and closes the pools.
-func (s *Service) Close() {
-	for _, closer := range slices.Backward(s.closers) {
-		closer()
-	}
-	s.closers = nil
+// Close shuts the service down in order, and gives its work ten seconds to end.
+func (s *Service) Close() error {
+	ctx, cancel := context.WithTimeout(context.Background(), s.cfg.Mount.LameDuck+10*time.Second)
+	defer cancel()
+	return s.Ops.Shutdown(ctx)
 }

@@ -27,9 +27,10 @@ import (
 
 func open(t *testing.T, cfg wallet.Config) *wallet.Service {
 	cfg.Logger = slog.New(slog.NewTextHandler(t.Output(), nil))
+	cfg.Mount.Admin.Token = "0123456789abcdef"
 	s, err := wallet.Open(t.Context(), cfg)
 	Must(t, err)
-	t.Cleanup(s.Close)
+	t.Cleanup(func() { OK(t, s.Close()) })
 	return s
 }
 

@@ -50,12 +50,8 @@ func (s *site) limitsUnder(p *policy, name string, class *Class) *limits {
 		return l
 	}
 	*l = limits{name: name, under: class, class: class}
-	names := []string{name, s.Function, path.Base(s.Function), s.Outer, s.Name}
-	if name == s.Name {
-		names = slices.Insert(names, 0, s.Short)
-	}
 	var wait, statement time.Duration
-	for _, name := range names {
+	for _, name := range [...]string{name, s.Short, s.Function, path.Base(s.Function), s.Outer, s.Name} {
 		rule, ok := p.Operations[name]
 		if !ok {
 			continue

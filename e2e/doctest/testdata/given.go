@@ -52,6 +52,7 @@ import (
 	"github.com/poolgate/poolgate/lab/relay"
 	"github.com/poolgate/poolgate/lab/testdb"
 	"github.com/poolgate/poolgate/metrics"
+	"github.com/poolgate/poolgate/mount"
 	"github.com/poolgate/poolgate/outbox"
 	"github.com/poolgate/poolgate/pgxgate"
 	"github.com/poolgate/poolgate/retry"
@@ -69,12 +70,13 @@ var (
 	id, orders                      int
 	pause                           time.Duration
 
-	pool    *pgxgate.Pool
-	gate    *poolgate.Gate
-	manager *config.Manager
-	db      *sql.DB
-	conn    *sql.Conn
-	tx      pgx.Tx
+	pool        *pgxgate.Pool
+	shop, audit *sqlgate.Pool
+	gate        *poolgate.Gate
+	manager     *config.Manager
+	db          *sql.DB
+	conn        *sql.Conn
+	tx          pgx.Tx
 
 	table   pgx.Identifier
 	columns []string

@@ -1,6 +1,7 @@
 package stack
 
 import (
+	"fmt"
 	"runtime"
 	"strings"
 	"sync"
@@ -73,6 +74,47 @@ func TestTheSiteIsTheUsersOwnCode(t *testing.T) {
 	} {
 		if got := describe(append(below[:len(below):len(below)], top)).Short; got != want {
 			t.Errorf("got %q; want %q", got, want)
+		}
+	}
+}
+
+func TestANameHasNoneOfTheCompilersNumbers(t *testing.T) {
+	for function, want := range map[string]string{
+		"shop/v1.2/orders.(*Store).List.func3.1":   "orders.(*Store).List",
+		"shop/orders.List[...]-range1.deferwrap2":  "orders.List[...]",
+		"shop/orders.Start.gowrap1":                "orders.Start",
+		"shop/orders.init.0.func12":                "orders.init",
+		"shop/orders.func1":                        "orders.func1",
+		"shop/orders.Store.func2Of.Sha256.func1.2": "orders.Store.func2Of.Sha256",
+	} {
+		if got := describe([]runtime.Frame{{Function: function, File: "/shop/f.go"}}).Name; got != want {
+			t.Errorf("%s: got %q; want %q", function, got, want)
+		}
+	}
+}
+
+func TestAHelperPackageCoversThoseBeneathItAndNoOthers(t *testing.T) {
+	var prints [2]uint64
+	for i := range prints {
+		prints[i] = Fingerprint()
+		MarkPackage(fmt.Sprint("unused/", helpers.marks.Load()))
+	}
+	if prints[0] == prints[1] {
+		t.Error("a new mark left the old names in use")
+	}
+	MarkPackage("depot/ent.v2")
+	MarkPackage("depot/gen")
+	for want, functions := range map[string][]string{
+		"orders.List":    {"depot/gen/user.Scan", "depot/gen.All.func1", "depot/ent%2ev2.Query", "depot/orders.List"},
+		"generator.Next": {"depot/gen.All", "depot/generator.Next", "depot/orders.List"},
+		"gen.All":        {"depot/gen.All", "runtime.goexit"},
+	} {
+		var frames []runtime.Frame
+		for _, function := range functions {
+			frames = append(frames, runtime.Frame{Function: function, File: "/depot/f.go"})
+		}
+		if got := describe(frames).Name; got != want {
+			t.Errorf("%v: got %q; want %q", functions, got, want)
 		}
 	}
 }
