@@ -53,6 +53,7 @@ func TestAFileThatOnePoolCannotTakeChangesNone(t *testing.T) {
 	withPools(t, "{}", func(r *rig, wantSizes func(string)) {
 		for text, fault := range map[string]string{
 			"max_conns: 30\npools:\n  audit:\n    classes: {critical: {reserve: 5}}":                ":4: pools.audit.classes: reserve adds up to 5",
+			"classes: {critical: {reserve: 11}}\npools: {audit: {max_conns: 9}}":                    ":1: classes: reserve adds up to 11",
 			"max_conns: 30\npools:\n  audti: {max_conns: 5}":                                        `:3: pools.audti: unknown pool; did you mean "audit"?`,
 			"max_conns: 30\npools:\n  orders: {max_wait: 1s}":                                       ":3: pools.orders: is the main pool",
 			"max_conns: 30\npools: {'': {max_conns: 5}}":                                            "want a name",

@@ -118,17 +118,17 @@ func (p *process) loadLocked(text []byte, by Author) error {
 	return p.adoptAllLocked(src, by, false)
 }
 
-// fitAllLocked returns the version that src would be for each pool, or why one of them cannot take it.
-func (p *process) fitAllLocked(src *source, by Author) ([]*version, error) {
+func (p *process) divideLocked(src *source) ([]*content, error) {
 	if p.closed {
 		return nil, errClosed
 	}
-	contents, err := src.divide(p.names())
-	if err != nil {
-		return nil, err
-	}
+	return src.divide(p.names())
+}
+
+// fitEachLocked returns the version that each content would be for its manager. It changes nothing.
+func fitEachLocked(managers []*Manager, contents []*content, by Author) ([]*version, error) {
 	versions, errs := make([]*version, len(contents)), make([]error, len(contents))
-	for i, m := range p.managers {
+	for i, m := range managers {
 		base := m.base()
 		versions[i], _, errs[i] = m.fitLocked(contents[i], &base, by)
 	}
@@ -137,13 +137,20 @@ func (p *process) fitAllLocked(src *source, by Author) ([]*version, error) {
 
 // adoptAllLocked changes no pool unless src fits them all.
 func (p *process) adoptAllLocked(src *source, by Author, rollback bool) error {
-	versions, err := p.fitAllLocked(src, by)
-	for i, v := range versions {
-		if err == nil {
-			err = p.managers[i].adoptLocked(v.content, by, rollback)
+	contents, err := p.divideLocked(src)
+	if err != nil {
+		return err
+	}
+	// The main pool needs no check in advance: it goes first, and changes nothing if it fails.
+	if _, err := fitEachLocked(p.managers[1:], contents[1:], by); err != nil {
+		return err
+	}
+	for i, m := range p.managers {
+		if err := m.adoptLocked(contents[i], by, rollback); err != nil {
+			return err
 		}
 	}
-	return err
+	return nil
 }
 
 // fitLocked writes c over base, with the environment, and checks the result.
@@ -256,7 +263,11 @@ func (m *Manager) Try(text []byte, d time.Duration, by Author) error {
 	if m.trial != nil && m.trial.ID != src.id {
 		return fmt.Errorf("version %s is on trial for %s; roll it back first", m.trial.ID, m.trial.Owner)
 	}
-	versions, err := m.fitAllLocked(src, by)
+	contents, err := m.divideLocked(src)
+	if err != nil {
+		return err
+	}
+	versions, err := fitEachLocked(m.managers, contents, by)
 	if err != nil {
 		return err
 	}

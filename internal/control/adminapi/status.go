@@ -16,7 +16,7 @@ const Prefix = "/api/v1/"
 // is not taken for an answer.
 const Header = "Poolgate-Api"
 
-// PoolPrefix, a pool's name and a slash go between Prefix and a call about that pool.
+// PoolPrefix follows Prefix in a call about one pool. The pool's name and a slash come next.
 const PoolPrefix = "pools/"
 
 // PoolsHeader has Status.Pools, with commas between them, in the answer to every call.
