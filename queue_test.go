@@ -49,6 +49,14 @@ func TestDefaultQueueHoldsTenThousandForThirtySeconds(t *testing.T) {
 	})
 }
 
+func TestAnOperationsMaxWaitOutlastsAStall(t *testing.T) {
+	rules := map[string]poolgate.OperationConfig{"export": {MaxWait: time.Minute}}
+	withGate(t, poolgate.Config{MaxConns: 1, Operations: rules}, func(_ *testing.T, r *rig) {
+		r.hold(background, 1)
+		r.refused(r.start(poolgate.WithOperation(background, "export")), poolgate.ReasonMaxWait, time.Minute)
+	})
+}
+
 func TestAQueueThatMovesRefusesNobody(t *testing.T) {
 	withGate(t, poolgate.Config{MaxConns: 1}, func(t *testing.T, r *rig) {
 		var jobs sync.WaitGroup

@@ -175,6 +175,7 @@ func (g *Gate) ruleAgainstLocked(l *Lease) sched.Reason {
 }
 
 func (g *Gate) queueLocked(l *Lease) {
+	l.ticket.MaxWait = l.class.MaxWait
 	if l.ready, _ = g.readyChannels.Get().(chan struct{}); l.ready == nil {
 		l.ready = make(chan struct{}, 1)
 	}

@@ -96,7 +96,7 @@ func newPolicy(cfg Config, share int, previous *policy) *policy {
 			c.MaxConns = max(1, p.maxConns/10, c.Reserve)
 		}
 		p.classes[name] = c
-		p.sched.Classes[c.state] = sched.ClassPolicy{Priority: c.Priority, Reserve: c.Reserve, Cap: c.MaxConns, Paused: c.Paused, MaxWait: c.MaxWait}
+		p.sched.Classes[c.state] = sched.ClassPolicy{Priority: c.Priority, Reserve: c.Reserve, Cap: c.MaxConns, Paused: c.Paused}
 	}
 	return p
 }

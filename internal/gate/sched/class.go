@@ -20,8 +20,6 @@ const (
 type ClassPolicy struct {
 	Priority, Reserve, Cap int
 	Paused                 bool
-	// MaxWait is the owner's to enforce. No stall ends a wait before it.
-	MaxWait Time
 }
 
 // Class is a class's state. Name must be set, and unique.

@@ -72,7 +72,7 @@ func (s *Scheduler) refuseDoomed(now Time, l *lane) {
 func (s *Scheduler) refuseStalled(now Time, c *Class) {
 	var stalled []*Ticket
 	for t := c.waiters.head; t != nil && now-max(t.Arrived, s.progressed) >= StallLimit; t = t.links[inClass].next {
-		if t.Deadline == Never && now-t.Arrived > c.MaxWait+window && s.objects(t, Stalled) {
+		if t.Deadline == Never && now-t.Arrived > t.MaxWait+window && s.objects(t, Stalled) {
 			stalled = append(stalled, t)
 		}
 	}

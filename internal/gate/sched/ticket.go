@@ -82,6 +82,8 @@ type Ticket struct {
 	// Keys are passed in order, and each position has names of its own.
 	Keys     [2]Key
 	Deadline Time
+	// MaxWait is the owner's to enforce. No stall ends a wait before it.
+	MaxWait Time
 	// Request is what the ticket's request has done before, from [Ticket.Progress].
 	Request Request
 	// Path tells apart the call stacks that lead to one Op.
@@ -109,8 +111,8 @@ type Ticket struct {
 	flow    *flow
 	account *account
 	payer   *account // that of its request's first call, if that pays for it too
-	queue   *queue // where it waits, once past its keys
-	lane    *lane  // through which it was let in
+	queue   *queue   // where it waits, once past its keys
+	lane    *lane    // through which it was let in
 	links   [3]link
 	keys    [2]*key // the keys it has passed
 	behind  *key    // the key it waits for
