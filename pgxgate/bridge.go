@@ -43,6 +43,7 @@ type bridge struct {
 	shared  atomic.Bool
 	handles sync.Map // of each open *virtual.DB
 	hijacks hijacks
+	reads   func() *Reads
 }
 
 func newBridge(ctx context.Context, r recipe, gate *poolgate.Gate, ownGate bool, dbClosed func(*bridge)) (*bridge, error) {
@@ -62,6 +63,7 @@ func newBridge(ctx context.Context, r recipe, gate *poolgate.Gate, ownGate bool,
 	}
 	b.std = stdlib.GetPoolConnector(b.pool)
 	b.db = b.openDB(true, func() { dbClosed(b) })
+	b.reads = sync.OnceValue(b.newReads)
 	b.followClose()
 	b.conns.Start()
 	return b, nil

@@ -12,6 +12,7 @@ import (
 	"github.com/jackc/pgx/v5/pgxpool"
 
 	"github.com/poolgate/poolgate/internal/gate"
+	"github.com/poolgate/poolgate/internal/pool/reads"
 	"github.com/poolgate/poolgate/internal/pool/virtual"
 )
 
@@ -45,6 +46,7 @@ type link struct {
 	began    string            // the statement that began the transaction, while inTx
 	settings []string          // the values of reported when it was lent
 	named    map[string]string // prepared statements that have effects
+	reads    *reads.Session    // nil until Reads has used it
 
 	attached   atomic.Pointer[pgx.Conn]    // conn, once the dial is over
 	holder     atomic.Pointer[acquisition] // one that came through Pgx()

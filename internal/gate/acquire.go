@@ -193,7 +193,7 @@ func (g *Gate) wait(ctx context.Context, l *Lease) {
 	}
 	g.readyChannels.Put(l.ready)
 	// A grant can land just as the caller gives up. Pass it on.
-	if l.refusal == nil && ctx.Err() != nil {
+	if l.refusal == nil && ctx.Err() != nil && !l.Carried() {
 		l.takeBack(sched.Expired)
 	}
 }

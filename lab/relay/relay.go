@@ -34,6 +34,7 @@ type Relay struct {
 	accepted       []Conn
 	traps          []*trap
 	delay          time.Duration
+	requestDelay   time.Duration
 	handshakeDelay time.Duration
 	cancelDelay    time.Duration
 	refusing       bool
@@ -79,6 +80,10 @@ func (r *Relay) Redirect(target string) error {
 
 // Delay holds back each piece of data by d, in both directions. Zero ends it.
 func (r *Relay) Delay(d time.Duration) { r.locked(func() { r.delay = d }) }
+
+// RoundTrip holds back each request by d, and no reply. Timers are no finer than a
+// millisecond, so this gives a shorter round trip than Delay can. Zero ends it.
+func (r *Relay) RoundTrip(d time.Duration) { r.locked(func() { r.requestDelay = d }) }
 
 // SlowHandshakes makes each new session's login take d longer. Zero ends it.
 func (r *Relay) SlowHandshakes(d time.Duration) { r.locked(func() { r.handshakeDelay = d }) }

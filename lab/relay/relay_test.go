@@ -192,6 +192,16 @@ func TestDelayAppliesInBothDirections(t *testing.T) {
 	})
 }
 
+func TestRoundTripDelaysRequests(t *testing.T) {
+	r := newRig(t)
+	client, server := r.connect("hello")
+	r.RoundTrip(pause)
+	takesAtLeast(t, pause, func() {
+		client.send("ping")
+		server.expect("ping")
+	})
+}
+
 func TestHandshakesAndCancelsAreDelayedApart(t *testing.T) {
 	const cancelRequest = "\x00\x00\x00\x10\x04\xd2\x16\x2epid_key_"
 	r := newRig(t)

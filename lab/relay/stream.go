@@ -107,7 +107,7 @@ func (s *stream) requestLocked(data []byte) time.Duration {
 			t.springLocked(s)
 		}
 	}
-	return r.delay
+	return r.delay + r.requestDelay
 }
 
 func (s *stream) replyLocked([]byte) time.Duration {

@@ -23,6 +23,14 @@ type Tags struct {
 	Request *Request
 	// Statement is set for a call that waits again, now that its statement is known.
 	Statement *sched.Statement
+	// Rider is set for a call that another's lease may carry.
+	Rider Rider
+}
+
+// Rider is a call that can do without a connection of its own.
+type Rider interface {
+	// MayRide is called under the gate's lock, so it must not block.
+	MayRide() bool
 }
 
 type key struct{}

@@ -1,0 +1,215 @@
+package reads
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgconn"
+)
+
+const (
+	// A group has stalled once a round takes this much longer than its round trips. The
+	// server answers for all at once, so nothing shows which read is at fault: each runs
+	// again alone. With much less, a busy machine would break up sound groups.
+	stallAfter = 25 * time.Millisecond
+	// A stalled group gets this long to end by itself, which saves its connection.
+	stallLinger = 100 * time.Millisecond
+	// An error makes the server skip the reads after it, which takes another round. They
+	// are handed back after this many, since the gate may have a quicker way by then.
+	mostRounds = 4
+)
+
+// errHandedBack ends the trace of a read that a group did not finish.
+var errHandedBack = errors.New("poolgate: the read left its group unfinished; if its caller still waits, it runs again alone")
+
+// group sends the reads of several callers as one transaction, on a goroutine of
+// its own, so that any of them can leave.
+type group struct {
+	sender  *Sender
+	conn    Conn
+	session *Session
+	tracer  pgx.QueryTracer
+	seats   []*seat // it never changes, since the watchdog reads it
+}
+
+func (g *group) run() {
+	ctx, cut := context.WithCancel(context.Background())
+	defer cut()
+	var err error
+	defer func() {
+		for _, s := range g.seats {
+			g.finish(s, nil)
+		}
+		if err = cmp.Or(err, ctx.Err()); err != nil {
+			g.conn.Failed(err, ctx.Err() != nil)
+		}
+		g.conn.Release()
+	}()
+	watchdog := time.AfterFunc(g.patience(), func() {
+		g.breakUp()
+		time.AfterFunc(stallLinger, cut)
+	})
+	defer watchdog.Stop()
+
+	g.tracer = g.conn.Tracer()
+	waiting := slices.DeleteFunc(slices.Clone(g.seats), func(s *seat) bool { return !s.visit(func() { g.admit(s) }) })
+	for round := 0; round < mostRounds && len(waiting) > 0 && err == nil; round++ {
+		if round > 0 && watchdog.Stop() {
+			watchdog.Reset(g.patience())
+		}
+		err = g.round(ctx, waiting)
+		g.session.settle(ctx, g.sender.trip.get())
+		waiting = slices.DeleteFunc(waiting, func(s *seat) bool { return s.answered.Load() })
+	}
+	if sqlState(err) == noSuchStatement {
+		g.session.forgetAll()
+	}
+}
+
+// patience allows for describing statements, for sending them, and for a rollback after an error.
+func (g *group) patience() time.Duration { return stallAfter + 3*g.sender.trip.get() }
+
+// breakUp hands back every read that still waits.
+func (g *group) breakUp() {
+	for _, s := range g.seats {
+		s.query.profile.suspect()
+	}
+	for _, s := range g.seats {
+		s.answer(outcome{})
+	}
+}
+
+func (g *group) admit(s *seat) {
+	q, ctx := &s.query, s.Context
+	if g.tracer != nil {
+		ctx = g.tracer.TraceQueryStart(ctx, g.session.conn, pgx.TraceQueryStartData{SQL: q.sql, Args: q.args})
+		s.traced = ctx
+	}
+	q.rewrite(ctx, g.session.conn)
+}
+
+// finish gives a caller its rows, which may be an error. With nil it hands the read back.
+func (g *group) finish(s *seat, rows *buffer) {
+	if ctx := s.traced; ctx != nil {
+		s.traced = nil
+		end := pgx.TraceQueryEndData{Err: errHandedBack}
+		if rows != nil {
+			end = pgx.TraceQueryEndData{CommandTag: rows.tag, Err: rows.err}
+		}
+		s.guard(func() { g.tracer.TraceQueryEnd(ctx, g.session.conn, end) })
+	}
+	s.answer(outcome{rows: rows})
+}
+
+// fail ends a read with an error, unless that may be the doing of a neighbour or of the connection.
+func (g *group) fail(s *seat, err error) {
+	// The classes are: connection, feature not supported (as a changed table gives), prepared
+	// statement, transaction rollback, insufficient resources, and operator intervention.
+	code := sqlState(err)
+	shared := slices.ContainsFunc([]string{"08", "0A", "26", "40", "53", "57"}, func(class string) bool { return strings.HasPrefix(code, class) })
+	if shared || g.session.conn.IsClosed() {
+		g.finish(s, nil)
+	} else {
+		g.finish(s, failedRows(err))
+	}
+}
+
+// round sends the reads, and answers them up to the first that the server rejects.
+// After an error of its own, the group can go no further.
+func (g *group) round(ctx context.Context, waiting []*seat) error {
+	session, trip := g.session, &g.sender.trip
+	queries := make([]*query, len(waiting))
+	for i, s := range waiting {
+		queries[i] = &s.query
+		s.query.description = nil // that of an earlier round may have been closed since
+	}
+	if err := session.describe(ctx, queries...); err != nil {
+		return err
+	}
+
+	measure := trip.wanted(time.Now())
+	p := session.conn.PgConn().StartPipeline(ctx)
+	defer p.Close() // an error here comes after every answer, and the pool sees what state it leaves
+	session.open(p, measure)
+	session.queueControl(p, mark)
+	queued := g.queue(p, waiting)
+	sent, err := session.send(p)
+	if err == nil {
+		err = skipResult(p)
+	}
+	if err != nil {
+		return err
+	}
+	if measure {
+		trip.measured(sent)
+	}
+	for _, s := range queued {
+		if err := skipResult(p); err != nil { // the savepoint, or the return to it
+			return err
+		}
+		if err := g.receive(p, s); err != nil {
+			session.forget(&s.query)
+			g.fail(s, err)
+			if sqlState(err) == "" || sqlState(err) == noSuchStatement || session.conn.IsClosed() {
+				return err
+			}
+			return nil
+		}
+	}
+	each := (time.Since(sent) - trip.get()) / time.Duration(max(1, len(queued)))
+	for i, s := range queued {
+		if i == 0 || s.query.profile != queued[i-1].query.profile {
+			s.query.profile.took(each)
+		}
+	}
+	return nil
+}
+
+// queue adds to p the reads that can be sent, and returns them in that order.
+func (g *group) queue(p *pgconn.Pipeline, waiting []*seat) []*seat {
+	queued := make([]*seat, 0, len(waiting))
+	for _, s := range waiting {
+		q := &s.query
+		present := s.visit(func() {
+			if q.err == nil {
+				g.session.encode(q)
+			}
+			if q.err != nil {
+				return
+			}
+			if len(queued) > 0 {
+				g.session.queueControl(p, undo)
+			}
+			g.session.queue(p, q)
+			queued = append(queued, s)
+		})
+		if !present {
+			g.finish(s, nil)
+		} else if q.err != nil {
+			g.fail(s, q.err)
+		}
+	}
+	return queued
+}
+
+// receive answers one read with its rows, or returns its error.
+func (g *group) receive(p *pgconn.Pipeline, s *seat) error {
+	reader, err := nextResult(p)
+	if err != nil {
+		return err
+	}
+	rows, fits := fill(reader, g.session.types)
+	if !fits {
+		s.query.profile.proved()
+		g.finish(s, nil)
+	}
+	if rows.tag, err = reader.Close(); err == nil && fits {
+		g.finish(s, rows)
+	}
+	return err
+}

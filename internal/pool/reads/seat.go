@@ -1,0 +1,139 @@
+package reads
+
+import (
+	"context"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+
+	"github.com/poolgate/poolgate/internal/gate"
+	"github.com/poolgate/poolgate/internal/gate/tags"
+)
+
+const (
+	// A group has at most this many reads. Larger ones save little more.
+	mostSeats = 64
+	// It takes no more once they are expected to keep the server this long.
+	mostWork = 5 * time.Millisecond
+)
+
+// seat is the place of one read in a group, where its caller and the group's
+// goroutine meet. It is also the context with which the caller waits at the gate.
+type seat struct {
+	context.Context
+	tags  tags.Tags
+	query query // the group's to use
+
+	// mu is held while the group runs the caller's code or reads its arguments,
+	// which it must not do once the caller has left.
+	mu   sync.Mutex
+	left bool
+
+	answered atomic.Bool
+	done     chan struct{}
+	outcome  outcome
+
+	traced context.Context // set by the group while the tracer awaits the end
+}
+
+// outcome is a group's answer to one caller. The zero value hands the read back, to be run alone.
+type outcome struct {
+	rows     *buffer
+	panicked any // what the caller's own code panicked with
+}
+
+func newSeat(r *read) *seat {
+	s := &seat{Context: r.ctx, tags: *tags.From(r.ctx), query: query{read: r}, done: make(chan struct{})}
+	s.tags.Rider = s
+	return s
+}
+
+func (s *seat) Value(key any) any {
+	if tags.Wanted(key) {
+		return &s.tags
+	}
+	return s.Context.Value(key)
+}
+
+// MayRide implements tags.Rider. A statement may have proved slow while this read waited.
+func (s *seat) MayRide() bool { return s.query.profile.mayRide() }
+
+// gather takes waiters along on the lease. It returns nil for none, and otherwise s and them.
+func (s *seat) gather(lease *gate.Lease, session *Session) (seats []*seat) {
+	work := s.query.profile.expected()
+	if !lease.Waited() || !s.MayRide() || work > mostWork/2 || !session.copyTypes() {
+		return nil
+	}
+	seats = append(make([]*seat, 0, mostSeats), s)
+	lease.Carry(func(rider tags.Rider) bool {
+		other := rider.(*seat)
+		seats, work = append(seats, other), work+other.query.profile.expected()
+		return len(seats) < mostSeats && work < mostWork
+	})
+	if len(seats) == 1 {
+		return nil
+	}
+	return seats
+}
+
+// answer gives the caller its outcome, unless it has had one or has left.
+func (s *seat) answer(o outcome) {
+	if !s.answered.Swap(true) {
+		s.outcome = o
+		close(s.done)
+	}
+}
+
+// await returns the rows, or nil if the read is handed back. It gives up when the
+// context ends, or at a time limit of the read's class.
+func (s *seat) await(lease *gate.Lease) pgx.Rows {
+	var timeout <-chan time.Time
+	if by := lease.StatementBy(s.Context, false); !by.IsZero() {
+		timer := time.NewTimer(time.Until(by))
+		defer timer.Stop()
+		timeout = timer.C
+	}
+	var err error
+	select {
+	case <-s.done:
+	case <-s.Done():
+		err = s.Err()
+	case <-timeout:
+		err = context.DeadlineExceeded
+	}
+	s.answered.Store(true)
+	s.mu.Lock()
+	s.left = true
+	s.mu.Unlock()
+	switch {
+	case err != nil:
+		lease.CountAbandoned()
+		return failedRows(err)
+	case s.outcome.panicked != nil:
+		panic(s.outcome.panicked)
+	case s.outcome.rows == nil:
+		return nil
+	}
+	return s.outcome.rows
+}
+
+// visit calls f if the caller still waits, and keeps it from leaving meanwhile.
+// It reports whether f ran and returned.
+func (s *seat) visit(f func()) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return !s.left && !s.answered.Load() && s.Err() == nil && s.guard(f)
+}
+
+// guard passes a panic of the user's code on to the caller, as if it had run on that goroutine.
+func (s *seat) guard(f func()) (returned bool) {
+	defer func() {
+		if !returned {
+			s.answer(outcome{panicked: recover()})
+		}
+	}()
+	f()
+	return true
+}
