@@ -18,6 +18,7 @@ import (
 	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/jackc/pgx/v5/pgxpool"
 
+	"github.com/poolgate/poolgate/lab/relay"
 	"github.com/poolgate/poolgate/lab/scenario"
 )
 
@@ -57,6 +58,8 @@ type Database struct {
 	mysql     *mysql.Config   // nil except on MySQL
 	queries   queries
 	engine    engine
+	hostPort  string // empty except on PostgreSQL
+	relay     atomic.Pointer[relay.Relay]
 
 	created, hasItems, hasKeys bool
 	dials                      atomic.Int64

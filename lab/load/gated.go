@@ -16,7 +16,16 @@ var GatedPgx = Contender{"poolgate Pgx()", func(ctx context.Context, db *Databas
 	if err != nil {
 		return nil, err
 	}
-	return &pgxPool{pool.Pgx(), behind}, nil
+	return &pgxPool{pool.Pgx(), pool.Pgx(), behind}, nil
+}}
+
+// GatedReads is pgxgate through its handle for short reads.
+var GatedReads = Contender{"poolgate Reads()", func(ctx context.Context, db *Database, s scenario.Scenario) (Pool, error) {
+	pool, behind, err := openPgxgate(ctx, db, s)
+	if err != nil {
+		return nil, err
+	}
+	return &pgxPool{pool.Pgx(), pool.Reads(), behind}, nil
 }}
 
 // GatedDB is poolgate through a *sql.DB: that of pgxgate on PostgreSQL, and

@@ -76,7 +76,7 @@ func newCaller(run context.Context, g *generator, st *scenario.Stream) *caller {
 		// shared would make them look like a single request.
 		base = context.Background()
 	}
-	if st.Work == scenario.PointRead {
+	if st.Work == scenario.PointRead && g.scenario.RoundTrip == 0 {
 		// They end at once anyway. Cutting them off would cost connections, and
 		// the next slice of a cost measurement would pay for the dials.
 		base = context.Background()

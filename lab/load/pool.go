@@ -81,7 +81,7 @@ func (db *Database) openPgx(ctx context.Context, size int, settings map[string]s
 	if err != nil {
 		return nil, err
 	}
-	return &pgxPool{pool, owner{close: pool.Close}}, nil
+	return &pgxPool{pool, pool, owner{close: pool.Close}}, nil
 }
 
 func openSQL(connector driver.Connector, size int) Pool {
@@ -100,16 +100,19 @@ type owner struct {
 func (o owner) Gate() *poolgate.Gate { return o.gate }
 func (o owner) Close()               { o.close() }
 
+type pgxQuerier interface {
+	Exec(context.Context, string, ...any) (pgconn.CommandTag, error)
+	QueryRow(context.Context, string, ...any) pgx.Row
+}
+
 type pgxPool struct {
 	pool *pgxpool.Pool
+	lone pgxQuerier // takes the statements that stand alone
 	owner
 }
 
 func (p *pgxPool) Query(ctx context.Context, st Statement) (n float64, err error) {
-	var on interface {
-		Exec(context.Context, string, ...any) (pgconn.CommandTag, error)
-		QueryRow(context.Context, string, ...any) pgx.Row
-	} = p.pool
+	on := p.lone
 	var tx pgx.Tx
 	switch {
 	case st.inTx:

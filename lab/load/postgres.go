@@ -22,9 +22,10 @@ func OpenPostgres(ctx context.Context, config *pgxpool.Config) (*Database, error
 
 	// The seconds are the server's own count, so they leave out the round trip.
 	const took = "select date_part('epoch', clock_timestamp() - statement_timestamp()) from pg_sleep({hold}) as {alias}"
+	hostPort := net.JoinHostPort(control.Host, strconv.Itoa(int(control.Port)))
 	db := &Database{
-		Kind: PostgreSQL, Schema: schema,
-		Address: net.JoinHostPort(control.Host, strconv.Itoa(int(control.Port))) + "/" + control.Database,
+		Kind: PostgreSQL, Schema: schema, hostPort: hostPort,
+		Address: hostPort + "/" + control.Database,
 		control: stdlib.OpenDB(*control),
 		pgx:     config.Copy(),
 		queries: queries{
@@ -43,6 +44,7 @@ func OpenPostgres(ctx context.Context, config *pgxpool.Config) (*Database, error
 	// The name marks the sessions that are the generator's to count and to stop.
 	db.pgx.ConnConfig.RuntimeParams["application_name"] = schema
 	db.pgx.MinConns, db.pgx.MinIdleConns = 0, 0
+	db.pgx.ConnConfig.DialFunc = db.relayed(db.pgx.ConnConfig.DialFunc)
 	db.pgx.BeforeConnect = func(context.Context, *pgx.ConnConfig) error {
 		db.dials.Add(1)
 		return nil

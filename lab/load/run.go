@@ -49,6 +49,11 @@ type Result struct {
 // Run opens and warms a pool, sends the scenario through it, closes it, and
 // waits for its sessions to leave the server.
 func Run(ctx context.Context, db *Database, c Contender, s scenario.Scenario, opts Options) (_ Result, err error) {
+	removeDistance, err := db.addDistance(s)
+	if err != nil {
+		return Result{}, err
+	}
+	defer removeDistance()
 	pool, err := Warm(ctx, db, c, s)
 	defer func() { err = errors.Join(err, db.sweep(ctx)) }()
 	if err != nil {

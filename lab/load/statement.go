@@ -36,7 +36,7 @@ func (db *Database) Check(s scenario.Scenario) error {
 			return fmt.Errorf("%s needs PostgreSQL or MySQL, since SQLite cannot lock one table or row", s.Name)
 		}
 	}
-	return nil
+	return db.checkDistance(s)
 }
 
 func readsItems(st scenario.Stream) bool {

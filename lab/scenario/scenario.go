@@ -32,6 +32,10 @@ type Scenario struct {
 	// means one. HandLimit is the size that an expert would give each instead,
 	// and zero if there is no better one.
 	Instances, HandLimit int
+	// RoundTrip is added to the network's, and Reads sends poolgate's side through
+	// pgxgate's handle of that name. The simulator knows neither.
+	RoundTrip time.Duration
+	Reads     bool
 
 	Streams []Stream
 	// Freeze is a time in which no statement makes progress.
@@ -202,7 +206,7 @@ func (s Schedule[V]) At(t time.Duration) V {
 func Find(name string) (Scenario, error) {
 	want := strings.ReplaceAll(strings.ToLower(strings.TrimSpace(name)), "_", "-")
 	var names []string
-	for _, s := range append(All(), Tenants()) {
+	for _, s := range append(All(), Tenants(), ReadSurge()) {
 		if s.Name == want {
 			return s, nil
 		}

@@ -100,6 +100,14 @@ func (d Drill) Length() time.Duration {
 	return total.Round(time.Second)
 }
 
+// Check says why the scenario cannot run on the drill's target and handle, or returns nil.
+func (d Drill) Check(s scenario.Scenario) error {
+	if s.Reads && d.Handle != Pgx {
+		return fmt.Errorf("%s needs PostgreSQL and --handle pgx", s.Name)
+	}
+	return d.Target.db.Check(s)
+}
+
 // Run runs each scenario through the plain pool and then the gated one. It
 // writes each comparison to results as it ends, and draws on progress meanwhile.
 func (d Drill) Run(ctx context.Context, results, progress io.Writer) (Report, error) {
@@ -114,7 +122,11 @@ func (d Drill) Run(ctx context.Context, results, progress io.Writer) (Report, er
 	meter := newMeter(progress, 2*len(d.Scenarios))
 	for _, s := range d.Scenarios {
 		var sides [2]Side
-		for i, c := range []load.Contender{plain, gated} {
+		contenders := [2]load.Contender{plain, gated}
+		if s.Reads {
+			contenders[1] = load.GatedReads
+		}
+		for i, c := range contenders {
 			result, err := load.Run(ctx, db, c, s, load.Options{Seed: d.Seed, Watch: meter.start(s, c.Name)})
 			meter.clear()
 			if err != nil {

@@ -87,9 +87,6 @@ func Connect(ctx context.Context, connString string) (*Target, error) {
 // Kind returns the kind of database.
 func (t *Target) Kind() load.Kind { return t.db.Kind }
 
-// Check says why the scenario cannot run on the target, or returns nil.
-func (t *Target) Check(s scenario.Scenario) error { return t.db.Check(s) }
-
 // Throwaway reports whether the drill made the database for itself.
 func (t *Target) Throwaway() bool { return t.origin != "" }
 

@@ -26,6 +26,8 @@ import (
 // mostConns keeps the load within what one process can send on time.
 const mostConns = 200
 
+var defaults = []string{"surge", "slow-query", "burst", scenario.ReadSurge().Name}
+
 type flags struct {
 	dsn, handle, html       string
 	scenarios               []string
@@ -61,7 +63,7 @@ are installed, and otherwise uses embedded SQLite.`,
 	}
 	set := cmd.Flags()
 	set.SortFlags = false
-	set.StringSliceVarP(&f.scenarios, "scenario", "s", []string{"surge", "slow-query", "burst"}, "scenarios to run, \"incidents\" or \"all\"")
+	set.StringSliceVarP(&f.scenarios, "scenario", "s", defaults, "scenarios to run, \"incidents\" or \"all\"")
 	set.BoolVar(&f.list, "list", false, "list the scenarios")
 	set.StringVar(&f.dsn, "dsn", "", "run on your PostgreSQL or MySQL, in a scratch schema, after asking")
 	set.BoolVarP(&f.yes, "yes", "y", false, "with --dsn, do not ask")
@@ -128,6 +130,9 @@ func (f *flags) plan(cmd *cobra.Command) (drill.Drill, error) {
 	var err error
 	if d.Scenarios, err = scenario.Real(f.scenarios...); err != nil {
 		return d, fmt.Errorf("--scenario: %w", err)
+	}
+	if slices.Contains(f.scenarios, "all") {
+		d.Scenarios = append(d.Scenarios, scenario.ReadSurge())
 	}
 	for i, s := range d.Scenarios {
 		d.Scenarios[i] = s.Scaled(scenario.Scale{Pool: float64(f.maxConns) / float64(s.Conns())})
@@ -204,10 +209,10 @@ func (f *flags) drill(cmd *cobra.Command, d drill.Drill) (drill.Report, error) {
 // keepRunnable leaves out of a group the scenarios that the database cannot
 // run. If one was asked for by name, that is an error.
 func (f *flags) keepRunnable(d *drill.Drill, log io.Writer) error {
-	group := slices.Contains(f.scenarios, "all") || slices.Contains(f.scenarios, "incidents")
+	group := slices.Equal(f.scenarios, defaults) || slices.Contains(f.scenarios, "all") || slices.Contains(f.scenarios, "incidents")
 	var runnable []scenario.Scenario
 	for _, s := range d.Scenarios {
-		switch err := d.Target.Check(s); {
+		switch err := d.Check(s); {
 		case err == nil:
 			runnable = append(runnable, s)
 		case group:
@@ -276,7 +281,7 @@ func (f *flags) publish(report drill.Report, out, log io.Writer) error {
 
 func list(w io.Writer) error {
 	scenarios, err := scenario.Real()
-	for _, s := range scenarios {
+	for _, s := range append(scenarios, scenario.ReadSurge()) {
 		fmt.Fprintf(w, "%-22s %s\n", s.Name, s.About)
 	}
 	return err

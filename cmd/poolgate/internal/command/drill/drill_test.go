@@ -105,6 +105,25 @@ func TestReportsAreJSONAndOnePage(t *testing.T) {
 	}
 }
 
+func TestReadSurgeGoesThroughReadsAndARoundTrip(t *testing.T) {
+	t.Parallel()
+	s := scenario.ReadSurge().Scaled(scenario.Scale{Rate: 0.01})
+	s.Window, s.Tail, s.RoundTrip, s.Streams[0].Deadline = scenario.Span{Until: 500 * time.Millisecond}, 30*time.Second, 20*time.Millisecond, 30*time.Second
+	target, err := drill.Connect(t.Context(), testdb.Postgres(t).DSN())
+	if err != nil {
+		t.Fatal(err)
+	}
+	report, err := drill.Drill{Target: target, Handle: drill.Pgx, Scenarios: []scenario.Scenario{s}}.Run(t.Context(), io.Discard, io.Discard)
+	if err := errors.Join(err, target.Close()); err != nil {
+		t.Fatal(err)
+	}
+	for name, side := range map[string]drill.Side{"pgxpool": report.Scenarios[0].Plain, "poolgate Reads()": report.Scenarios[0].Poolgate} {
+		if p50 := side.Streams[0].P50; side.Pool != name || side.FirstError != "" || p50 == nil || *p50 < 19 {
+			t.Errorf("want %s with no error, and no read quicker than the round trip; got %+v", name, side)
+		}
+	}
+}
+
 func TestGroupLeavesOutWhatSQLiteCannotRun(t *testing.T) {
 	t.Parallel()
 	f, log := flags{scenarios: []string{"incidents"}, sqlite: true}, new(strings.Builder)
@@ -136,6 +155,7 @@ func TestBadInputIsNamedBeforeAnyLoad(t *testing.T) {
 		"want pgx or sql":       {"--handle", "gorm"},
 		"needs PostgreSQL":      {"--handle", "pgx", "--sqlite"},
 		"cannot lock one table": {"--scenario", "surge,table-lock", "--sqlite"},
+		"and --handle pgx":      {"--scenario", "read-surge", "--sqlite"},
 		"[json list]":           {"--list", "--json"},
 		"--max-conns is 0":      {"--max-conns", "0"},
 		"--html: open":          {"--html", filepath.Join(kept, "report.html")},

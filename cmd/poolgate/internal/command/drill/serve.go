@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"slices"
 
 	"github.com/spf13/cobra"
 
@@ -26,6 +27,10 @@ func (f *flags) runServe(cmd *cobra.Command, d drill.Drill) error {
 	}
 	if tour := drill.Tour(); !cmd.Flags().Changed("scenario") {
 		d.Scenarios = []scenario.Scenario{tour.Scaled(scenario.Scale{Pool: float64(f.maxConns) / float64(tour.Pool)})}
+	}
+	// One pool serves them all, and its distance from the server cannot change.
+	if d.Scenarios = slices.DeleteFunc(d.Scenarios, func(s scenario.Scenario) bool { return s.RoundTrip > 0 }); len(d.Scenarios) == 0 {
+		return errors.New("--serve cannot add the round trip that this scenario needs; run it without --serve")
 	}
 	listener, err := net.Listen("tcp", f.listen)
 	if err != nil {
