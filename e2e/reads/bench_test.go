@@ -60,7 +60,9 @@ func closedLoop(b *testing.B, pool querier, callers int, length time.Duration, d
 		wg.Go(func() {
 			for time.Since(start) < length {
 				ctx, cancel := context.WithTimeout(context.Background(), 5*time.Second)
-				OK(b, do(ctx, pool))
+				if err := do(ctx, pool); err != nil {
+					b.Error(err)
+				}
 				cancel()
 				calls.Add(1)
 			}

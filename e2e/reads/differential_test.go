@@ -57,7 +57,9 @@ func drawCall(dice *rand.Rand, name string) call {
 	case n < 25:
 		return call{"select '" + name + "' as name", nil}
 	case n < 35:
-		return call{"select enter($1) as name", []any{name}}
+		return call{"select coalesce(current_setting('app.caller', true), '') || enter($1) as name", []any{name}}
+	case n > 80:
+		return call{"select $1::text as name, i from digits where i < $2 order by i", []any{name, dice.IntN(4)}}
 	case n < 45:
 		return call{"select $1::text || coalesce(current_setting('app.caller', true), '') as name", []any{name}}
 	}
@@ -91,6 +93,7 @@ func TestDifferential(t *testing.T) {
 		t.Run(way, func(t *testing.T) {
 			db := testdb.Postgres(t)
 			db.Exec(t, `create table notes (name text);
+				create table digits as select generate_series(0, 9) i;
 				create function sneak(text) returns text language sql as 'insert into notes values ($1) returning name';
 				create function enter(text) returns text language sql as $$ select set_config('app.caller', $1, true) $$`)
 			dsn, mode, cut := db.DSN(), "", func() {}

@@ -111,16 +111,19 @@ func TestWhatAFunctionLeavesBehindReachesNoNeighbour(t *testing.T) {
 		select set_config('app.local', 'a', true) || set_config('app.session', 'a', false) || pg_advisory_xact_lock(1)::text $$`)
 	const look = `select concat(current_setting('app.local', true), current_setting('app.session', true),
 		(select max(objid) from pg_locks where locktype = 'advisory' and pid = pg_backend_pid())), ` + transaction
-	untilGrouped(t, db.DSN(), oneConn, nil, func(pool *pgxgate.Pool) bool {
-		var first, second, left string
-		queueUp(t, pool,
-			func() { OK(t, pool.Reads().QueryRow(t.Context(), "select enter(), "+transaction).Scan(nil, &first)) },
-			func() { OK(t, pool.Reads().QueryRow(t.Context(), look).Scan(&left, &second)) })()
-		Equal(t, "what the neighbour saw", left, "")
-		OK(t, pool.Pgx().QueryRow(t.Context(), look).Scan(&left, nil))
-		Equal(t, "what the next holder saw", left, "")
-		return first == second
-	})
+	db.Exec(t, "create view entered as select enter()")
+	for _, sql := range []string{"select enter(), " + transaction, "select enter, current_timestamp::text from entered"} {
+		untilGrouped(t, db.DSN(), oneConn, nil, func(pool *pgxgate.Pool) bool {
+			var first, second, left string
+			queueUp(t, pool,
+				func() { OK(t, pool.Reads().QueryRow(t.Context(), sql).Scan(nil, &first)) },
+				func() { OK(t, pool.Reads().QueryRow(t.Context(), look).Scan(&left, &second)) })()
+			Equal(t, "what the neighbour saw", left, "")
+			OK(t, pool.Pgx().QueryRow(t.Context(), look).Scan(&left, nil))
+			Equal(t, "what the next holder saw", left, "")
+			return strings.HasSuffix(second, first)
+		})
+	}
 }
 
 type valuer func() (driver.Value, error)

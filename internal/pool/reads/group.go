@@ -40,6 +40,7 @@ type group struct {
 func (g *group) run() {
 	ctx, cut := context.WithCancel(context.Background())
 	defer cut()
+	defer g.sender.groups.Add(-1)
 	var err error
 	defer func() {
 		for _, s := range g.seats {
@@ -133,6 +134,7 @@ func (g *group) round(ctx context.Context, waiting []*seat) error {
 	}
 
 	measure := trip.wanted(time.Now())
+	session.lendBuffer()
 	p := session.conn.PgConn().StartPipeline(ctx)
 	defer p.Close() // an error here comes after every answer, and the pool sees what state it leaves
 	session.open(p, measure)
@@ -148,9 +150,11 @@ func (g *group) round(ctx context.Context, waiting []*seat) error {
 	if measure {
 		trip.measured(sent)
 	}
-	for _, s := range queued {
-		if err := skipResult(p); err != nil { // the savepoint, or the return to it
-			return err
+	for i, s := range queued {
+		if i == 0 || s.afterUndo { // the savepoint, or the return to it
+			if err := skipResult(p); err != nil {
+				return err
+			}
 		}
 		if err := g.receive(p, s); err != nil {
 			session.forget(&s.query)
@@ -182,7 +186,8 @@ func (g *group) queue(p *pgconn.Pipeline, waiting []*seat) []*seat {
 			if q.err != nil {
 				return
 			}
-			if len(queued) > 0 {
+			// That costs an eighth of the rate, so it is left out between runs of one statement that calls nothing.
+			if s.afterUndo = len(queued) > 0 && (q.profile.calls || q.sql != queued[len(queued)-1].query.sql); s.afterUndo {
 				g.session.queueControl(p, undo)
 			}
 			g.session.queue(p, q)

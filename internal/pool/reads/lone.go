@@ -3,6 +3,7 @@ package reads
 import (
 	"cmp"
 	"context"
+	"runtime"
 	"slices"
 	"time"
 
@@ -23,8 +24,6 @@ type lone struct {
 	limited  context.Context // the same under the pool's limits
 	pipeline *pgconn.Pipeline
 
-	ran     bool
-	work    time.Duration // the server's, until the first row
 	size    int
 	failure error // of a scan
 }
@@ -79,7 +78,13 @@ func (l *lone) start() (*pgconn.ResultReader, error) {
 	if err != nil {
 		return nil, err
 	}
-	defer func() { l.ran, l.work = true, time.Since(sent)-trip.get() }()
+	watched := l.profile.watch(sent)
+	defer func() { l.profile.ranAlone(time.Since(sent)-trip.get(), watched) }()
+	// A nearby server may have answered already. A caller that never had to park would then keep
+	// its core for read after read, while others wait for that core and so join no group.
+	if l.sender.groups.Load() > 0 {
+		runtime.Gosched()
+	}
 	if err := skipResult(l.pipeline); err != nil {
 		return nil, err
 	}
@@ -115,8 +120,8 @@ func (l *lone) Close() {
 	// pgx's rows point into the connection, which will be another's.
 	l.Rows = &buffer{fields: slices.Clone(l.FieldDescriptions()), tag: l.CommandTag(), err: err, closed: true}
 	l.endTransaction()
-	if l.ran {
-		l.profile.ranAlone(l.work, max(l.size, int(l.CommandTag().RowsAffected())*valueOverhead))
+	if max(l.size, int(l.CommandTag().RowsAffected())*valueOverhead) > largeAfter { // Exec looks at no row
+		l.profile.proved()
 	}
 	if sqlState(err) != "" {
 		l.session.forget(&l.query)

@@ -33,16 +33,21 @@ const (
 type record struct {
 	cost atomic.Int64 // the server's mean time, as a time.Duration
 	owed atomic.Int32 // good runs alone, before it may be grouped again
+	// running is when the run that is being followed began, since the epoch, or zero.
+	running atomic.Int64
+	// again counts the reads that a group has handed back, until they have their answer.
+	again atomic.Int32
 }
 
 // profile is what is known of one text.
 type profile struct {
 	sql   string
 	plain bool
+	calls bool // it names a function, which may do anything
 	*record
 }
 
-func (p *profile) mayRide() bool { return p.plain && p.owed.Load() <= 0 }
+func (p *profile) mayRide() bool { return p.plain && p.owed.Load() <= 0 && p.again.Load() == 0 }
 
 func (r *record) expected() time.Duration { return time.Duration(r.cost.Load()) }
 
@@ -52,13 +57,27 @@ func (r *record) took(work time.Duration) {
 	r.cost.Store(int64(mean + (min(max(work, 0), slowAfter)-mean)/8))
 }
 
-// ranAlone judges a run that no neighbour had a part in.
-func (r *record) ranAlone(work time.Duration, size int) {
+// watch follows a run alone that begins now, unless another is being followed.
+func (r *record) watch(now time.Time) (watched bool) {
+	return r.running.Load() == 0 && r.running.CompareAndSwap(0, int64(now.Sub(epoch)))
+}
+
+// overdue reports whether a run that has not ended is slow already, as when a table is locked.
+func (r *record) overdue(trip time.Duration) bool {
+	since := time.Duration(r.running.Load())
+	return since > 0 && time.Since(epoch)-since > slowAfter+trip
+}
+
+// ranAlone judges the time until the first row of a run that no neighbour had a part in.
+func (r *record) ranAlone(work time.Duration, watched bool) {
 	r.took(work)
-	if work > slowAfter || size > largeAfter {
+	if work > slowAfter {
 		r.proved()
 	} else if r.owed.Load() > 0 {
 		r.owed.Add(-1)
+	}
+	if watched {
+		r.running.Store(0)
 	}
 }
 
@@ -89,7 +108,7 @@ func (ps *profiles) of(sql string) *profile {
 	if len(sql) > largeAfter/4 {
 		return &profile{record: known.(*record)}
 	}
-	p := &profile{sql, dialect.IsPlainQuery(sql), known.(*record)}
+	p := &profile{sql, dialect.IsPlainQuery(sql), dialect.ShowsCall(sql), known.(*record)}
 	slot.Store(p)
 	return p
 }

@@ -3,6 +3,7 @@ package reads
 import (
 	"context"
 	"fmt"
+	"slices"
 
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgconn"
@@ -16,21 +17,16 @@ type read struct {
 	profile *profile
 
 	// pgx takes these options before the arguments proper.
-	mode         pgx.QueryExecMode
-	rewriter     pgx.QueryRewriter
-	formats      pgx.QueryResultFormats
-	formatsByOID pgx.QueryResultFormatsByOID
-	values       []any
+	mode     pgx.QueryExecMode
+	rewriter pgx.QueryRewriter
+	options  int // how many of args they are
 }
 
 func newRead(ctx context.Context, sql string, args []any) *read {
 	r := &read{ctx: ctx, sql: sql, args: args}
-	for r.values = args; len(r.values) > 0; r.values = r.values[1:] {
-		switch option := r.values[0].(type) {
-		case pgx.QueryResultFormats:
-			r.formats = option
-		case pgx.QueryResultFormatsByOID:
-			r.formatsByOID = option
+	for ; r.options < len(args); r.options++ {
+		switch option := args[r.options].(type) {
+		case pgx.QueryResultFormats, pgx.QueryResultFormatsByOID:
 		case pgx.QueryExecMode:
 			r.mode = option
 		case pgx.QueryRewriter:
@@ -64,27 +60,30 @@ type query struct {
 
 // rewrite fills in q, from its read.
 func (q *query) rewrite(ctx context.Context, conn *pgx.Conn) {
-	q.text, q.params = q.sql, q.values
+	q.text, q.params = q.sql, q.args[q.options:]
 	if q.rewriter == nil {
 		return
 	}
 	var err error
-	if q.text, q.params, err = q.rewriter.RewriteQuery(ctx, conn, q.sql, q.values); err != nil {
+	if q.text, q.params, err = q.rewriter.RewriteQuery(ctx, conn, q.sql, q.params); err != nil {
 		q.err = fmt.Errorf("rewrite query failed: %w", err)
 	}
 }
 
 // resultFormats returns those that the caller asks for, or else pgx's choice.
 func (q *query) resultFormats(fields []pgconn.FieldDescription, usual []int16) []int16 {
-	switch {
-	case q.formatsByOID != nil:
-		formats := make([]int16, len(fields))
-		for i, f := range fields {
-			formats[i] = q.formatsByOID[f.DataTypeOID]
+	formats := usual
+	for _, option := range q.args[:q.options] {
+		switch option := option.(type) {
+		case pgx.QueryResultFormatsByOID: // which pgx prefers
+			formats = make([]int16, len(fields))
+			for i, f := range fields {
+				formats[i] = option[f.DataTypeOID]
+			}
+			return formats
+		case pgx.QueryResultFormats:
+			formats = slices.Clone(option)
 		}
-		return formats
-	case q.formats != nil:
-		return append([]int16(nil), q.formats...)
 	}
-	return usual
+	return formats
 }

@@ -14,7 +14,7 @@ import (
 
 const (
 	// A group has at most this many reads. Larger ones save little more.
-	mostSeats = 64
+	mostSeats = 32
 	// It takes no more once they are expected to keep the server this long.
 	mostWork = 5 * time.Millisecond
 )
@@ -36,6 +36,8 @@ type seat struct {
 	outcome  outcome
 
 	traced context.Context // set by the group while the tracer awaits the end
+	// afterUndo means that the group returns to its savepoint before this read.
+	afterUndo bool
 }
 
 // outcome is a group's answer to one caller. The zero value hands the read back, to be run alone.

@@ -8,6 +8,7 @@ package reads
 
 import (
 	"context"
+	"sync/atomic"
 
 	"github.com/jackc/pgx/v5"
 
@@ -40,6 +41,7 @@ type Sender struct {
 	grouping bool
 	profiles profiles
 	trip     roundTrip
+	groups   atomic.Int32 // under way
 }
 
 // NewSender returns a sender, which runs every read alone unless grouping is set.
@@ -51,10 +53,12 @@ func NewSender(source Source, grouping bool) *Sender {
 func (s *Sender) Query(ctx context.Context, sql string, args []any) pgx.Rows {
 	r := newRead(ctx, sql, args)
 	r.profile = s.profiles.of(sql)
-	if s.grouping && r.keepsItsText() && r.profile.mayRide() {
+	if s.grouping && r.keepsItsText() && r.profile.mayRide() && !r.profile.overdue(s.trip.get()) {
 		if rows := s.ride(r); rows != nil {
 			return rows
 		}
+		r.profile.again.Add(1)
+		defer r.profile.again.Add(-1)
 	}
 	lease, err := s.source.Admit(ctx, false)
 	if err != nil {
@@ -86,6 +90,7 @@ func (s *Sender) ride(r *read) pgx.Rows {
 		return s.runAlone(conn, r)
 	}
 	g := &group{sender: s, conn: conn, session: conn.Session(), seats: seats}
+	s.groups.Add(1)
 	go g.run()
 	return own.await(lease)
 }

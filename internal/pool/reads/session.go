@@ -11,6 +11,7 @@ import (
 	"github.com/jackc/pgx/v5/pgconn"
 
 	"github.com/poolgate/poolgate/internal/pool/conns"
+	"github.com/poolgate/poolgate/internal/pool/peek"
 )
 
 // control is a statement of ours, around the callers'.
@@ -18,7 +19,7 @@ type control int
 
 const (
 	begin control = iota
-	// Going back to a savepoint after each read of a group undoes the settings and
+	// Going back to a savepoint between the reads of a group undoes the settings and
 	// frees the locks that a function or a view may have left, unseen in the text.
 	mark
 	undo
@@ -34,12 +35,23 @@ type Session struct {
 	conn    *pgx.Conn
 	builder pgx.ExtendedQueryBuilder
 	types   *types
+	out     []byte // see lendBuffer
 	statements
 }
 
 // NewSession sends nothing.
 func NewSession(conn *pgx.Conn) *Session {
 	return &Session{conn: conn, statements: newStatements(conn)}
+}
+
+// lendBuffer gives pgx room for the messages of a group. It keeps no buffer of that
+// size, and growing a new one for each group would make a fifth of all garbage.
+func (s *Session) lendBuffer() {
+	const size = 8 << 10
+	if buffer, ok := peek.Field[[]byte](s.conn.PgConn().Frontend(), "wbuf"); ok && len(*buffer) == 0 {
+		s.out = slices.Grow(s.out, size)
+		*buffer = s.out
+	}
 }
 
 // queueControl adds a statement of ours to p.

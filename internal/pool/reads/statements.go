@@ -155,6 +155,8 @@ const controlComment = " -- poolgate"
 func (s *statements) store(d *description, queries []*query) {
 	for c, sql := range controlSQL {
 		if d.Name != "" && d.SQL == sql+controlComment {
+			// pgx has a statement with no columns described again at each run. These send no row to fill the column.
+			d.Fields = make([]pgconn.FieldDescription, 1)
 			s.controls[c] = d
 			return
 		}
