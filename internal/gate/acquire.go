@@ -227,6 +227,7 @@ func (g *Gate) waitUntil(l *Lease, limit sched.Time, onTimeout sched.Reason) boo
 	decided := l.ticket.State != sched.Waiting
 	g.unlock()
 	if decided {
+		l.Wake()
 		<-l.ready
 	}
 	return decided

@@ -1,6 +1,8 @@
 package gate
 
 import (
+	"slices"
+
 	"github.com/poolgate/poolgate/internal/gate/sched"
 	"github.com/poolgate/poolgate/internal/gate/tags"
 )
@@ -11,10 +13,10 @@ func (l *Lease) Waited() bool { return l.ready != nil }
 // Carry takes calls that wait in the same group, class and tenant out of the queue,
 // for the holder to do their work on its connection. Each call that may ride is
 // offered to take, under the gate's lock, until that wants no more. Their Acquire
-// then returns a lease that is Carried.
+// returns a lease that is Carried, at the latest when Wake is called on that.
 //
 // If it has taken any, l no longer counts as held by its goroutine.
-func (l *Lease) Carry(take func(tags.Rider) (more bool)) {
+func (l *Lease) Carry(take func(tags.Rider, *Lease) (more bool)) {
 	g := l.gate
 	g.mu.Lock()
 	defer g.unlock()
@@ -22,22 +24,34 @@ func (l *Lease) Carry(take func(tags.Rider) (more bool)) {
 		return
 	}
 	now := g.now()
-	riders := make([]*Lease, 0, 64)
 	g.sched.Carry(now, &l.ticket, func(t *sched.Ticket) (taken, more bool) {
 		w := t.Owner.(*Lease)
 		if w.tags.Rider == nil || !w.tags.Rider.MayRide() {
 			return false, true
 		}
-		riders = append(riders, w)
-		return true, take(w.tags.Rider)
+		return true, take(w.tags.Rider, w)
 	})
-	for _, w := range riders {
-		w.finishCarriedLocked(now)
-	}
-	if len(riders) > 0 {
+	if len(g.wake) > 0 {
 		*g.holders.counter(l.goroutine)--
 		l.goroutine = 0
 		*g.holders.counter(l.goroutine)++
+	}
+	g.wake = slices.DeleteFunc(g.wake, func(w *Lease) bool {
+		if !w.Carried() {
+			return false
+		}
+		w.finishCarriedLocked(now)
+		// One that has no hook to call and no time limit to start is spared waking up twice.
+		c := w.class
+		w.asleep.Store(w.policy.OnWait == nil && c.MaxStatement == 0 && c.MaxHold == 0 && c.Margin == 0)
+		return w.asleep.Load()
+	})
+}
+
+// Wake lets the Acquire of a carried call return, if it has not. Any goroutine may call it.
+func (l *Lease) Wake() {
+	if l.asleep.Swap(false) {
+		l.ready <- struct{}{}
 	}
 }
 

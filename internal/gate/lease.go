@@ -40,6 +40,7 @@ type Lease struct {
 	bound      atomic.Bool // a statement ran under the deadline of the wait
 	unbound    atomic.Bool // one ran under a later deadline, or none
 	declared   declared
+	asleep     atomic.Bool // it is Carried, and its caller has yet to be told
 
 	// Guarded by the gate's mu.
 	ticket     sched.Ticket

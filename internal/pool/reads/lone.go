@@ -29,7 +29,7 @@ type lone struct {
 }
 
 func (s *Sender) runAlone(conn Conn, r *read) pgx.Rows {
-	l := &lone{query: query{read: r}, sender: s, conn: conn, session: conn.Session(), tracer: conn.Tracer(), traced: r.ctx}
+	l := &lone{query: query{read: *r}, sender: s, conn: conn, session: conn.Session(), tracer: conn.Tracer(), traced: r.ctx}
 	returned := false
 	defer func() {
 		if !returned { // the user's code has panicked

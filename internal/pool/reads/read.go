@@ -9,7 +9,7 @@ import (
 	"github.com/jackc/pgx/v5/pgconn"
 )
 
-// read is one call. It never changes once it has been sent for.
+// read is one call.
 type read struct {
 	ctx     context.Context
 	sql     string
@@ -22,8 +22,8 @@ type read struct {
 	options  int // how many of args they are
 }
 
-func newRead(ctx context.Context, sql string, args []any) *read {
-	r := &read{ctx: ctx, sql: sql, args: args}
+func newRead(ctx context.Context, sql string, args []any) read {
+	r := read{ctx: ctx, sql: sql, args: args}
 	for ; r.options < len(args); r.options++ {
 		switch option := args[r.options].(type) {
 		case pgx.QueryResultFormats, pgx.QueryResultFormatsByOID:
@@ -49,7 +49,7 @@ func (r *read) keepsItsText() bool {
 
 // query is one attempt at a read, on one connection.
 type query struct {
-	*read
+	read
 	text   string
 	params []any
 	// description is nil in the modes that describe nothing.

@@ -31,9 +31,12 @@ type seat struct {
 	mu   sync.Mutex
 	left bool
 
-	answered atomic.Bool
-	done     chan struct{}
+	carried  *gate.Lease // nil for the one whose lease the group has
+	answered atomic.Bool // nobody else may answer
 	outcome  outcome
+	settled  atomic.Bool // outcome may be read
+	// done is made by a caller that has to wait for that. Most still sleep in the gate.
+	done atomic.Pointer[chan struct{}]
 
 	traced context.Context // set by the group while the tracer awaits the end
 	// afterUndo means that the group returns to its savepoint before this read.
@@ -47,7 +50,7 @@ type outcome struct {
 }
 
 func newSeat(r *read) *seat {
-	s := &seat{Context: r.ctx, tags: *tags.From(r.ctx), query: query{read: r}, done: make(chan struct{})}
+	s := &seat{Context: r.ctx, tags: *tags.From(r.ctx), query: query{read: *r}}
 	s.tags.Rider = s
 	return s
 }
@@ -69,8 +72,9 @@ func (s *seat) gather(lease *gate.Lease, session *Session) (seats []*seat) {
 		return nil
 	}
 	seats = append(make([]*seat, 0, mostSeats), s)
-	lease.Carry(func(rider tags.Rider) bool {
+	lease.Carry(func(rider tags.Rider, carried *gate.Lease) bool {
 		other := rider.(*seat)
+		other.carried = carried
 		seats, work = append(seats, other), work+other.query.profile.expected()
 		return len(seats) < mostSeats && work < mostWork
 	})
@@ -82,29 +86,47 @@ func (s *seat) gather(lease *gate.Lease, session *Session) (seats []*seat) {
 
 // answer gives the caller its outcome, unless it has had one or has left.
 func (s *seat) answer(o outcome) {
-	if !s.answered.Swap(true) {
-		s.outcome = o
-		close(s.done)
+	if s.answered.Swap(true) {
+		return
+	}
+	s.outcome = o
+	s.settled.Store(true)
+	if done := s.done.Load(); done != nil {
+		close(*done)
+	}
+	if s.carried != nil {
+		s.carried.Wake()
 	}
 }
 
-// await returns the rows, or nil if the read is handed back. It gives up when the
-// context ends, or at a time limit of the read's class.
-func (s *seat) await(lease *gate.Lease) pgx.Rows {
+// wait returns once there is an outcome, or with an error when the context ends or a time limit of the class is reached.
+func (s *seat) wait(lease *gate.Lease) error {
+	if s.settled.Load() {
+		return nil
+	}
+	done := make(chan struct{})
+	if s.done.Store(&done); s.settled.Load() {
+		return nil
+	}
 	var timeout <-chan time.Time
 	if by := lease.StatementBy(s.Context, false); !by.IsZero() {
 		timer := time.NewTimer(time.Until(by))
 		defer timer.Stop()
 		timeout = timer.C
 	}
-	var err error
 	select {
-	case <-s.done:
+	case <-done:
+		return nil
 	case <-s.Done():
-		err = s.Err()
+		return s.Err()
 	case <-timeout:
-		err = context.DeadlineExceeded
+		return context.DeadlineExceeded
 	}
+}
+
+// await returns the rows, or nil if the read is handed back.
+func (s *seat) await(lease *gate.Lease) pgx.Rows {
+	err := s.wait(lease)
 	s.answered.Store(true)
 	s.mu.Lock()
 	s.left = true

@@ -54,7 +54,7 @@ func (s *Sender) Query(ctx context.Context, sql string, args []any) pgx.Rows {
 	r := newRead(ctx, sql, args)
 	r.profile = s.profiles.of(sql)
 	if s.grouping && r.keepsItsText() && r.profile.mayRide() && !r.profile.overdue(s.trip.get()) {
-		if rows := s.ride(r); rows != nil {
+		if rows := s.ride(&r); rows != nil {
 			return rows
 		}
 		r.profile.again.Add(1)
@@ -68,7 +68,7 @@ func (s *Sender) Query(ctx context.Context, sql string, args []any) pgx.Rows {
 	if err != nil {
 		return failedRows(err)
 	}
-	return s.runAlone(conn, r)
+	return s.runAlone(conn, &r)
 }
 
 // ride runs a read that may be grouped. It returns nil if a group has handed it back.
