@@ -50,3 +50,18 @@ func ExampleNew() {
 		log.Print(err) // names the code that still held a connection
 	}
 }
+
+func ExamplePool_Reads() {
+	ctx := context.Background()
+	pool, err := pgxgate.Open(ctx, os.Getenv("DATABASE_URL"), poolgate.Config{MaxConns: 8})
+	if err != nil {
+		log.Fatal(err)
+	}
+	defer pool.Close()
+
+	// If all 8 connections are busy, this is sent together with the other reads that wait.
+	var name string
+	if err := pool.Reads().QueryRow(ctx, "select name from users where id = $1", 42).Scan(&name); err != nil {
+		log.Print(err)
+	}
+}

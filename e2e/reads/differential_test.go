@@ -106,11 +106,11 @@ func TestDifferential(t *testing.T) {
 			}
 			plain := Got(pgxpool.New(t.Context(), db.DSN()+mode+"&pool_max_conns=4&default_transaction_read_only=on"))
 			defer plain.Close()
-			pool := open(t, dsn+mode, poolgate.Config{MaxConns: 3}, nil)
 
 			// The callers go on until the run has been a test of groups, which a starved machine breaks up.
 			var compared, grouped atomic.Int64
 			for round := uint64(0); round == 0 || grouped.Load() < 20 && round < 20; round++ {
+				pool := open(t, dsn+mode, poolgate.Config{MaxConns: 3}, nil)
 				var wg sync.WaitGroup
 				for caller := range uint64(callers) {
 					wg.Go(func() {
@@ -137,11 +137,12 @@ func TestDifferential(t *testing.T) {
 					})
 				}
 				wg.Wait()
+				awaitIdle(t, pool)
+				pool.Close()
 			}
 			t.Logf("%d answers compared, %d of them rows from a group", compared.Load(), grouped.Load())
 			Equal(t, "some reads were grouped", grouped.Load() > 0, true)
 			Equal(t, "writes that committed", db.Int(t, "select count(*) from notes"), 0)
-			awaitIdle(t, pool)
 		})
 	}
 }
