@@ -161,9 +161,9 @@ func BenchmarkSlowStatements(b *testing.B) {
 		},
 	}
 	loads := map[string]func(*testing.B, querier, work){
-		"64-callers": func(b *testing.B, pool querier, do work) { closedLoop(b, pool, 64, 2*time.Second, do) },
+		"64-callers": func(b *testing.B, pool querier, do work) { closedLoop(b, pool, 64, 5*time.Second, do) },
 		"6000-a-second": func(b *testing.B, pool querier, do work) {
-			served, calls := openLoop(pool, 6000, 2*time.Second, 5*time.Second, do)
+			served, calls := openLoop(pool, 6000, 5*time.Second, 5*time.Second, do)
 			Equal(b, "calls served", len(served), calls)
 		},
 	}

@@ -186,7 +186,8 @@ func (g *group) queue(p *pgconn.Pipeline, waiting []*seat) []*seat {
 			if q.err != nil {
 				return
 			}
-			// That costs an eighth of the rate, so it is left out between runs of one statement that calls nothing.
+			// The return to the savepoint costs an eighth of the rate, so it is left out
+			// between runs of one statement that calls nothing.
 			if s.afterUndo = len(queued) > 0 && (q.profile.calls || q.sql != queued[len(queued)-1].query.sql); s.afterUndo {
 				g.session.queueControl(p, undo)
 			}

@@ -116,7 +116,7 @@ func (l *lone) Close() {
 	}
 	defer l.release()
 	l.Rows.Close()
-	err := cmp.Or(l.failure, l.Rows.Err())
+	err := cmp.Or(l.failure, l.Err())
 	// pgx's rows point into the connection, which will be another's.
 	l.Rows = &buffer{fields: slices.Clone(l.FieldDescriptions()), tag: l.CommandTag(), err: err, closed: true}
 	l.endTransaction()
