@@ -194,7 +194,7 @@ func (g *Gate) wait(ctx context.Context, l *Lease) {
 	}
 	g.readyChannels.Put(l.ready)
 	// A grant can land just as the caller gives up. Pass it on.
-	if l.refusal == nil && ctx.Err() != nil {
+	if l.refusal == nil && ctx.Err() != nil && !l.Carried() {
 		l.takeBack(sched.Expired)
 	}
 }
@@ -228,6 +228,7 @@ func (g *Gate) waitUntil(l *Lease, limit sched.Time, onTimeout sched.Reason) boo
 	decided := l.ticket.State != sched.Waiting
 	g.unlock()
 	if decided {
+		l.Wake()
 		<-l.ready
 	}
 	return decided
