@@ -43,6 +43,7 @@ type Finder struct {
 	// These describe the limit that a trial is compared with. kept is zero outside one.
 	kept       int
 	throughput float64
+	hold       float64
 	noise      float64
 
 	base              float64 // the least inflation seen, if below one
@@ -79,7 +80,7 @@ func (f *Finder) Revise(now time.Duration, pressed bool, running, ceiling int) {
 	}
 	f.observe(now, running)
 	if !f.complete() && !f.hopeless(level) && !f.easy(level) {
-		if f.level > 0 && f.stalled() { // the limit may be what the holders are waiting for
+		if f.level > 0 && f.stalled(f.longest) { // the limit may be what the holders are waiting for
 			f.level, f.kept = 0, 0
 		}
 		return
@@ -112,7 +113,7 @@ func (f *Finder) decide(now time.Duration, level, ceiling int) int {
 		return lower(used, step)
 	case 10*used < 9*level: // something else holds the work back
 		return f.endTrial(max(level, f.kept))
-	case f.kept > level && !pays(f.throughput, f.measured(level), f.kept, level, math.Hypot(f.noise, f.relativeError())):
+	case f.kept > level && f.shortened(level) && !pays(f.throughput, f.measured(level), f.kept, level, math.Hypot(f.noise, f.relativeError())):
 		f.searched = inflation
 		return f.try(level, lower(level, step))
 	case f.kept > level:
@@ -163,6 +164,12 @@ func (f *Finder) hopeless(level int) bool {
 		pays(f.throughput, f.little(level), f.kept, level, -math.Hypot(f.noise, f.relativeError()))
 }
 
+// shortened reports whether holds fell with the limit, as they must if throughput held.
+// Throughput alone can mislead, since it weighs each lease by a usual hold that may be wrong.
+func (f *Finder) shortened(level int) bool {
+	return f.meanHold() < f.hold*math.Pow(float64(level)/float64(f.kept), paysPower)
+}
+
 // easy reports whether a limit is plainly below the knee.
 func (f *Finder) easy(level int) bool {
 	return f.level > 0 && f.kept < level && f.brisk >= 2*fewestLeases && f.inflation() < relaxed && f.elapsed() > shortestSample.Seconds()
@@ -175,7 +182,7 @@ func (f *Finder) proportional(level int) bool {
 }
 
 func (f *Finder) try(level, next int) int {
-	f.kept, f.throughput, f.noise = level, f.measured(level), f.relativeError()
+	f.kept, f.throughput, f.hold, f.noise = level, f.measured(level), f.meanHold(), f.relativeError()
 	return next
 }
 

@@ -88,8 +88,10 @@ func (sa *sample) pressing() bool { return 2*sa.spent > float64(sa.count) || sa.
 // relieved reports whether the trouble has ended in mid-sample.
 func (sa *sample) relieved() bool { return sa.brisk >= 2*fewestLeases && sa.inflation() > inflated }
 
-// stalled reports whether nothing has ended for long.
-func (sa *sample) stalled() bool { return sa.count == 0 && sa.seen-sa.start > 50*shortestSample }
+// stalled reports whether nothing has ended for long, beside the given hold too.
+func (sa *sample) stalled(hold float64) bool {
+	return sa.count == 0 && sa.elapsed() > max(50*shortestSample.Seconds(), inflated*hold)
+}
 
 // little returns the throughput by Little's law, which waves of leases do not upset.
 func (sa *sample) little(level int) float64 { return float64(level) * sa.work / sa.hold }
