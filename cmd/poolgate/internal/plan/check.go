@@ -25,8 +25,21 @@ type Limit struct {
 	Name      string `json:"name"`
 	Needed    int    `json:"needed"`
 	Available int    `json:"available"`
+	// Headroom is the part of Available that must stay free.
+	Headroom int `json:"headroom"`
 	// Why says where Available comes from.
 	Why string `json:"why"`
+}
+
+// slack returns what a plan could add, which is negative if it needs too much.
+func (l Limit) slack() int { return l.Available - l.Headroom - l.Needed }
+
+// tighter returns the limit that binds first.
+func tighter(a, b Limit) Limit {
+	if b.slack() < a.slack() {
+		return b
+	}
+	return a
 }
 
 // ServiceReport is one service's part in a plan.
@@ -38,6 +51,7 @@ type ServiceReport struct {
 	Listeners     int    `json:"listeners"`
 	// Connections is what the service can open if no fleet holds it back.
 	Connections int `json:"connections"`
+	// Sizing rests on the proposal, if there is one.
 	Sizing
 }
 
@@ -70,15 +84,18 @@ type ProposedFleet struct {
 // Check judges a valid plan.
 func Check(p Plan) Report {
 	r := Report{Version: Version, Fits: p.fits(), Limits: p.limits(), Allowances: p.allowances()}
+	final := p
 	if !r.Fits {
-		r.Proposal = p.propose()
+		if fitted, ok := p.fitted(); ok {
+			r.Proposal, final = p.propose(fitted), fitted
+		}
 	}
-	for _, s := range p.Services {
-		sizing := size(s)
+	for i, s := range p.Services {
+		sizing := size(final.Services[i])
 		r.Services = append(r.Services, ServiceReport{s.name(), s.peak(), s.Pool, s.control(), s.Listeners, s.conns(), sizing})
-		r.Warnings = append(r.Warnings, sizing.warnings(s, r.Proposal.pool(s))...)
+		r.Warnings = append(r.Warnings, sizing.warnings(final.Services[i])...)
 	}
-	r.Warnings = append(r.Warnings, p.sharedWarnings()...)
+	r.Warnings = append(r.Warnings, final.sharedWarnings()...)
 	if r.Fits && !p.withUsualSurge().fits() {
 		r.Warnings = append(r.Warnings, "no surge is given, and a rollout that adds 25%, as Kubernetes does by default, would not fit; state the surge, even if it is 0")
 	}
@@ -96,16 +113,6 @@ func (p Plan) withUsualSurge() Plan {
 }
 
 func (s Service) name() string { return cmp.Or(s.Name, "service") }
-
-// pool returns the size that s would have under the proposal, which may be nil.
-func (p *Proposal) pool(s Service) int {
-	if p != nil {
-		if i := slices.IndexFunc(p.Pools, func(pp ProposedPool) bool { return pp.Service == s.name() }); i >= 0 {
-			return p.Pools[i].Pool
-		}
-	}
-	return s.Pool
-}
 
 func (p Plan) allowances() int {
 	return p.Allowances.Migrations + p.Allowances.Monitoring + p.Allowances.Failover
@@ -143,45 +150,53 @@ func (p Plan) floor() int {
 	return cmp.Or(p.Fleet.Floor, max(1, min((budget+2*seats-1)/(2*seats), (budget-p.reserved(0))/seats)))
 }
 
+// headroom returns how much of a limit must stay free: for consoles, for the
+// clients that the plan forgot, and for connections that are slow to close.
+func (p Plan) headroom(available int) int {
+	if !p.Headroom.stated {
+		return Extra{n: 10, percent: true}.of(available)
+	}
+	return p.Headroom.of(available)
+}
+
 func (p Plan) limits() []Limit {
 	var limits []Limit
 	shared := p.total(false, Service.conns)
 	if p.Fleet != nil {
 		why := fmt.Sprintf("its budget, against floors of %d, control connections and listeners", p.floor())
-		limits = append(limits, Limit{"fleet", p.reserved(p.floor()), p.Fleet.Budget, why})
+		limits = append(limits, Limit{"fleet", p.reserved(p.floor()), p.Fleet.Budget, 0, why})
 		shared = min(shared, p.Fleet.Budget)
 	}
 	shared += p.allowances()
+	limit := func(name string, needed, available int, why string) Limit {
+		return Limit{name, needed, available, p.headroom(available), why}
+	}
 	if pooler := p.Pooler; pooler != nil {
 		instances := max(1, pooler.Instances)
-		each, what := pooler.MaxClients, "clients"
-		if pooler.mode() == "session" && pooler.ServerConns < each {
-			each, what = pooler.ServerConns, "server connections, in session mode"
+		clients := limit("pooler", shared, instances*pooler.MaxClients, fmt.Sprintf("%d x %d clients", instances, pooler.MaxClients))
+		if pooler.mode() == "session" {
+			// The headroom of these is kept at the database.
+			why := fmt.Sprintf("%d x %d server connections, in session mode", instances, pooler.ServerConns)
+			clients = tighter(clients, Limit{"pooler", shared, instances * pooler.ServerConns, 0, why})
 		}
-		limits = append(limits, Limit{"pooler", shared, instances * each, fmt.Sprintf("%d x %d %s", instances, each, what)})
-		shared = instances * pooler.ServerConns
+		limits, shared = append(limits, clients), instances*pooler.ServerConns
 	}
-	db := p.Database
-	server := Limit{
-		"database", shared + p.total(true, Service.conns) + db.Direct, db.MaxConnections - db.Reserved,
-		fmt.Sprintf("max_connections %d less %d reserved", db.MaxConnections, db.Reserved),
-	}
+	db, ours := p.Database, shared+p.total(true, Service.conns)
+	server := limit("database", ours+db.Direct, db.MaxConnections-db.Reserved, fmt.Sprintf("max_connections %d less %d reserved", db.MaxConnections, db.Reserved))
 	// Other clients are taken to be other users.
-	if db.UserLimit > 0 && db.UserLimit+db.Direct < server.Available {
-		server.Needed, server.Available, server.Why = server.Needed-db.Direct, db.UserLimit, "the user's or the database's own limit"
+	if db.UserLimit > 0 {
+		server = tighter(server, limit("database", ours, db.UserLimit, "the user's or the database's own limit"))
 	}
 	return append(limits, server)
 }
 
 func (p Plan) fits() bool {
-	return !slices.ContainsFunc(p.limits(), func(l Limit) bool { return l.Needed > l.Available })
+	return !slices.ContainsFunc(p.limits(), func(l Limit) bool { return l.slack() < 0 })
 }
 
-// slack returns what is left of a limit, which is negative if it is exceeded.
 func (p Plan) slack(name string) int {
 	limits := p.limits()
-	l := limits[slices.IndexFunc(limits, func(l Limit) bool { return l.Name == name })]
-	return l.Available - l.Needed
+	return limits[slices.IndexFunc(limits, func(l Limit) bool { return l.Name == name })].slack()
 }
 
 // sharedLimit names the limit that the services which are not direct count against.
@@ -192,11 +207,7 @@ func (p Plan) sharedLimit() string {
 	return "database"
 }
 
-func (p Plan) propose() *Proposal {
-	fitted, ok := p.fitted()
-	if !ok {
-		return nil
-	}
+func (p Plan) propose(fitted Plan) *Proposal {
 	bare := p.clone()
 	for i := range bare.Services {
 		bare.Services[i].Control = new(false)
@@ -319,7 +330,7 @@ func (p Plan) sharedWarnings() []string {
 	var busy float64
 	for _, s := range p.Services {
 		if !s.Direct {
-			busy += s.Rate * s.Hold.Seconds()
+			busy += s.expectedRate() * s.Hold.Seconds()
 		}
 	}
 	var warnings []string

@@ -26,7 +26,10 @@ type Plan struct {
 	Pooler     *Pooler
 	Fleet      *Fleet
 	Allowances Allowances
-	Services   []Service
+	// Headroom is what must stay free of the database's limit and of the
+	// pooler's clients. It is a tenth of each unless it is stated.
+	Headroom Extra
+	Services []Service
 }
 
 // Database holds a server's limits.
@@ -86,12 +89,14 @@ type Service struct {
 	Deadline time.Duration
 	// Attempts has the most attempts of each layer that retries.
 	Attempts []int
+	// RetryShare is the repeats to expect, on top of Rate.
+	RetryShare Percent
 	// Each of HealthProbers, or one if zero, checks each instance every HealthEvery.
 	HealthEvery   time.Duration
 	HealthProbers int
 }
 
-// Extra is a number of instances, or a percentage of those running.
+// Extra is a count, or a percentage of another count.
 type Extra struct {
 	n               int
 	percent, stated bool
@@ -109,11 +114,25 @@ func (e *Extra) UnmarshalText(text []byte) error {
 }
 
 // of rounds a percentage up, as Kubernetes does for a surge.
-func (e Extra) of(instances int) int {
+func (e Extra) of(whole int) int {
 	if e.percent {
-		return (instances*e.n + 99) / 100
+		return (whole*e.n + 99) / 100
 	}
 	return e.n
+}
+
+// Percent is a share in hundredths.
+type Percent float64
+
+// UnmarshalText reads "2.5%". A bare 0.5 could mean a half or a two-hundredth.
+func (p *Percent) UnmarshalText(text []byte) error {
+	number, marked := strings.CutSuffix(strings.TrimSpace(string(text)), "%")
+	var f float64
+	if strictyaml.Set(&f, nil, number) != nil || !marked && f != 0 || !(f >= 0 && f <= maxPercent) {
+		return fmt.Errorf("is %.40q; want a percentage from 0%% to %d%%, such as 10%%", text, maxPercent)
+	}
+	*p = Percent(f)
+	return nil
 }
 
 // New returns a plan with the defaults that a file or flags build on. Reserved
@@ -192,6 +211,9 @@ func (p Plan) Validate(errorf Errorf) error {
 	v.count("allowances.migrations", p.Allowances.Migrations, 0)
 	v.count("allowances.monitoring", p.Allowances.Monitoring, 0)
 	v.count("allowances.failover", p.Allowances.Failover, 0)
+	if p.Headroom.percent && p.Headroom.n >= 100 {
+		v.fail("headroom", "is %d%%; want less than 100%%", p.Headroom.n)
+	}
 	if pooler := p.Pooler; pooler != nil {
 		v.count("pooler.instances", pooler.Instances, 0)
 		v.count("pooler.max_clients", pooler.MaxClients, 1)
@@ -259,6 +281,8 @@ func (v *validator) service(at string, s Service) {
 	}
 	if len(s.Attempts) > maxLayers || slices.ContainsFunc(s.Attempts, func(n int) bool { return n < 1 || n > maxAttempts }) {
 		v.fail(at+"attempts", "is %v; want up to %d layers of 1 to %d attempts, the first one included", s.Attempts[:min(len(s.Attempts), maxLayers+1)], maxLayers, maxAttempts)
+	} else if most := Percent(100 * (s.worstAttempts() - 1)); len(s.Attempts) > 0 && s.RetryShare > most {
+		v.fail(at+"retry_share", "is %v%%; the attempts allow at most %v%%", s.RetryShare, most)
 	}
 }
 

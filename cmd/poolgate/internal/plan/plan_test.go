@@ -24,6 +24,14 @@ func read(text string) (Plan, error) {
 	return p, p.Validate(errorf)
 }
 
+// pool returns the size that s would have under the proposal.
+func (p *Proposal) pool(s Service) int {
+	if i := slices.IndexFunc(p.Pools, func(pp ProposedPool) bool { return pp.Service == s.name() }); i >= 0 {
+		return p.Pools[i].Pool
+	}
+	return s.Pool
+}
+
 func TestEveryConnectionCountsAgainstItsLimit(t *testing.T) {
 	// At its peak api has 10 + 3 + 1 instances of 20 + 1 + 2 connections, 322 in all; jobs has 10.
 	const base = `
@@ -59,6 +67,7 @@ func TestProposalFitsAndIsMissingOnlyIfNothingWould(t *testing.T) {
 		n := func(least, most int) int { return rapid.IntRange(least, most).Draw(t, "n") }
 		p := New()
 		p.Database.MaxConnections, p.Database.UserLimit, p.Allowances.Failover = n(4, 400), n(0, 1)*n(1, 400), n(0, 20)
+		p.Headroom = Extra{n: n(0, 30), percent: n(0, 1) == 1, stated: n(0, 1) == 1}
 		if n(0, 1) == 1 {
 			p.Pooler = &Pooler{n(0, 3), n(1, 400), n(1, 200), []string{"", "session"}[n(0, 1)]}
 		}
@@ -66,7 +75,7 @@ func TestProposalFitsAndIsMissingOnlyIfNothingWould(t *testing.T) {
 			p.Fleet = &Fleet{n(1, 500), n(0, 3)}
 		}
 		for i := range n(1, 4) {
-			p.Services = append(p.Services, Service{Name: fmt.Sprint(i), Instances: n(1, 9), Pool: n(1, 80), Listeners: n(0, 1), Direct: n(0, 3) == 3})
+			p.Services = append(p.Services, Service{Name: fmt.Sprint(i), Instances: n(1, 9), Pool: n(1, 80), Listeners: n(0, 1), Hold: time.Second, Direct: n(0, 3) == 3})
 		}
 		r := Check(p)
 		if r.Fits {
@@ -92,6 +101,9 @@ func TestProposalFitsAndIsMissingOnlyIfNothingWould(t *testing.T) {
 		}
 		for i, s := range next.Services {
 			next.Services[i].Pool = r.Proposal.pool(s)
+			if got := r.Services[i].Capacity.PerInstance; got != float64(next.Services[i].Pool) {
+				t.Fatalf("a capacity of %v is not that of the proposal:\n%s", got, r)
+			}
 		}
 		if conns := r.Proposal.PoolerServerConns; conns > 0 {
 			next.Pooler.ServerConns = conns
@@ -113,6 +125,7 @@ func TestProposalFitsAndIsMissingOnlyIfNothingWould(t *testing.T) {
 func TestProposalLeavesASessionPoolerEnoughForItsClients(t *testing.T) {
 	p, err := read(`
 database: {max_connections: 18}
+headroom: 0
 pooler: {instances: 2, max_clients: 100, server_conns: 2, mode: session}
 allowances: {failover: 4}
 services: [{instances: 1, pool: 27, direct: true}]`)

@@ -10,16 +10,19 @@ import (
 // Sizing is what follows from a service's timings. Each part is left out if the
 // plan lacks what it needs.
 type Sizing struct {
-	Capacity *Capacity `json:"capacity,omitempty"`
-	Needed   *Needed   `json:"needed,omitempty"`
-	Deadline *Split    `json:"deadline,omitempty"`
-	Retries  *Retries  `json:"retries,omitempty"`
+	Capacity        *Capacity        `json:"capacity,omitempty"`
+	Needed          *Needed          `json:"needed,omitempty"`
+	Deadline        *Split           `json:"deadline,omitempty"`
+	Retries         *Retries         `json:"retries,omitempty"`
+	ExpectedRetries *ExpectedRetries `json:"expected_retries,omitempty"`
 	// HealthChecks is how often a second, at peak, a check takes a connection.
 	HealthChecks float64 `json:"health_checks_per_second,omitempty"`
 }
 
 // Capacity is the calls a second that full pools complete.
 type Capacity struct {
+	// Pool is the proposed one, if there is one.
+	Pool        int     `json:"pool"`
 	Hold        Millis  `json:"hold_ms"`
 	PerInstance float64 `json:"per_instance"`
 	Instances   int     `json:"instances"`
@@ -28,6 +31,7 @@ type Capacity struct {
 
 // Needed is the pool at which 99 in 100 calls wait no longer than Wait.
 type Needed struct {
+	// Rate includes the expected retries.
 	Rate      float64 `json:"rate"`
 	Instances int     `json:"instances"`
 	Wait      Millis  `json:"wait_ms"`
@@ -47,6 +51,12 @@ type Retries struct {
 	Rate   float64 `json:"rate,omitempty"`
 }
 
+// ExpectedRetries is the usual case. Rate includes the first attempts.
+type ExpectedRetries struct {
+	Percent float64 `json:"percent"`
+	Rate    float64 `json:"rate,omitempty"`
+}
+
 // Millis is a duration in milliseconds.
 type Millis float64
 
@@ -59,8 +69,19 @@ func (m Millis) String() string {
 // maxLoad bounds the steps of poolFor.
 const maxLoad = 100_000
 
-// load is how many connections the rate keeps busy in each instance.
-func (s Service) load() float64 { return s.Rate / float64(s.scaled()) * s.Hold.Seconds() }
+// expectedRate is the calls a second with their expected retries.
+func (s Service) expectedRate() float64 { return s.Rate + s.Rate*float64(s.RetryShare)/100 }
+
+// load is how many connections that rate keeps busy in each instance.
+func (s Service) load() float64 { return s.expectedRate() / float64(s.scaled()) * s.Hold.Seconds() }
+
+func (s Service) worstAttempts() int64 {
+	factor := int64(1)
+	for _, n := range s.Attempts {
+		factor *= int64(n)
+	}
+	return factor
+}
 
 func size(s Service) Sizing {
 	var z Sizing
@@ -77,17 +98,16 @@ func size(s Service) Sizing {
 	}
 	if s.Hold > 0 {
 		each := float64(s.Pool) * float64(time.Second) / float64(s.Hold)
-		z.Capacity = &Capacity{millisOf(s.Hold), each, s.scaled(), each * float64(s.scaled())}
+		z.Capacity = &Capacity{s.Pool, millisOf(s.Hold), each, s.scaled(), each * float64(s.scaled())}
 		if s.Rate > 0 {
-			z.Needed = &Needed{s.Rate, s.scaled(), millisOf(wait), poolFor(s.load(), s.Hold, wait)}
+			z.Needed = &Needed{s.expectedRate(), s.scaled(), millisOf(wait), poolFor(s.load(), s.Hold, wait)}
 		}
 	}
 	if len(s.Attempts) > 0 {
-		factor := int64(1)
-		for _, n := range s.Attempts {
-			factor *= int64(n)
-		}
-		z.Retries = &Retries{factor, s.Rate * float64(factor)}
+		z.Retries = &Retries{s.worstAttempts(), s.Rate * float64(s.worstAttempts())}
+	}
+	if s.RetryShare > 0 {
+		z.ExpectedRetries = &ExpectedRetries{float64(s.RetryShare), s.expectedRate()}
 	}
 	if s.HealthEvery > 0 {
 		z.HealthChecks = float64(s.peak()*max(1, s.HealthProbers)) / s.HealthEvery.Seconds()
@@ -113,12 +133,11 @@ func poolFor(load float64, hold, wait time.Duration) int {
 	}
 }
 
-// warnings judges s at the pool size that fits.
-func (z Sizing) warnings(s Service, pool int) []string {
+func (z Sizing) warnings(s Service) []string {
 	var all []string
 	warn := func(format string, args ...any) { all = append(all, s.name()+": "+fmt.Sprintf(format, args...)) }
-	if z.Needed != nil && z.Needed.Pool > pool {
-		warn("a pool of %d is below the %d that its rate and wait need", pool, z.Needed.Pool)
+	if z.Needed != nil && z.Needed.Pool > s.Pool {
+		warn("a pool of %d is below the %d that its rate and wait need", s.Pool, z.Needed.Pool)
 	}
 	if z.Deadline != nil && z.Deadline.Statement < millisOf(s.Hold) {
 		warn("the deadline leaves %v for SQL, less than the hold of %v", z.Deadline.Statement, s.Hold)

@@ -22,17 +22,21 @@ func (r Report) String() string {
 	if r.Allowances > 0 {
 		line("(allowances)\t\t\t\t\t%d", r.Allowances)
 	}
-	line("\nLIMIT\tNEEDED\tAVAILABLE\tRESULT")
+	line("\nLIMIT\tNEEDED\tHEADROOM\tAVAILABLE\tRESULT")
 	for _, l := range r.Limits {
-		result := fmt.Sprintf("%d spare", l.Available-l.Needed)
-		if l.Needed > l.Available {
-			result = fmt.Sprintf("%d too many", l.Needed-l.Available)
+		result := fmt.Sprintf("%d spare", l.slack())
+		if l.slack() < 0 {
+			result = fmt.Sprintf("%d too many", -l.slack())
 		}
-		line("%s\t%d\t%d\t%s (%s)", l.Name, l.Needed, l.Available, result, l.Why)
+		line("%s\t%d\t%d\t%d\t%s (%s)", l.Name, l.Needed, l.Headroom, l.Available, result, l.Why)
 	}
 	for _, s := range r.Services {
 		if s.Sizing != (Sizing{}) {
-			line("\n%s", s.Name)
+			title := s.Name
+			if s.Capacity != nil && s.Capacity.Pool != s.Pool {
+				title += fmt.Sprint(", with the proposed pool of ", s.Capacity.Pool)
+			}
+			line("\n%s", title)
 			s.write(line)
 		}
 	}
@@ -62,12 +66,17 @@ func (z Sizing) write(line func(string, ...any)) {
 	if d := z.Deadline; d != nil {
 		line("  deadline\tMaxWait %v, MaxStatement %v, Margin %v", d.Wait, d.Statement, d.Margin)
 	}
-	if r := z.Retries; r != nil {
-		rate := ""
-		if r.Rate > 0 {
-			rate = ", or " + perSecond(r.Rate)
+	or := func(rate float64) string {
+		if rate == 0 {
+			return ""
 		}
-		line("  retries\tat worst %d attempts a call%s", r.Factor, rate)
+		return ", or " + perSecond(rate)
+	}
+	if r := z.ExpectedRetries; r != nil {
+		line("  retries\tas expected %v%% more calls%s", r.Percent, or(r.Rate))
+	}
+	if r := z.Retries; r != nil {
+		line("  retries\tat worst %d attempts a call%s", r.Factor, or(r.Rate))
 	}
 	if z.HealthChecks > 0 {
 		line("  health checks\t%s at peak, each of which borrows or opens a connection", perSecond(z.HealthChecks))

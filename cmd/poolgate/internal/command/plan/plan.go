@@ -40,29 +40,31 @@ func unchecked(err error) error { return exit{err, 2} }
 // setting is a flag that stands for a field of the plan file.
 type setting struct{ flag, field, kind, usage string }
 
-// A field with no section belongs to the one service.
+// Each field is a path in the file. Flags describe the first and only service.
 var settings = []setting{
 	{"max-connections", "database.max_connections", "n", "the server's limit"},
 	{"reserved", "database.reserved", "n", "how many of those are reserved (default 3)"},
 	{"direct", "database.direct", "n", "connections of other clients"},
-	{"instances", "instances", "n", "instances that normally run"},
-	{"autoscale-max", "autoscale_max", "n", "the most that an autoscaler asks for"},
-	{"surge", "surge", "n|n%", "instances that a rollout adds"},
-	{"terminating", "terminating", "n|n%", "instances still shutting down meanwhile"},
-	{"pool", "pool", "n", "MaxConns of each instance"},
-	{"listeners", "listeners", "n", "hijacked connections of each instance, as for LISTEN"},
+	{"headroom", "headroom", "n|n%", "connections that must stay free (default 10%)"},
+	{"instances", ofService + "instances", "n", "instances that normally run"},
+	{"autoscale-max", ofService + "autoscale_max", "n", "the most that an autoscaler asks for"},
+	{"surge", ofService + "surge", "n|n%", "instances that a rollout adds"},
+	{"terminating", ofService + "terminating", "n|n%", "instances still shutting down meanwhile"},
+	{"pool", ofService + "pool", "n", "MaxConns of each instance"},
+	{"listeners", ofService + "listeners", "n", "hijacked connections of each instance, as for LISTEN"},
 	{"migrations", "allowances.migrations", "n", "connections set aside for migrations"},
 	{"monitoring", "allowances.monitoring", "n", "connections set aside for monitoring"},
 	{"failover", "allowances.failover", "n", "connections set aside for a failover"},
-	{"hold", "hold", "duration", "mean time that a call keeps a connection"},
-	{"rate", "rate", "n", "calls a second, over all instances"},
-	{"wait", "wait", "duration", "99th percentile of the wait to aim for"},
-	{"deadline", "deadline", "duration", "a call's deadline, to be split"},
-	{"health-every", "health_every", "duration", "interval of health checks that use the database"},
-	{"health-probers", "health_probers", "n", "how many systems make them (default 1)"},
+	{"hold", ofService + "hold", "duration", "mean time that a call keeps a connection"},
+	{"rate", ofService + "rate", "n", "calls a second, over all instances"},
+	{"retry-share", ofService + "retry_share", "n%", "repeats to expect, on top of the rate"},
+	{"wait", ofService + "wait", "duration", "99th percentile of the wait to aim for"},
+	{"deadline", ofService + "deadline", "duration", "a call's deadline, to be split"},
+	{"health-every", ofService + "health_every", "duration", "interval of health checks that use the database"},
+	{"health-probers", ofService + "health_probers", "n", "how many systems make them (default 1)"},
 }
 
-func (s setting) ofService() bool { return !strings.Contains(s.field, ".") }
+const ofService = "services.0."
 
 type options struct {
 	dsn             string
@@ -151,11 +153,11 @@ func (o options) read(cmd *cobra.Command, args []string) (plan.Plan, error) {
 		return p, err
 	}
 	return p, p.Validate(func(path []string, format string, args ...any) error {
-		field := strings.TrimPrefix(strings.Join(path, "."), "services.0.")
+		field := strings.Join(path, ".")
 		if i := slices.IndexFunc(settings, func(s setting) bool { return s.field == field }); i >= 0 {
 			field = settings[i].flag
 		}
-		if fileErrorf != nil && !flags.Changed(field) {
+		if field = strings.TrimPrefix(field, ofService); fileErrorf != nil && !flags.Changed(field) {
 			return fileErrorf(path, format, args...)
 		}
 		return fmt.Errorf("--%s %s", field, fmt.Sprintf(format, args...))
@@ -171,7 +173,8 @@ func (o options) applyFlags(flags *pflag.FlagSet, p *plan.Plan, hasFile bool) er
 			continue
 		}
 		var err error
-		if value, path := flags.Lookup(s.flag).Value.String(), strings.Split(s.field, "."); s.ofService() {
+		field, isService := strings.CutPrefix(s.field, ofService)
+		if value, path := flags.Lookup(s.flag).Value.String(), strings.Split(field, "."); isService {
 			serviceFlags, err = append(serviceFlags, s.flag), strictyaml.Set(&service, path, value)
 		} else {
 			err = strictyaml.Set(p, path, value)

@@ -34,7 +34,7 @@ func expect(t *testing.T, stdin, args string, code int, parts ...string) {
 }
 
 func TestRolloutPastMaxConnectionsIsRejected(t *testing.T) {
-	const rollout = "--max-connections 30 --reserved 3 --instances 4 --surge 2"
+	const rollout = "--max-connections 30 --reserved 3 --instances 4 --surge 2 --headroom 0"
 	expect(t, "", rollout+" --pool 10", 1, "39 too many", "a pool of 3 each (4 without a control connection)", "Budget: 27, MaxInstances: 6")
 	expect(t, "", rollout+" --pool 3", 0, "The plan fits.")
 	expect(t, "", rollout+" --pool 4", 1, "3 too many")
@@ -42,8 +42,33 @@ func TestRolloutPastMaxConnectionsIsRejected(t *testing.T) {
 	expect(t, "", rollout+" --pool 1 --listeners 3", 1, "even with pools of 1")
 }
 
+func TestAPlanMustLeaveHeadroom(t *testing.T) {
+	const full = "--max-connections 103 --instances 4 --surge 0 --pool 24"
+	expect(t, "", full, 1, "10 too many", "a pool of 21 each", "Budget: 90")
+	expect(t, "", full+" --headroom 1", 1, "1 too many")
+	expect(t, "", full+" --headroom 50%", 1, "a pool of 11 each")
+	expect(t, "", full+" --headroom 0", 0, "The plan fits.")
+	const service = "\nservices: [{instances: 4, surge: 0, pool: 24}]"
+	expect(t, "database: {max_connections: 500, user_limit: 100}"+service, "-", 1, "10 too many (the user's")
+	expect(t, "database: {max_connections: 500}\npooler: {max_clients: 100, server_conns: 20}"+service, "-", 1, "10 too many (1 x 100 clients")
+}
+
+func TestFiguresRestOnTheProposal(t *testing.T) {
+	expect(t, "", "--max-connections 103 --instances 4 --surge 0 --pool 60 --hold 100ms --rate 840 --attempts 2", 1,
+		"with the proposed pool of 21", "210/s an instance", "840/s on 4", "a pool of 21 is below", "2.0 times its capacity")
+	expect(t, "database: {max_connections: 103}\npooler: {max_clients: 999, server_conns: 200}\nservices: [{instances: 4, pool: 60, hold: 100ms, rate: 1000}]",
+		"-", 1, "keep 100 connections busy, and the pooler has 90")
+}
+
+func TestExpectedRetriesCountTowardsThePool(t *testing.T) {
+	const service = "--max-connections 300 --instances 1 --pool 30 --hold 50ms --attempts 3 --rate "
+	expect(t, "", service+"500", 0, "29, for 500/s")
+	expect(t, "", service+"400 --retry-share 25%", 0, "29, for 500/s", "as expected 25% more calls, or 500/s", "3 attempts a call, or 1,200/s")
+	expect(t, "", service+"500 --retry-share 12.5%", 0, "a pool of 30 is below")
+}
+
 func TestPlanThatFitsOnlyWithoutARolloutSaysSo(t *testing.T) {
-	for flags, warned := range map[string]bool{"--pool 48": true, "--pool 48 --surge 0": false, "--pool 30": false} {
+	for flags, warned := range map[string]bool{"--pool 43": true, "--pool 43 --surge 0": false, "--pool 30": false} {
 		if code, out := run(t, "", "--max-connections 300 --instances 6 "+flags); code != 0 || strings.Contains(out, "no surge is given") != warned {
 			t.Errorf("%s: exit %d:\n%s", flags, code, out)
 		}
@@ -81,6 +106,10 @@ func TestBadInputNamesItsCause(t *testing.T) {
 		{"", "--max-connections 30 --instances -2 --pool 5", "--instances is -2"},
 		{"", "--max-connections 30 --instances 2 --pool 5 --hold 50", "--hold is 50, with no unit"},
 		{"", "--max-connections 30 --instances 2 --pool 5 --attempts 0", "--attempts is [0]"},
+		{"", "--max-connections 30 --instances 2 --pool 5 --retry-share 0.1", "want a percentage"},
+		{"", "--max-connections 30 --instances 2 --pool 5 --retry-share NaN%", "want a percentage"},
+		{"", "--max-connections 30 --instances 2 --pool 5 --retry-share 150% --attempts 2", "--retry-share is 150%; the attempts allow at most 100%"},
+		{"", shop + " --headroom 100%", "--headroom is 100%"},
 		{"", shop + " --pool 5", "--pool describes a service"},
 		{"", shop + " --direct -1", "--direct is -1"},
 		{"", shop + " --dsn=", "--dsn is empty"},
