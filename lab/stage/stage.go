@@ -34,7 +34,7 @@ type Site struct {
 	App, Monitor server.Endpoint
 }
 
-// Private starts a "postgres" or "mariadb" of the test's own, since the commands
+// Private starts a "postgres", or under any other name MariaDB or MySQL, of the test's own, since the commands
 // see all of a server.
 func Private(t testing.TB, name string, settings server.Settings) *Site {
 	var db *testdb.DB

@@ -39,6 +39,11 @@ func lockTree(sessions []*Backend) (roots []*Lock) {
 			waitersOf[id] = append(waitersOf[id], b)
 		}
 	}
+	for _, b := range sessions {
+		if i := slices.IndexFunc(waitersOf[b.ID], func(w *Backend) bool { return slices.Contains(b.holds, w.wants) }); i >= 0 {
+			b.contested = waitersOf[b.ID][i].wants
+		}
+	}
 	reached := map[uint64]bool{}
 	addRoot := func(b *Backend) {
 		root := &Lock{Backend: b, Cycle: len(b.blockers) > 0}
@@ -48,7 +53,14 @@ func lockTree(sessions []*Backend) (roots []*Lock) {
 		root.Blocks, reached[b.ID], roots = len(root.Behind), true, append(roots, root)
 	}
 	for _, id := range slices.Sorted(maps.Keys(waitersOf)) {
-		if b := cmp.Or(byID[id], &Backend{ID: id, State: Hidden}); len(b.blockers) == 0 {
+		b := byID[id]
+		if b == nil {
+			b = &Backend{ID: id, State: Hidden, Unseen: "it began or ended while the sessions were read"}
+			if id == unknownBlocker {
+				b.Unseen = waitersOf[id][0].whyUnseen
+			}
+		}
+		if len(b.blockers) == 0 {
 			addRoot(b)
 		}
 	}
@@ -92,10 +104,30 @@ type Root struct {
 	// Watched is how long its present transaction was seen to block others.
 	// Lasted adds the wait before that, which may have been for an earlier holder.
 	Watched, Lasted Seconds
+	// Queued is true if reads or writes were seen behind a barrier that waits for it.
+	Queued bool
+
+	// ref is the one under which it last blocked. It held a sessionLock then, and
+	// it movesOn if it has blocked from more than one statement.
+	ref                  string
+	sessionLock, movesOn bool
 }
 
-// Roots returns the blockers that are still in the transaction in which they
-// blocked, latest first. Waiters with short timeouts come and go, so that one
+// queued reports whether anything but a barrier waits for a barrier.
+func (l *Lock) queued() bool {
+	barriers := map[uint64]bool{}
+	for _, b := range l.Behind {
+		barriers[b.ID] = b.barrier
+	}
+	return slices.ContainsFunc(l.Behind, func(b *Backend) bool {
+		return !b.barrier && slices.ContainsFunc(b.blockers, func(id uint64) bool { return barriers[id] })
+	})
+}
+
+// Roots returns the blockers that still have the transaction or session lock with
+// which they blocked, latest first.
+//
+// Waiters with short timeouts come and go, so that one
 // sample may show a brief wait or none: the tree is the latest that had any.
 func (w Window) Roots() (roots []Root) {
 	servers, now := w.Servers(), map[uint64]*Backend{}
@@ -108,6 +140,12 @@ func (w Window) Roots() (roots []Root) {
 	}
 	latest := map[uint64]sighting{}
 	for _, s := range slices.Backward(servers) {
+		// A session can let a lock go and take it again, and that is another hold.
+		for _, then := range s.Backends {
+			if seen, ok := latest[then.ID]; ok && !then.Still(roots[seen.index].ref, Terminate) {
+				delete(now, then.ID)
+			}
+		}
 		for _, lock := range s.Locks {
 			b := now[lock.ID]
 			if s == w.Last().Server {
@@ -119,21 +157,31 @@ func (w Window) Roots() (roots []Root) {
 			if !ok {
 				current := *lock
 				current.Backend, seen = b, sighting{len(roots), s.at}
-				latest[b.ID], roots = seen, append(roots, Root{Lock: &current})
+				latest[b.ID], roots = seen, append(roots, Root{Lock: &current, ref: lock.Ref, sessionLock: lock.HoldsSessionLock()})
 			}
 			root := &roots[seen.index]
 			root.Watched = Seconds(seen.at.Sub(s.at).Seconds())
 			root.Lasted = max(root.Lasted, root.Watched+lock.LongestWait)
+			root.Queued, root.movesOn = root.Queued || lock.queued(), root.movesOn || lock.statement != b.statement
 		}
 	}
 	return roots
 }
 
-// Remedy returns the signal that would make a backend let go. Cancelling does
-// nothing to one that is between statements.
-func (b *Backend) Remedy() Signal {
-	if b.Is(Running, Locked) {
-		return Cancel
+// HoldsSessionLock is that of [Backend], at the time when the root last blocked.
+func (r Root) HoldsSessionLock() bool { return r.sessionLock }
+
+// Blocked returns those that were seen to wait for the backend's present statement.
+func (w Window) Blocked(b *Backend) (waiters []*Backend) {
+	for _, s := range w.Servers() {
+		if !slices.ContainsFunc(s.Backends, func(then *Backend) bool { return then.ID == b.ID && b.Still(then.Ref, Cancel) }) {
+			continue
+		}
+		for _, other := range s.Backends {
+			if slices.Contains(other.blockers, b.ID) && !other.WaitsForName() {
+				waiters = append(waiters, other)
+			}
+		}
 	}
-	return Terminate
+	return waiters
 }

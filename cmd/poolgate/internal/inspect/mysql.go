@@ -8,6 +8,7 @@ import (
 	"regexp"
 	"slices"
 	"strings"
+	"sync"
 	"time"
 
 	"github.com/go-sql-driver/mysql"
@@ -27,9 +28,9 @@ const (
 )
 
 type mySQL struct {
-	db      *sql.DB
-	addr    string
-	timeout time.Duration
+	db             *sql.DB
+	addr, database string
+	timeout        time.Duration
 
 	conn    *sql.Conn
 	logins  int
@@ -46,7 +47,7 @@ func newMySQL(config *mysql.Config, timeout time.Duration) (*mySQL, error) {
 	}
 	db := sql.OpenDB(connector)
 	db.SetMaxIdleConns(0)
-	return &mySQL{db: db, addr: config.Addr, timeout: timeout}, nil
+	return &mySQL{db: db, addr: config.Addr, database: config.DBName, timeout: timeout}, nil
 }
 
 func (m *mySQL) address() string { return m.addr }
@@ -149,7 +150,7 @@ const (
 		'Connection_errors_max_connections', 'Created_tmp_disk_tables', 'Sort_merge_passes', 'Innodb_buffer_pool_reads', 'Innodb_row_lock_current_waits')`
 	myProcesses = `select id, user, host, db, command, state, left(info, 1024) as info, %s
 		from information_schema.processlist where id <> connection_id()`
-	myTransactions = `select trx_mysql_thread_id as id, trx_id, trx_state, trx_started, trx_requested_lock_id, trx_rows_locked,
+	myTransactions = `select trx_mysql_thread_id as id, trx_id, trx_state, trx_started, trx_requested_lock_id, trx_rows_locked, trx_autocommit_non_locking,
 		timestampdiff(second, trx_started, now()) as in_tx from information_schema.innodb_trx`
 	myConflicts = `select sum(count) as conflicts from information_schema.innodb_metrics where name in ('lock_deadlocks', 'lock_timeouts')`
 
@@ -160,26 +161,23 @@ const (
 	// row that was inserted, that is the first waiter, not the holder.
 	myRowWaits = `select requesting_engine_transaction_id as waiter, group_concat(distinct blocking_engine_transaction_id) as blockers
 		from performance_schema.data_lock_waits group by 1`
-	// A waiter that wants to read or write is held up only by stronger locks.
-	myMetadataWaits = `select wt.processlist_id as waiter, group_concat(distinct bt.processlist_id) as blockers
-		from performance_schema.metadata_locks w join performance_schema.metadata_locks b
-			on b.object_type = w.object_type and b.object_schema <=> w.object_schema and b.object_name <=> w.object_name
-			and b.lock_status = 'GRANTED' and b.owner_thread_id <> w.owner_thread_id
-			and (w.lock_type not in ('SHARED_READ', 'SHARED_WRITE') or b.lock_type not in ('SHARED_READ', 'SHARED_WRITE'))
-		join performance_schema.threads wt on wt.thread_id = w.owner_thread_id
-		join performance_schema.threads bt on bt.thread_id = b.owner_thread_id
-		where w.lock_status = 'PENDING' and w.object_type in ('TABLE', 'USER LEVEL LOCK') group by 1`
 )
+
+func (m *mySQL) processes() string {
+	if m.isMariaDB() {
+		return fmt.Sprintf(myProcesses, "time_ms / 1000 as seconds, query_id")
+	}
+	return fmt.Sprintf(myProcesses, "time as seconds")
+}
 
 func (m *mySQL) sample(ctx context.Context) (*Server, error) {
 	if err := m.login(ctx); err != nil {
 		return nil, err
 	}
 	version, _, _ := strings.Cut(m.version, "-")
-	s := &Server{Product: "MySQL", Version: version, Addr: m.addr, login: m.logins, MayCancel: m.admin, MayUseReserved: m.admin}
-	timing := "time as seconds"
+	s := &Server{Product: "MySQL", Version: version, Addr: m.addr, Database: m.database, login: m.logins, MayCancel: m.admin, MayUseReserved: m.admin}
 	if m.isMariaDB() {
-		s.Product, timing = "MariaDB", "time_ms / 1000 as seconds, query_id"
+		s.Product = "MariaDB"
 	}
 	select {
 	case <-time.After(time.Until(m.rested)):
@@ -187,7 +185,7 @@ func (m *mySQL) sample(ctx context.Context) (*Server, error) {
 		return nil, ctx.Err()
 	}
 	var sets [4][]row
-	for i, query := range []string{limitsQuery(dialect.MySQLSQL), fmt.Sprintf(myStatus, "global"), fmt.Sprintf(myStatus, "session"), fmt.Sprintf(myProcesses, timing)} {
+	for i, query := range []string{limitsQuery(dialect.MySQLSQL), fmt.Sprintf(myStatus, "global"), fmt.Sprintf(myStatus, "session"), m.processes()} {
 		var err error
 		if sets[i], err = m.query(ctx, query); err != nil {
 			return nil, err
@@ -219,13 +217,14 @@ func (m *mySQL) sample(ctx context.Context) (*Server, error) {
 	} else if err != nil {
 		s.unseen = append(s.unseen, "transactions and row locks: "+explain(err))
 	}
-	m.addMetadataWaits(ctx, s, byID)
+	m.addMetadataLocks(ctx, byID)
+	s.addStandIns(sessions)
 	s.finish(sessions)
 	return s, nil
 }
 
 var (
-	myLockState = regexp.MustCompile(`^(Waiting for .*lock|User lock)$`)
+	myLockState = regexp.MustCompile(`^(Waiting for .*lock|Waiting for table flush|User lock)$`)
 	myInternal  = regexp.MustCompile(`^(Daemon|Binlog Dump.*|Slave_.*)$`)
 )
 
@@ -262,7 +261,7 @@ func (m *mySQL) addTransactions(ctx context.Context, s *Server, byID map[uint64]
 		if b == nil {
 			continue
 		}
-		b.tx, b.InTx = r["trx_id"]+"/"+r["trx_started"], r.seconds("in_tx")
+		b.tx, b.InTx, b.keepsLocks = r["trx_id"]+"/"+r["trx_started"], r.seconds("in_tx"), !r.bool("trx_autocommit_non_locking")
 		if b.State == Idle {
 			b.State = IdleInTx
 		} else if r["trx_state"] == "LOCK WAIT" {
@@ -270,7 +269,7 @@ func (m *mySQL) addTransactions(ctx context.Context, s *Server, byID map[uint64]
 			if m.isMariaDB() {
 				key = r["trx_requested_lock_id"]
 			}
-			b.State, b.Wait, waiters[key] = Locked, "row", append(waiters[key], b)
+			b.State, b.Wait, waiters[key] = Locked, rowWait, append(waiters[key], b)
 		}
 		// MariaDB numbers every transaction that has not written 0, so one of
 		// several cannot be told.
@@ -283,15 +282,31 @@ func (m *mySQL) addTransactions(ctx context.Context, s *Server, byID map[uint64]
 		}
 	}
 	if len(waiters) > 0 {
-		if err := m.addRowWaits(ctx, waiters, owners); dialect.AccessDenied(err) {
-			s.unseen = append(s.unseen, "who holds a row lock: that needs SELECT on performance_schema")
-		} else if err != nil {
-			return err
-		}
+		m.explainRowWaits(ctx, waiters, m.addRowWaits(ctx, waiters, owners))
 	}
 	conflicts, err := m.query(ctx, myConflicts)
 	s.Totals.Conflicts = first(conflicts).float("conflicts")
 	return err
+}
+
+// explainRowWaits gives a reason to the waiters for which addRowWaits, ending with err, found no blocker.
+func (m *mySQL) explainRowWaits(ctx context.Context, waiters map[string][]*Backend, err error) {
+	why := sync.OnceValue(func() string {
+		switch {
+		case !m.isMariaDB():
+			return cmp.Or(m.whyUnlisted(ctx, err, false), "it has just let go, or is a prepared XA transaction, which XA RECOVER lists")
+		case err != nil:
+			return explain(err)
+		}
+		return "it is one of several transactions that have only read, or a prepared XA transaction, which XA RECOVER lists"
+	})
+	for _, queue := range waiters {
+		for _, b := range queue {
+			if len(b.blockers) == 0 {
+				b.whyUnseen = why()
+			}
+		}
+	}
 }
 
 func (m *mySQL) addRowWaits(ctx context.Context, waiters map[string][]*Backend, owners map[uint64]uint64) error {
@@ -327,47 +342,56 @@ func (m *mySQL) addRowWaits(ctx context.Context, waiters map[string][]*Backend, 
 	return err
 }
 
-// addMetadataWaits also gives every waiter whose blocker is not known a stand-in.
-func (m *mySQL) addMetadataWaits(ctx context.Context, s *Server, byID map[uint64]*Backend) {
-	var waits row
-	unexplained := false
-	for _, b := range byID {
+// addStandIns gives one to every waiter whose blocker is not known.
+func (s *Server) addStandIns(sessions []*Backend) {
+	for _, b := range sessions {
 		if b.State != Locked || len(b.blockers) > 0 {
 			continue
 		}
-		if b.Wait != "row" {
-			if waits == nil {
-				rows, _ := m.query(ctx, myMetadataWaits) // the note below covers a failure
-				waits = pivot(rows, "waiter", "blockers")
-			}
-			b.blockers = waits.ids(fmt.Sprint(b.ID))
-			unexplained = unexplained || len(b.blockers) == 0
+		b.blockers = []uint64{unknownBlocker}
+		note := "who holds a table or named lock: " + b.whyUnseen
+		if b.Wait == rowWait {
+			note = "who holds a row lock: " + b.whyUnseen
 		}
-		if len(b.blockers) == 0 {
-			b.blockers = []uint64{unknownBlocker}
+		if !slices.Contains(s.unseen, note) {
+			s.unseen = append(s.unseen, note)
 		}
-	}
-	if unexplained {
-		s.unseen = append(s.unseen, "who holds a table or named lock: that needs SELECT on performance_schema, with the instrument wait/lock/metadata/sql/mdl on")
 	}
 }
 
-// signal checks the backend in a fresh sample. MariaDB can also name the statement itself.
-func (m *mySQL) signal(ctx context.Context, b *Backend, how Signal) (bool, error) {
-	const noSuchThread, noSuchQuery = 1094, 1957
-	s, err := m.sample(ctx)
-	if err != nil || !slices.ContainsFunc(s.Backends, func(now *Backend) bool {
-		return now.Still(b.Ref, how) && (how == Terminate || now.Is(Running, Locked))
-	}) {
+// still checks the backend in a fresh sample. Idle ones may be hundreds, and need only their own row.
+func (m *mySQL) still(ctx context.Context, stop Stop) (bool, error) {
+	b := stop.Backend
+	if !stop.WhileIdle {
+		s, err := m.sample(ctx)
+		return err == nil && slices.ContainsFunc(s.Backends, func(now *Backend) bool {
+			return now.ID == b.ID && now.Still(stop.Ref, stop.How) && (stop.How == Terminate || now.Is(Running, Locked))
+		}), err
+	}
+	if err := m.login(ctx); err != nil {
 		return false, err
 	}
+	// MySQL counts whole seconds.
+	least := max(b.InState, b.InState+Seconds(time.Since(b.at).Seconds())-1)
+	rows, err := m.query(ctx, fmt.Sprint(m.processes(), " and id = ", b.ID))
+	now := myBackend(first(rows))
+	return now.session == b.session && now.State == Idle && now.InState >= least, err
+}
+
+// signal can name the statement itself on MariaDB.
+func (m *mySQL) signal(ctx context.Context, stop Stop) (bool, error) {
+	const noSuchThread, noSuchQuery = 1094, 1957
+	if still, err := m.still(ctx, stop); !still {
+		return false, err
+	}
+	b := stop.Backend
 	kill := fmt.Sprint("kill connection ", b.ID)
-	if how == Cancel && m.isMariaDB() {
+	if stop.How == Cancel && m.isMariaDB() {
 		kill = fmt.Sprint("kill query id ", parseID(b.statement))
-	} else if how == Cancel {
+	} else if stop.How == Cancel {
 		kill = fmt.Sprint("kill query ", b.ID)
 	}
-	_, err = m.query(ctx, kill)
+	_, err := m.query(ctx, kill)
 	if n := dialect.MySQLNumber(err); n == noSuchThread || n == noSuchQuery {
 		return false, nil
 	}

@@ -1,10 +1,12 @@
 package inspect
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"net"
 	"slices"
+	"strings"
 	"time"
 )
 
@@ -45,22 +47,32 @@ func (p *Pool) Name() string { return p.Database + "/" + p.User }
 
 func samplePooler(ctx context.Context, console *pgSession) (*Pooler, error) {
 	shown := map[string][]row{}
-	for _, what := range []string{"config", "databases", "pools", "stats", "clients", "servers"} {
+	for _, what := range []string{"config", "databases", "users", "pools", "stats", "clients", "servers"} {
 		sets, err := console.exec(ctx, "show "+what)
 		if err != nil {
 			return nil, fmt.Errorf("show %s: %w", what, err)
 		}
 		shown[what] = slices.DeleteFunc(slices.Concat(sets...), func(r row) bool { return r["database"] == consoleDatabase })
 	}
+	return newPooler(console.address(), shown), nil
+}
+
+// newPooler takes the rows of each SHOW command.
+func newPooler(addr string, shown map[string][]row) *Pooler {
 	config := pivot(shown["config"], "key", "value")
 	p := &Pooler{
-		Addr: console.address(), MaxClients: config.int("max_client_conn"), TracksPrepared: config.int("max_prepared_statements") > 0,
+		Addr: addr, MaxClients: config.int("max_client_conn"), TracksPrepared: config.int("max_prepared_statements") > 0,
 		at: time.Now(), transactions: pivot(shown["stats"], "database", "total_xact_count"),
 	}
 	clients := map[string]string{}
 	for _, r := range shown["clients"] {
 		clients[r["ptr"]] = net.JoinHostPort(r["addr"], r["port"])
 		p.Clients = append(p.Clients, clients[r["ptr"]])
+	}
+	// From version 1.23 a user's own pool_size replaces the database's.
+	userSizes := map[string]string{}
+	for _, r := range shown["users"] {
+		userSizes[r["name"]] = strings.TrimSpace(r["pool_size"])
 	}
 	databases := map[string]row{}
 	for _, r := range shown["databases"] {
@@ -70,7 +82,8 @@ func samplePooler(ctx context.Context, console *pgSession) (*Pooler, error) {
 	for _, r := range shown["pools"] {
 		database := databases[r["database"]]
 		pool := &Pool{
-			Database: r["database"], User: r["user"], Mode: r["pool_mode"], Size: database.int("pool_size"), Paused: database.bool("paused"),
+			Database: r["database"], User: r["user"], Mode: r["pool_mode"], Paused: database.bool("paused"),
+			Size:    int(parseID(cmp.Or(userSizes[r["user"]], database["pool_size"]))),
 			Running: r.int("sv_active"), Waiting: r.int("cl_waiting"), LongestWait: r.seconds("maxwait") + r.seconds("maxwait_us")/1e6,
 			links: map[uint64]string{},
 		}
@@ -82,5 +95,5 @@ func samplePooler(ctx context.Context, console *pgSession) (*Pooler, error) {
 			pool.links[r.id("remote_pid")] = clients[r["link"]]
 		}
 	}
-	return p, nil
+	return p
 }

@@ -94,7 +94,7 @@ func (p *postgres) query(ctx context.Context, statements ...string) ([][]row, er
 
 // Columns that came with later versions are read through to_jsonb.
 const (
-	pgSelf = `select pg_backend_pid() as pid, current_setting('server_version') as version,
+	pgSelf = `select pg_backend_pid() as pid, current_database() as database, current_setting('server_version') as version,
 		rolsuper or pg_has_role('pg_signal_backend', 'usage') as may_cancel,
 		rolsuper or exists (select from pg_roles r where r.rolname = 'pg_use_reserved_connections' and pg_has_role(r.oid, 'usage')
 			and current_setting('reserved_connections', true) <> '0') as may_use_reserved,
@@ -103,24 +103,29 @@ const (
 	pgTotals = `select sum(xact_commit) as commits, sum(xact_rollback) as rollbacks, sum(deadlocks) as deadlocks,
 		sum(temp_files) as spills, sum(blks_read) as reads, sum((to_jsonb(d) ->> 'sessions')::bigint) as sessions
 		from pg_stat_database d`
+	pgAdvisoryKey = `case when locktype = 'advisory' then concat_ws('.', database, classid, objid, objsubid) end`
 	// pg_blocking_pids holds up the lock manager, and lists everyone ahead in a
 	// queue. So it is called for the first eight waiters for each lock only, and
 	// the eighth stands in for the rest.
-	pgActivity = `with waits as (select distinct on (pid) pid, since, coalesce(nth_value(pid, 8) over queue, pid) as stand_in,
+	pgActivity = `with locks as (select *, (to_jsonb(l) ->> 'waitstart')::timestamptz as since, ` + pgAdvisoryKey + ` as advisory
+				from pg_locks l where not granted or locktype = 'advisory'),
+			held as (select pid, string_agg(advisory, ' ') as holds from locks where granted group by pid),
+			waits as (select distinct on (pid) pid, since, advisory as wants, coalesce(nth_value(pid, 8) over queue, pid) as stand_in,
+			locktype = 'relation' and mode in ('ShareLock', 'ShareRowExclusiveLock', 'ExclusiveLock', 'AccessExclusiveLock') as barrier,
 			case when locktype in ('transactionid', 'tuple') then 'row'
 				when locktype = 'relation' and database = (select oid from pg_database where datname = current_database())
 					then mode || ' on ' || relation::regclass
 				else locktype end as lock
-			from (select *, (to_jsonb(l) ->> 'waitstart')::timestamptz as since from pg_locks l where not granted) waiting
+			from locks where not granted
 			window queue as (partition by locktype, database, relation, page, tuple, virtualxid, transactionid::text, classid, objid, objsubid, mode
 				order by since, pid))
 		select a.pid, usename, datname, application_name, host(client_addr) as host, client_port, backend_type, rolsuper,
-			state, query, wait_event_type, wait_event, lock, stand_in,
+			state, query, wait_event_type, wait_event, lock, stand_in, wants, holds, barrier,
 			case when stand_in = a.pid then array_to_string(pg_blocking_pids(a.pid), ',') end as blockers,
 			extract(epoch from backend_start) as session, extract(epoch from xact_start) as tx, extract(epoch from query_start) as statement,
 			extract(epoch from clock_timestamp() - xact_start) as in_tx,
 			extract(epoch from clock_timestamp() - coalesce(since, case state when 'active' then query_start else state_change end)) as in_state
-		from pg_stat_activity a left join waits using (pid) left join pg_roles r on r.oid = usesysid
+		from pg_stat_activity a left join waits using (pid) left join held using (pid) left join pg_roles r on r.oid = usesysid
 		where a.pid <> pg_backend_pid()`
 )
 
@@ -138,7 +143,7 @@ func (p *postgres) sample(ctx context.Context) (*Server, error) {
 	version, _, _ := strings.Cut(self["version"], " ")
 	commits := totals.float("commits") - p.commits
 	s := &Server{
-		Product: productPostgres, Version: version, Addr: p.address(), login: p.logins,
+		Product: productPostgres, Version: version, Addr: p.address(), Database: self["database"], login: p.logins,
 		MayCancel: self.bool("may_cancel"), MayUseReserved: self.bool("may_use_reserved"),
 		Pooled: self.id("pid") != uint64(p.conn.PID()), Prepared: self.int("prepared"),
 		Totals: Totals{
@@ -166,7 +171,8 @@ func pgBackend(r row, blockers []uint64) *Backend {
 	b := &Backend{
 		ID: r.id("pid"), User: r["usename"], Database: r["datname"], Application: r["application_name"], Superuser: r.bool("rolsuper"),
 		State: cmp.Or(pgStates[r["state"]], Hidden), InState: r.seconds("in_state"), InTx: r.seconds("in_tx"),
-		session: r["session"], tx: r["tx"], statement: r["statement"],
+		session: r["session"], tx: r["tx"], statement: r["statement"], holds: strings.Fields(r["holds"]),
+		whyUnseen: "it is a prepared transaction, which pg_prepared_xacts lists",
 	}
 	b.waitFor(blockers)
 	if b.State != Hidden {
@@ -181,7 +187,7 @@ func pgBackend(r row, blockers []uint64) *Backend {
 	}
 	switch {
 	case len(b.blockers) > 0:
-		b.State, b.Wait = Locked, r["lock"]
+		b.State, b.Wait, b.wants, b.barrier = Locked, r["lock"], r["wants"], r.bool("barrier")
 	case b.State == Running && r["wait_event"] != "":
 		b.Wait = r["wait_event_type"] + ":" + r["wait_event"]
 	}
@@ -190,14 +196,19 @@ func pgBackend(r row, blockers []uint64) *Backend {
 
 // signal checks and signals in one statement, which leaves the backend
 // microseconds in which to move on.
-func (p *postgres) signal(ctx context.Context, b *Backend, how Signal) (bool, error) {
+func (p *postgres) signal(ctx context.Context, stop Stop) (bool, error) {
+	b, how := stop.Backend, stop.How
 	same := func(column, epoch string) string {
 		return fmt.Sprintf(" and coalesce(extract(epoch from %s)::text, '') = '%s'", column, notNumeric.ReplaceAllString(epoch, ""))
 	}
-	query := fmt.Sprintf("select pg_%s_backend(pid) as sent from pg_stat_activity where pid = %d", how, b.ID) +
-		same("backend_start", b.session) + same("xact_start", b.tx)
-	if how == Cancel || b.tx == "" {
-		query += same("query_start", b.statement)
+	query := fmt.Sprintf("select pg_%s_backend(pid) as sent from pg_stat_activity where pid = %d", how, b.ID) + same("backend_start", b.session)
+	switch lock := b.lockOf(stop.Ref); {
+	case how == Terminate && lock != "" && !stop.WhileIdle:
+		query += fmt.Sprintf(" and exists (select from pg_locks l where l.pid = %d and granted and %s = '%s')", b.ID, pgAdvisoryKey, notNumeric.ReplaceAllString(lock, ""))
+	case how == Terminate && b.tx != "" && !stop.WhileIdle:
+		query += same("xact_start", b.tx)
+	default:
+		query += same("xact_start", b.tx) + same("query_start", b.statement)
 	}
 	if how == Cancel {
 		query += " and state = 'active'"

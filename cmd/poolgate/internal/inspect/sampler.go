@@ -23,8 +23,8 @@ const (
 type database interface {
 	sample(ctx context.Context) (*Server, error)
 	memory(ctx context.Context) (Memory, error)
-	// signal returns false if b is no longer as it was sampled.
-	signal(ctx context.Context, b *Backend, how Signal) (bool, error)
+	// signal returns false if the backend is no longer as it was sampled.
+	signal(ctx context.Context, stop Stop) (bool, error)
 	address() string
 	close()
 }
@@ -159,8 +159,8 @@ var ErrMovedOn = errors.New("it has ended or moved on to other work, and was lef
 
 // Signal stops the statement or the session of a backend from an earlier sample,
 // after checking that it is still at it.
-func (s *Sampler) Signal(ctx context.Context, b *Backend, how Signal) error {
-	sent, err := s.db.signal(ctx, b, how)
+func (s *Sampler) Signal(ctx context.Context, stop Stop) error {
+	sent, err := s.db.signal(ctx, stop)
 	if err == nil && !sent {
 		return ErrMovedOn
 	}
@@ -175,7 +175,7 @@ func (s *Server) finish(sessions []*Backend) {
 		if _, ok := redacted[b.Query]; !ok {
 			redacted[b.Query] = redact(b.Query, s.IsPostgres())
 		}
-		b.Query, b.Digest = redacted[b.Query], digest(b.Query, s.IsPostgres())
+		b.Query, b.Digest, b.at = redacted[b.Query], digest(b.Query, s.IsPostgres()), s.at
 		if b.Internal == "" {
 			s.Backends = append(s.Backends, b)
 			if b.session != "" {

@@ -6,8 +6,7 @@
 package inspect
 
 import (
-	"fmt"
-	"hash/crc32"
+	"errors"
 	"slices"
 	"time"
 
@@ -38,6 +37,14 @@ type Snapshot struct {
 // Empty reports whether nothing at all was learned.
 func (s *Snapshot) Empty() bool {
 	return s.Server == nil && len(s.Instances)+len(s.Poolers) == 0 && !s.TurnedAway
+}
+
+// Unanswered is not nil if a source gave no answer.
+func (s *Snapshot) Unanswered() error {
+	if s.Silent == 0 {
+		return nil
+	}
+	return errors.New(Count(s.Silent, "source") + " gave no answer")
 }
 
 // Backends returns the server's client sessions, if it answered.
@@ -74,7 +81,9 @@ func (i *Instance) Name() string {
 
 // Server is PostgreSQL, MySQL or MariaDB.
 type Server struct {
-	Product, Version, Addr              string
+	Product, Version, Addr string
+	// Database is that of our own connection. On MySQL it may be empty.
+	Database                            string
 	MaxConnections, Reserved, UserLimit int
 	// Connections and Backends leave out our own.
 	Connections int
@@ -148,7 +157,7 @@ const (
 // Backend is one session on the server.
 type Backend struct {
 	ID uint64 `json:"id"`
-	// Ref names the session together with its transaction and statement.
+	// Ref names the session together with its statement, and its transaction or session lock.
 	Ref         string `json:"ref,omitempty"`
 	User        string `json:"user"`
 	Database    string `json:"database"`
@@ -173,8 +182,22 @@ type Backend struct {
 	// where values are bound apart from the text.
 	Digest uint64 `json:"-"`
 
-	blockers               []uint64
+	// Unseen is set on the stand-in for a holder that cannot be seen, and says why.
+	Unseen string `json:"unseen,omitempty"`
+
 	session, tx, statement string
+	at                     time.Time
+
+	blockers []uint64
+	// whyUnseen is the reason to give if a waiter's blockers are not known.
+	whyUnseen string
+	barrier   bool
+	// wants is the lock that it waits for, and holds are those of its own that may
+	// outlive a transaction. contested is one of the latter that another wants.
+	wants, contested string
+	holds            []string
+	// keepsLocks is true if its transaction would survive a cancel.
+	keepsLocks bool
 }
 
 // Is reports whether the backend is in one of the states.
@@ -182,25 +205,13 @@ func (b *Backend) Is(states ...State) bool { return slices.Contains(states, b.St
 
 // waitFor takes the blockers of a queue that the backend is in.
 func (b *Backend) waitFor(blockers []uint64) {
-	b.blockers = slices.DeleteFunc(slices.Clone(blockers), func(id uint64) bool { return id == b.ID })
+	b.blockers = slices.DeleteFunc(slices.Compact(slices.Sorted(slices.Values(blockers))), func(id uint64) bool { return id == b.ID })
 }
 
-// The end of a Ref stands for the statement, and the rest for the transaction.
-const statementDigits = 6
-
-func (b *Backend) setRef() {
-	digest := func(text string) uint32 { return crc32.ChecksumIEEE([]byte(text)) & (1<<(4*statementDigits) - 1) }
-	b.Ref = fmt.Sprintf("%d@%06x%06x", b.ID, digest(b.session+"/"+b.tx), digest(b.statement))
-}
-
-// Still reports whether the backend is in the statement that ref named or, for
-// Terminate, at least in its transaction.
-func (b *Backend) Still(ref string, how Signal) bool {
-	if how == Cancel || b.tx == "" || len(ref) != len(b.Ref) {
-		return ref != "" && ref == b.Ref
-	}
-	end := len(ref) - statementDigits
-	return ref[:end] == b.Ref[:end]
+// WaitsForName reports whether the backend waits for an advisory or named lock,
+// as a standby does for as long as its leader is well.
+func (b *Backend) WaitsForName() bool {
+	return b.State == Locked && (b.Wait == "advisory" || b.Wait == "User lock")
 }
 
 // Holder is the lease that has a backend.
@@ -211,15 +222,6 @@ type Holder struct {
 	// server's session could have the same id.
 	Probable bool `json:"probable,omitempty"`
 }
-
-// Signal is a way to stop a backend.
-type Signal string
-
-// The signals.
-const (
-	Cancel    Signal = "cancel"    // stops the statement
-	Terminate Signal = "terminate" // ends the session, and rolls its transaction back
-)
 
 // Memory is in bytes. Zero means unknown.
 type Memory struct {

@@ -79,7 +79,7 @@ func (b *Backend) Source() string {
 	case b.Internal != "":
 		return b.Internal
 	case b.User == "":
-		return "a prepared transaction or a session that cannot be seen"
+		return "a holder that cannot be seen"
 	case b.State == Hidden:
 		return strings.TrimSpace(b.User + " " + b.Application)
 	}
@@ -113,11 +113,24 @@ func (b *Backend) Doing() string {
 }
 
 func (b *Backend) String() string {
-	return strings.TrimSuffix(fmt.Sprintf("%s %s, %s: %s", cmp.Or(b.Ref, fmt.Sprint(b.ID)), b.Doing(), b.Owner(), b.Query), ": ")
+	return strings.TrimSuffix(b.Heading()+": "+cmp.Or(b.Query, b.Unseen), ": ")
+}
+
+// Heading is a backend's line without its statement.
+func (b *Backend) Heading() string {
+	if b.Unseen != "" {
+		return b.Source()
+	}
+	heading := fmt.Sprintf("%s %s, %s", cmp.Or(b.Ref, fmt.Sprint(b.ID)), b.Doing(), b.Owner())
+	if b.Database != "" {
+		heading += " in " + b.Database
+	}
+	return heading
 }
 
 // Tree draws the roots, each with at most width waiters beneath any backend.
-func Tree(roots []*Lock, width int) (lines []string) {
+// describe gives a backend's text and is told its indent, which is zero for a root.
+func Tree(roots []*Lock, width int, describe func(b *Backend, indent int) string) (lines []string) {
 	const deepest = 8
 	var draw func(node *Lock, indent string, depth int)
 	draw = func(node *Lock, indent string, depth int) {
@@ -130,7 +143,7 @@ func Tree(roots []*Lock, width int) (lines []string) {
 			if i == len(node.Waiters)-1 {
 				branch, trunk = "└─ ", "   "
 			}
-			lines = append(lines, indent+branch+adminclient.Printable(w.String()))
+			lines = append(lines, indent+branch+adminclient.Printable(describe(w.Backend, 3*(depth+1))))
 			draw(w, indent+trunk, depth+1)
 		}
 	}
@@ -139,11 +152,14 @@ func Tree(roots []*Lock, width int) (lines []string) {
 		if root.Cycle {
 			note = ", deadlocked"
 		}
-		lines = append(lines, adminclient.Printable(fmt.Sprintf("blocks %d%s: %s", root.Blocks, note, root.Backend)))
+		lines = append(lines, adminclient.Printable(fmt.Sprintf("blocks %d%s: %s", root.Blocks, note, describe(root.Backend, 0))))
 		draw(root, "", 0)
 	}
 	return lines
 }
+
+// InFull describes a backend for [Tree].
+func InFull(b *Backend, _ int) string { return b.String() }
 
 func size(nodes []*Lock) int {
 	n := len(nodes)

@@ -99,6 +99,8 @@ func (w Window) Transactions(addr, database string) (rate float64, known bool) {
 type Flow struct {
 	// Completed leaves out the calls that were Abandoned.
 	Completed, Abandoned, Repeats, Dials float64
+	// Growth is the dials that added to the open connections.
+	Growth float64
 	// Refused leaves out what an operator has blocked.
 	Refused          float64
 	Running, Waiting int
@@ -122,6 +124,7 @@ func (w Window) Flow(include func(*Instance, poolgate.Class) bool) (f Flow) {
 		rate := func(then, now uint64) float64 { return float64(now-min(then, now)) / seconds }
 		if seconds > 0 {
 			f.Dials += rate(then.Conns.Dials, now.Conns.Dials)
+			f.Growth += float64(max(0, now.Conns.Open-then.Conns.Open)) / seconds
 		}
 		for _, c := range now.Classes {
 			if !include(now, c.Name) {

@@ -50,20 +50,56 @@ func (e *exam) lockChain() *finding {
 	})
 	f.weight = float64(max(len(f.backends), len(waiters)))
 	f.Summary = fmt.Sprintf("A lock chain: %s behind %s.", inspect.Count(len(waiters), "session"), inspect.Count(len(roots), "root blocker"))
-	switch root := roots[0]; {
-	case root.Internal != "" || root.Ref == "":
-		f.Next = "The root is no session that this role can stop. Look for a prepared transaction or the server's own work, or run this with more rights."
-	case hot && root.Watched < e.tooLong/4:
+	if hot && roots[0].Stoppable() && roots[0].Watched < e.tooLong/4 {
 		f.Summary = fmt.Sprintf("A hot lock: %s sessions wait their turn on average.", inspect.Rate(mean))
-		f.Next = "The holder keeps changing, so cancelling will not help. Cap the operation (poolgate ctl cap-operation), and take the lock last in its transaction."
-	default:
-		f.Next = fmt.Sprintf("If its work may be lost: poolgate incident --%s %s. Then set a lock timeout for the waiters.", root.Remedy(), root.Ref)
-		// A standby that waits for a leader's session lock looks just like this.
-		if len(waiters) < several && !slices.ContainsFunc(roots, func(root inspect.Root) bool { return root.State != inspect.Idle }) {
-			f.Severity = notice
-		}
+		f.Next = "The holder keeps changing, so cancelling will not help. Take the lock last in its transaction, and let fewer callers ask for it at once" +
+			e.ifGated(" (poolgate ctl cap-operation)") + "."
+		return f
+	}
+	f.Next = e.unblock(f, roots)
+	// A standby that waits for a leader's session lock looks just like this.
+	if len(waiters) < several && !slices.ContainsFunc(roots, func(root inspect.Root) bool {
+		return slices.ContainsFunc(root.Behind, func(b *inspect.Backend) bool { return !b.WaitsForName() }) || root.Is(inspect.IdleInTx) && root.InState >= e.tooLong
+	}) {
+		f.Severity = notice
 	}
 	return f
+}
+
+// unblock returns the advice that frees the worst root's waiters, from that root
+// and from any other that they also wait for.
+func (e *exam) unblock(f *finding, roots []inspect.Root) string {
+	var stops []inspect.Stop
+	worst := map[uint64]bool{}
+	for _, b := range roots[0].Behind {
+		worst[b.ID] = true
+	}
+	for _, root := range roots {
+		if !slices.ContainsFunc(root.Behind, func(b *inspect.Backend) bool { return worst[b.ID] }) {
+			continue
+		}
+		for _, stop := range root.Remedy() {
+			if slices.ContainsFunc(stops, func(s inspect.Stop) bool { return s.Backend.ID == stop.Backend.ID }) {
+				continue
+			}
+			if stops = append(stops, stop); len(stops) <= examples {
+				f.because("To %s, since %s: %v", stop.How, stop.Why, stop.Backend)
+			}
+		}
+	}
+	switch root := roots[0]; {
+	case len(stops) > 0:
+		return fmt.Sprintf("If that work may be lost: `poolgate incident %s`. Then set a lock timeout for the waiters.", inspect.Flags(stops))
+	case root.Unseen != "":
+		suspects := e.where(func(b *inspect.Backend) bool { return b.State != inspect.Locked && b.InTx >= root.LongestWait })
+		for _, b := range suspects[:min(len(suspects), examples)] {
+			f.because("Its transaction is old enough to be the holder: %v", b)
+		}
+		return "The holder cannot be seen: " + root.Unseen + "."
+	case root.Internal != "":
+		return "The holder is the server's own " + root.Internal + ". Wait for it to end."
+	}
+	return "This role cannot see what the holder does. Run this again as one that has pg_monitor."
 }
 
 // unreadLocks is lockChain where the server's queues are too long to read.
@@ -93,11 +129,12 @@ func (e *exam) idleInTx() *finding {
 	f := &finding{
 		Kind: idleInTx, Severity: notice, backends: idle, weight: float64(len(idle)),
 		Summary: fmt.Sprintf("Idle in transaction: %s, the longest for %v.", inspect.Count(len(idle), "session"), idle[0].InState),
-		Next:    "End the transaction before the code waits for anything else, and bound it with idle_in_transaction_session_timeout or a class's max_hold.",
 	}
+	bound := "idle_in_transaction_session_timeout"
 	if !e.Server.IsPostgres() {
-		f.Next = "End the transaction before the code waits for anything else, and bound it with wait_timeout, idle_transaction_timeout (MariaDB) or a class's max_hold."
+		bound = "wait_timeout or, on MariaDB, idle_transaction_timeout"
 	}
+	f.Next = "Make the code end its transaction before it waits for anything else, and bound it with " + bound + e.ifGated(", or with a class's max_hold") + "."
 	const minute = 60 // by then it holds up vacuum or purge
 	blocks := slices.ContainsFunc(e.Locks(), func(root *inspect.Lock) bool { return slices.Contains(idle, root.Backend) })
 	if blocks || len(idle) >= several || idle[0].InState >= minute {
@@ -209,7 +246,7 @@ func (e *exam) slowStatements() (found []*finding) {
 		f := &finding{
 			Kind: slowOperation, Severity: notice, weight: copies, Summary: "A slow operation: " + g.items[0].Query,
 			backends: e.where(func(b *inspect.Backend) bool { return slow(b) && operation(b) == g.key }),
-			Next:     "Read its plan. Meanwhile cap it (poolgate ctl cap-operation), give it a statement timeout, or stop it with poolgate incident --cancel.",
+			Next:     "Read its plan. Meanwhile " + e.ifGated("cap it (poolgate ctl cap-operation), ") + "give it a statement timeout, or stop it with poolgate incident --cancel.",
 		}
 		if max(copies, float64(len(f.backends))) >= several {
 			f.Severity = warning

@@ -81,8 +81,8 @@ could be examined or a source gave no answer and the rest were well.`,
 				return exit{err, exitUnexamined}
 			case len(r.Findings) > 0 && r.Findings[0].Severity != notice:
 				return exit{errors.New(""), exitFindings}
-			case r.silent > 0:
-				return exit{errors.New(inspect.Count(r.silent, "source") + " gave no answer"), exitUnexamined}
+			case r.unanswered != nil:
+				return exit{r.unanswered, exitUnexamined}
 			}
 			return nil
 		},
@@ -106,7 +106,7 @@ type report struct {
 	Raise    raise      `json:"raise_max_connections"`
 	Unseen   []string   `json:"unseen"`
 
-	silent int
+	unanswered error
 }
 
 func (o options) examine(ctx context.Context) (*report, error) {
@@ -141,7 +141,7 @@ func (o options) examine(ctx context.Context) (*report, error) {
 	findings := e.findings()
 	return &report{
 		Version: inspect.FormatVersion, Examined: e.sources(), Findings: findings, Raise: e.mayRaise(findings, memory),
-		Unseen: append(append([]string{}, e.Unseen...), e.doubts...), silent: e.Silent,
+		Unseen: append(append([]string{}, e.Unseen...), e.doubts...), unanswered: e.Unanswered(),
 	}, nil
 }
 

@@ -3,68 +3,13 @@ package doctor
 import (
 	"fmt"
 	"regexp"
-	"slices"
 	"strings"
 
 	"github.com/poolgate/poolgate/cmd/poolgate/internal/inspect"
 )
 
-// Rates per second. Health checks and lifetimes stay well below the first.
-const (
-	churning = 5
-	storming = 20
-	failing  = 5
-)
-
-func (e *exam) storm() *finding {
-	f := &finding{
-		Kind: connectionStorm, Severity: warning,
-		Next: "Find that client. Give it a pool that keeps its connections (idle limit as high as the open limit, a lifetime of minutes), and backoff between attempts.",
-	}
-	churn := 0.0
-	if servers := e.window.Servers(); e.seconds > 0 {
-		growth := max(0, e.Server.Connections-servers[0].Connections)
-		rate := e.rates.Connects - float64(growth)/e.seconds
-		surge := growth >= max(20, e.Server.Slots()/4) && float64(growth)/e.seconds >= churning
-		if rate >= churning || surge {
-			churn = max(rate, float64(growth)/e.seconds)
-			f.because("%s took %s connections a second, and went from %d to %d open.", e.Server.Product, inspect.Rate(e.rates.Connects), servers[0].Connections, e.Server.Connections)
-			newcomers := inspect.Newcomers(servers)
-			f.showSources(newcomers, "of the new sessions seen came")
-			f.backends = e.where(func(b *inspect.Backend) bool {
-				return slices.ContainsFunc(newcomers, func(n *inspect.Backend) bool { return n.ID == b.ID })
-			})
-			if e.flow.Dials >= 1 {
-				f.because("The poolgate instances dialed %s times a second.", inspect.Rate(e.flow.Dials))
-			}
-		}
-	}
-	for _, p := range e.Poolers {
-		samples, seconds := e.window.Poolers(p.Addr)
-		stayed, gone := map[string]bool{}, []string{}
-		for i, sample := range slices.Backward(samples) {
-			for _, client := range sample.Clients {
-				if !stayed[client] && i < len(samples)-1 {
-					gone = append(gone, client)
-				}
-				stayed[client] = true
-			}
-		}
-		// One wave of departures is a rollout, unless others took their place.
-		if n := min(len(gone), len(stayed)-len(samples[0].Clients)); n > 0 && float64(n) >= churning*seconds {
-			churn = max(churn, float64(n)/seconds)
-			f.because("At least %s clients a second came and went at PgBouncer %s, most from %s.", inspect.Rate(float64(n)/seconds), p.Addr, groupBy(gone, inspect.Host)[0].key)
-		}
-	}
-	f.weight, f.Summary = churn, fmt.Sprintf("Short-lived connections: %s a second.", inspect.Rate(churn))
-	if churn >= storming {
-		f.Severity, f.Summary = critical, fmt.Sprintf("A connection storm: %s new connections a second.", inspect.Rate(churn))
-	}
-	if churn == 0 {
-		return nil
-	}
-	return f
-}
+// failing is the failures a second that are worth a finding.
+const failing = 5
 
 // repeatShare returns the part of the instances' calls that were declared repeats.
 func (e *exam) repeatShare() float64 { return min(1, e.flow.Repeats/max(e.flow.Calls(), 1)) }
@@ -92,7 +37,7 @@ func (e *exam) failures() float64 {
 func (e *exam) retries(prepared *finding) *finding {
 	f := &finding{
 		Kind: retries, Severity: warning,
-		Next: "Stop the repeats now with poolgate ctl freeze-retries or at the gateway. Then retry in one layer only, with backoff and a budget.",
+		Next: "Stop the repeats now, at the gateway" + e.ifGated(" or with poolgate ctl freeze-retries") + ". Then retry in one layer only, with backoff and a budget.",
 	}
 	if share := e.repeatShare(); share >= 0.25 && e.flow.Repeats >= failing {
 		f.weight, f.Summary = e.flow.Repeats, fmt.Sprintf("Retry amplification: %.0f%% of the calls are repeats.", 100*share)

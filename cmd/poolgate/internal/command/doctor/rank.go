@@ -60,6 +60,8 @@ type finding struct {
 	backends []*inspect.Backend
 	// shortage names what has run out, if that is the finding.
 	shortage string
+	// relief is the part of Next that frees what an idle cause occupies.
+	relief string
 }
 
 func (f *finding) because(format string, args ...any) {
@@ -115,16 +117,38 @@ func (e *exam) where(match func(*inspect.Backend) bool) []*inspect.Backend {
 	return found
 }
 
+// ifGated returns advice that only a service with poolgate can follow, if one was seen.
+func (e *exam) ifGated(advice string) string {
+	if len(e.Instances) == 0 {
+		return ""
+	}
+	return advice
+}
+
+// endIdlers returns the advice to end one program's idle sessions, if they are a
+// third or more of the backends.
+func (e *exam) endIdlers(backends []*inspect.Backend, choice string) string {
+	n, flags := e.Server.Idlers(backends, choice, max(inspect.LeastIdle, e.tooLong))
+	if n == 0 || 3*n < len(backends) {
+		return ""
+	}
+	loss := "which loses no transaction"
+	if choice == inspect.ChooseIdleInTx {
+		loss = "if their uncommitted work may be lost"
+	}
+	return fmt.Sprintf("End %s of one program, %s: `poolgate incident %s`. ", inspect.Count(n, "idle session"), loss, flags)
+}
+
 // findings runs every check, and ranks the results.
 func (e *exam) findings() []*finding {
 	prepared := e.prepared()
-	all := []*finding{e.lockChain(), e.unreadLocks(), e.leak(), e.pileUp(), e.idleInTx(), prepared, e.storm(), e.retries(prepared), e.overPlan(), e.headroom()}
+	all := []*finding{e.lockChain(), e.unreadLocks(), e.leak(), e.pileUp(), e.idleInTx(), prepared, e.storm(), e.redials(), e.retries(prepared), e.overPlan(), e.headroom()}
 	all = slices.Concat(all, e.slowStatements(), e.fullPoolers(), e.troubledInstances())
 	all = slices.DeleteFunc(all, func(f *finding) bool { return f == nil })
 	ranked := []*finding{}
 	for _, f := range all {
 		// An instance's own guess at its bottleneck gives way to a cause on the server.
-		if explained := f.shortage != "" && blame(f, all); !explained || f.Kind != slowOperation {
+		if explained := f.shortage != "" && e.blame(f, all); !explained || f.Kind != slowOperation {
 			ranked = append(ranked, f)
 		}
 	}
@@ -138,23 +162,22 @@ func (e *exam) findings() []*finding {
 }
 
 // blame passes the gravity of a shortage on to each cause that occupies a third
-// or more of what has run out.
-func blame(shortage *finding, all []*finding) (explained bool) {
+// or more of what has run out. Only then are idle sessions worth ending.
+func (e *exam) blame(shortage *finding, all []*finding) (explained bool) {
 	for _, cause := range all {
-		held := 0
-		for _, b := range cause.backends {
-			if slices.Contains(shortage.backends, b) {
-				held++
-			}
-		}
-		if cause.shortage != "" || held == 0 || 3*held < len(shortage.backends) {
+		held := slices.DeleteFunc(slices.Clone(cause.backends), func(b *inspect.Backend) bool { return !slices.Contains(shortage.backends, b) })
+		if cause.shortage != "" || len(held) == 0 || 3*len(held) < len(shortage.backends) {
 			continue
+		}
+		if cause.relief == "" && (cause.Kind == idleInTx || cause.Kind == leak) {
+			cause.relief = cmp.Or(e.endIdlers(held, inspect.ChooseIdleInTx), e.endIdlers(held, inspect.ChooseIdle))
+			cause.Next = cause.relief + cause.Next
 		}
 		if explained = true; cause.Severity != critical {
 			cause.Severity = shortage.Severity
 		}
 		cause.weight += shortage.weight
-		cause.because("It occupies %d of the %d connections in use of %s.", held, len(shortage.backends), shortage.shortage)
+		cause.because("It occupies %d of the %d connections in use of %s.", len(held), len(shortage.backends), shortage.shortage)
 	}
 	return explained
 }

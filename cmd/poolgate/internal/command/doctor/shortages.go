@@ -57,6 +57,8 @@ func (e *exam) fullPool(p *inspect.Pooler, pool *inspect.Pool) *finding {
 	f.because("Up to %s waited at %s, for up to %v, in %d of %d samples.", inspect.Count(most, "client"), p.Addr, longest, queued, len(samples))
 	f.because("%d servers are in use of a pool_size of %d, in %s mode.", pool.Running, pool.Size, pool.Mode)
 	switch {
+	case pool.Mode == "session" && !pool.Paused && pool.Servers >= pool.Size && e.Server != nil:
+		f.Next = e.endIdlers(pool.Backends, inspect.ChooseIdle) + f.Next
 	case pool.Paused:
 		f.Summary, f.Next = fmt.Sprintf("PgBouncer's pool %s is paused.", pool.Name()), "Run RESUME on the console, once whoever paused it is done."
 	case pool.Servers < pool.Size:
@@ -76,11 +78,13 @@ func (e *exam) peak() (peak int) {
 func (e *exam) headroom() *finding {
 	f := &finding{
 		Kind: noHeadroom, Severity: critical, Summary: "No admin headroom: the server is out of connections.",
-		Next: "Keep an administrator's session open now. Shrink the pools (poolgate ctl resize), connect the services without administrator rights, and reserve slots for those who have them.",
+		Next: "Keep an administrator's session open now. Shrink the pools" + e.ifGated(" (poolgate ctl resize)") +
+			", connect the services without administrator rights, and reserve slots for those who have them.",
 	}
 	s := e.Server
 	if s == nil {
 		if f.because("The server refused our own connection as one too many."); e.TurnedAway {
+			f.Next = "Run this again as an administrator, who has a reserved slot, to see who has the connections. " + f.Next
 			return f
 		}
 		return nil
@@ -90,6 +94,7 @@ func (e *exam) headroom() *finding {
 		return nil
 	}
 	f.backends, f.shortage = s.Backends, "the server, which is at its limit"
+	f.Next = e.endIdlers(s.Backends, inspect.ChooseIdle) + f.Next
 	if free > 0 && e.rates.Refused == 0 {
 		f.Severity, f.Summary = warning, fmt.Sprintf("Little admin headroom: the server has %s left.", inspect.Count(free, "connection"))
 	}

@@ -11,52 +11,20 @@ import (
 	"github.com/poolgate/poolgate/cmd/poolgate/internal/inspect"
 )
 
-// One that has blocked others for this long is more than a busy row's present holder.
-const stuck inspect.Seconds = 0.5
+// The choices that stand for a group of backends, beside those by idleness.
+const (
+	chooseRoots      = "roots"
+	chooseMigrations = "migrations"
+	chooseAll        = "all"
+)
 
-const rootsShown = 10
-
-func (w *walk) showRoots(s *step) {
-	var locks []*inspect.Lock
-	for _, root := range w.before.Roots() {
-		locks = append(locks, root.Lock)
-	}
-	s.Notes = inspect.Tree(locks[:min(len(locks), rootsShown)], 3)
-	switch {
-	case len(locks) > rootsShown:
-		s.note("And %d more; see poolgate top.", len(locks)-rootsShown)
-	case w.Server == nil || len(locks) == 0 && w.Server.UnreadWaits > 0:
-		s.note("Not known.")
-	case len(locks) == 0:
-		s.note("None.")
-	}
-}
-
-// roots returns the blockers that "roots" chooses. One outside any transaction
-// holds a session's lock, as an elected leader does, and has to be named.
-func (w *walk) roots() (roots []*inspect.Backend) {
-	for _, root := range w.before.Roots() {
-		if root.Watched >= stuck && root.Ref != "" && root.State != inspect.Idle {
-			roots = append(roots, root.Backend)
-		}
-	}
-	return roots
-}
-
-var maintenance = regexp.MustCompile(`(?i)^(alter|drop|create (unique )?index|reindex|cluster|truncate|lock|optimize|rename|vacuum|refresh)\b`)
-
-func (w *walk) migrations() []*inspect.Backend {
-	return slices.DeleteFunc(slices.Clone(w.Backends()), func(b *inspect.Backend) bool {
-		return !b.Is(inspect.Running, inspect.Locked) || !maintenance.MatchString(b.Query)
-	})
-}
+var reference = regexp.MustCompile(`^(\d+)(@[0-9a-f]{12})?$`)
 
 // choose turns --cancel and --terminate into actions. A choice that cannot be
 // right is an error before anything is changed.
 func (w *walk) choose() error {
-	w.chosen = map[*inspect.Backend]inspect.Signal{}
 	if len(w.cancel)+len(w.terminate) == 0 {
-		w.stop.note("None is chosen. Choose with --cancel or --terminate.")
+		w.suggest()
 		return nil
 	}
 	if w.Server == nil && w.sources.DSN == "" {
@@ -75,79 +43,127 @@ func (w *walk) choose() error {
 	return nil
 }
 
-var reference = regexp.MustCompile(`^(\d+)(@[0-9a-f]{12})?$`)
+func (w *walk) suggest() {
+	w.stop.note("None is chosen. Choose with --cancel or --terminate.")
+	for _, stop := range w.remedies() {
+		w.stop.note("Suggested: %s (%s).", inspect.Flags([]inspect.Stop{stop}), stop.Why)
+	}
+	if s := w.Server; s != nil && s.Connections+1 >= s.Slots() {
+		if n, flags := s.Idlers(s.Backends, inspect.ChooseIdle, inspect.Seconds(w.idleFor.Seconds())); n > 0 {
+			w.stop.note("Suggested: %s (it frees %s).", flags, inspect.Count(n, "connection"))
+		}
+	}
+}
 
 func (w *walk) resolve(word string, how inspect.Signal) error {
-	if word == "roots" || word == "migrations" {
-		group := w.roots()
-		if word == "migrations" {
-			group = w.migrations()
-		}
-		for _, b := range group {
-			if how == inspect.Cancel && b.Remedy() != how {
-				w.stop.note("%s runs no statement to cancel; --terminate ends its session.", b.Ref)
-			} else {
-				w.pick(b, how)
+	var group []inspect.Stop
+	switch word {
+	case chooseRoots:
+		group = w.stopRoots(how)
+	case chooseMigrations:
+		for _, b := range w.Backends() {
+			if waiters := w.before.Blocked(b); b.Migrates() && (b.IsBarrier() || len(waiters) > 0) && w.inReach(b, waiters) {
+				group = append(group, b.Stop(how))
 			}
 		}
-		if len(group) == 0 {
-			w.stop.note("No backend is among the %s.", word)
+	case inspect.ChooseIdle, inspect.ChooseIdleInTx, chooseAll:
+		var err error
+		if group, err = w.stopSessions(word, how); err != nil {
+			return fmt.Errorf("%s: %w", word, err)
 		}
-		return nil
+	default:
+		return w.resolveReference(word, how)
 	}
+	group = slices.DeleteFunc(group, func(s inspect.Stop) bool { return !s.Backend.Stoppable() || !w.filter.FromSource(s.Backend) })
+	for _, stop := range group {
+		w.pick(stop)
+	}
+	if len(group) == 0 {
+		w.stop.note("%q chooses no backend.", word)
+	}
+	return nil
+}
+
+// inScope reports whether a backend, or one that waits for it, is in a database
+// that this run may act on.
+func (w *walk) inScope(b *inspect.Backend, waiters []*inspect.Backend) bool {
+	return w.filter.InDatabase(b) || slices.ContainsFunc(waiters, w.filter.InDatabase)
+}
+
+// inReach is inScope, and says what it leaves out.
+func (w *walk) inReach(b *inspect.Backend, waiters []*inspect.Backend) bool {
+	if !w.inScope(b, waiters) {
+		w.stop.note("Left alone, as it is in another database (see --database): %v", b)
+		return false
+	}
+	return true
+}
+
+// stopSessions chooses by who a session is, whether or not it blocks.
+func (w *walk) stopSessions(word string, how inspect.Signal) (stops []inspect.Stop, err error) {
+	switch f := w.filter; {
+	case word != inspect.ChooseIdleInTx && f.Users == nil && f.Applications == nil && f.Clients == nil:
+		return nil, errors.New("say whose sessions, with --user, --application or --client")
+	case word != chooseAll && how == inspect.Cancel:
+		return nil, errors.New("such sessions run no statement; --terminate ends them")
+	}
+	elsewhere := 0
+	for _, b := range w.Backends() {
+		stop := b.Stop(how)
+		chosen := how == inspect.Terminate || b.Is(inspect.Running, inspect.Locked)
+		if word != chooseAll {
+			chosen, stop.WhileIdle = b.IdleAs(word, inspect.Seconds(w.idleFor.Seconds())), true
+		}
+		if chosen && w.filter.InDatabase(b) {
+			stops = append(stops, stop)
+		} else if chosen && w.filter.FromSource(b) {
+			elsewhere++
+		}
+	}
+	if elsewhere > 0 {
+		w.stop.note("Left alone in other databases (see --database): %s.", inspect.Count(elsewhere, "session"))
+	}
+	return stops, nil
+}
+
+func (w *walk) resolveReference(word string, how inspect.Signal) error {
 	m := reference.FindStringSubmatch(word)
 	if m == nil {
-		return fmt.Errorf(`%.40q: want a reference such as 4711@0c1f5e77a2b9, a root blocker's id, "roots" or "migrations"`, word)
+		return fmt.Errorf(`%.40q: want a reference such as 4711@0c1f5e77a2b9, a root blocker's id, roots, migrations, idle, idle-in-tx or all`, word)
 	}
 	at := slices.IndexFunc(w.Backends(), func(b *inspect.Backend) bool { return fmt.Sprint(b.ID) == m[1] })
 	if at < 0 {
 		w.stop.note("%s is not among the sessions seen, and is left alone.", word)
 		return nil
 	}
-	switch b := w.Backends()[at]; {
-	case b.Ref == "":
+	b := w.Backends()[at]
+	stop := b.Stop(how)
+	if m[2] != "" {
+		stop.Ref = word
+	}
+	switch {
+	case !b.Stoppable():
 		return fmt.Errorf("%s: this role cannot see what that session does, so its identity cannot be checked; grant it pg_monitor", word)
-	case m[2] != "" && !b.Still(word, how):
+	case !b.Still(stop.Ref, how):
 		w.stop.note("%s has moved on to other work, and is left alone.", word)
 	// By now a pooled connection's id alone may stand for anybody's work.
 	case m[2] == "" && !slices.ContainsFunc(w.before.Roots(), func(root inspect.Root) bool { return root.Backend == b }):
 		return fmt.Errorf("%s: it is no root blocker now; to stop it anyway give its reference, from:\n%s", word, inspect.Bullets([]string{b.String()})[0])
-	case how == inspect.Cancel && b.Remedy() != how:
+	case how == inspect.Cancel && !b.Is(inspect.Running, inspect.Locked):
 		return fmt.Errorf("%s: it is %s and runs no statement; --terminate ends its session and rolls its work back", word, b.State)
 	default:
-		w.pick(b, how)
+		w.pick(stop)
 	}
 	return nil
 }
 
 // pick keeps the first, and so the gentler, choice for a backend.
-func (w *walk) pick(b *inspect.Backend, how inspect.Signal) {
-	if w.chosen[b] != "" {
+func (w *walk) pick(stop inspect.Stop) {
+	if slices.ContainsFunc(w.chosen, func(b *inspect.Backend) bool { return b.ID == stop.Backend.ID }) {
 		return
 	}
-	w.chosen[b] = how
-	w.stop.Actions = append(w.stop.Actions, &action{What: fmt.Sprint(how, " ", b), Result: planned, do: func(ctx context.Context) error {
-		return w.sampler.Signal(ctx, b, how)
+	w.chosen = append(w.chosen, stop.Backend)
+	w.stop.Actions = append(w.stop.Actions, &action{What: fmt.Sprint(stop.How, " ", stop.Backend), Result: planned, do: func(ctx context.Context) error {
+		return w.sampler.Signal(ctx, stop)
 	}})
-}
-
-// offerRoots asks about each root blocker that was shown, unless the flags have chosen.
-func (w *walk) offerRoots(ctx context.Context, c console) error {
-	if w.undo || len(w.cancel)+len(w.terminate) > 0 {
-		return nil
-	}
-	roots := w.roots()
-	for _, b := range roots[:min(len(roots), rootsShown)] {
-		question := "Cancel its statement?"
-		if b.Remedy() == inspect.Terminate {
-			question = "End its session, and roll its transaction back?"
-		}
-		if c.say("%v", b); c.confirm(ctx, question) {
-			w.pick(b, b.Remedy())
-		}
-		if ctx.Err() != nil {
-			break
-		}
-	}
-	return ctx.Err()
 }

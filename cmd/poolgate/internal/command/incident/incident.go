@@ -24,6 +24,9 @@ type options struct {
 	sources               inspect.Sources
 	by                    config.Author
 	lasts, sample, verify time.Duration
+	idleFor, p99          time.Duration
+	filter                inspect.Filter
+	allDatabases          bool
 	cap                   int
 	pause                 []string
 	cancel, terminate     []string
@@ -42,12 +45,14 @@ and migrations, show the root blockers, stop the chosen ones, and verify.
 
 It prints its plan, and acts only with --apply or when you confirm at a terminal.
 Its limits are overrides that expire. No statement is stopped unless you choose
-it, by a reference such as 4711@0c1f5e77a2b9, a root blocker's id, "roots" or
-"migrations". A backend that has moved on by then is left alone.
+it: by a reference such as 4711@0c1f5e77a2b9, by a root blocker's id, or as one of
+roots, migrations, idle, idle-in-tx and all. Those groups keep to the database of
+--dsn. A backend that has moved on by then is left alone.
 
-Exits with 1 if an action or a check failed.`,
+Exits with 1 if a source gave no answer, or if an action or a check failed.`,
 		Example: `  poolgate incident --dsn "$ADMIN_URL" -a wallet.internal:9090/poolgate --every-address
-  poolgate incident --dsn "$ADMIN_URL" -a http://wallet:9090/poolgate --terminate roots --apply -m "checkout is down"`,
+  poolgate incident --dsn "$ADMIN_URL" -a http://wallet:9090/poolgate --terminate roots --apply -m "checkout is down"
+  poolgate incident --dsn "$ADMIN_URL" --terminate idle --user reports --idle-for 1m`,
 		Args: inspect.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			var keyboard io.Reader
@@ -62,6 +67,12 @@ Exits with 1 if an action or a check failed.`,
 	flags.BoolVar(&o.apply, "apply", false, "carry out the plan without asking")
 	flags.StringSliceVar(&o.cancel, "cancel", nil, "`backends` whose running statement to cancel")
 	flags.StringSliceVar(&o.terminate, "terminate", nil, "`backends` whose session to end, which rolls its transaction back")
+	flags.StringArrayVar(&o.filter.Databases, "database", nil, "act in the database of this `name`; repeat it for several (default: that of --dsn)")
+	flags.BoolVar(&o.allDatabases, "all-databases", false, "act in every database of the server")
+	flags.StringArrayVar(&o.filter.Users, "user", nil, "keep a group to the sessions of this user `name`")
+	flags.StringArrayVar(&o.filter.Applications, "application", nil, "keep a group to the sessions with this application `name` (PostgreSQL)")
+	flags.StringArrayVar(&o.filter.Clients, "client", nil, "keep a group to the sessions from this `host`")
+	flags.DurationVar(&o.idleFor, "idle-for", 5*time.Second, "how long a session must have been idle for idle and idle-in-tx")
 	flags.StringSliceVar(&o.pause, "pause", nil, "`classes` to pause (default: batch, and migration or migrations where defined)")
 	flags.IntVar(&o.cap, "cap", 0, "`connections` for each class below default (default: a tenth of the pool)")
 	flags.DurationVar(&o.lasts, "for", 15*time.Minute, "time after which the overrides expire")
@@ -70,10 +81,12 @@ Exits with 1 if an action or a check failed.`,
 	flags.BoolVar(&o.publish, "publish", false, "also send them through the fleet's store, to every member and those that start later")
 	flags.DurationVar(&o.sample, "sample", 2*time.Second, "length of each measurement")
 	flags.DurationVar(&o.verify, "verify", 30*time.Second, "time to wait for a recovery")
+	flags.DurationVar(&o.p99, "p99", time.Second, "99th percentile of a call's wait and hold that counts as recovered")
 	flags.BoolVar(&o.undo, "undo", false, "plan to clear the overrides of earlier runs instead")
 	flags.BoolVar(&o.json, "json", false, "print the plan and its results as JSON, and ask nothing")
 	cmd.MarkFlagsMutuallyExclusive("undo", "cancel")
 	cmd.MarkFlagsMutuallyExclusive("undo", "terminate")
+	cmd.MarkFlagsMutuallyExclusive("database", "all-databases")
 	return cmd
 }
 
@@ -86,6 +99,10 @@ func (o *options) validate() error {
 		return fmt.Errorf("--sample is %v; want from 1s to 1m", o.sample)
 	case o.verify < 0:
 		return fmt.Errorf("--verify is %v; want zero or more", o.verify)
+	case o.idleFor < inspect.LeastIdle.Duration():
+		return fmt.Errorf("--idle-for is %v; want %v or more", o.idleFor, inspect.LeastIdle)
+	case o.p99 <= 0:
+		return fmt.Errorf("--p99 is %v; want more than zero", o.p99)
 	case o.cap < 0:
 		return fmt.Errorf("--cap is %d; want 1 or more", o.cap)
 	case o.by.Owner == "":
@@ -197,7 +214,7 @@ func (o options) run(ctx context.Context, keyboard io.Reader, out io.Writer) err
 	}
 	c.showPlan(&w.report)
 	if c.keyboard != nil {
-		if err := w.offerRoots(ctx, c); err != nil {
+		if err := w.offerRemedies(ctx, c); err != nil {
 			return err
 		}
 	}
@@ -208,6 +225,9 @@ func (o options) run(ctx context.Context, keyboard io.Reader, out io.Writer) err
 		c.say("Nothing was changed. Add --apply to carry out the lines marked >.")
 	default:
 		c.say("Nothing was changed, and the plan has no action.")
+	}
+	if !w.report.Applied {
+		err = w.Unanswered()
 	}
 	if o.json {
 		err = errors.Join(err, inspect.WriteJSON(out, w.report, "  "))
@@ -246,8 +266,8 @@ func (w *walk) carryOut(ctx context.Context, c console) error {
 	if failures > 0 {
 		problems = append(problems, inspect.Count(failures, "action")+" failed")
 	}
-	if w.Silent > 0 {
-		problems = append(problems, inspect.Count(w.Silent, "source")+" gave no answer, and got no change")
+	if err := w.Unanswered(); err != nil {
+		problems = append(problems, err.Error()+", and got no change")
 	}
 	if !w.undo {
 		recovered, err := w.awaitRecovery(ctx, c)

@@ -14,10 +14,12 @@ import (
 	"time"
 
 	"github.com/poolgate/poolgate"
+	"github.com/poolgate/poolgate/cmd/poolgate/internal/command/top"
 	"github.com/poolgate/poolgate/cmd/poolgate/internal/inspect"
 	"github.com/poolgate/poolgate/config"
 	"github.com/poolgate/poolgate/fleet"
 	. "github.com/poolgate/poolgate/internal/testkit/expect"
+	"github.com/poolgate/poolgate/lab/server"
 	"github.com/poolgate/poolgate/lab/stage"
 	"github.com/poolgate/poolgate/lab/testdb"
 	"github.com/poolgate/poolgate/sqlgate"
@@ -43,9 +45,13 @@ func (k *keyboard) Read(p []byte) (int, error) {
 	return k.Reader.Read(p)
 }
 
-func interact(s *stage.Stage, k *keyboard) string {
+func interact(s *stage.Stage, k *keyboard, changes ...func(*options)) string {
 	var out strings.Builder
 	o := options{sources: inspect.Sources{DSN: s.DSN(), Timeout: time.Minute}, by: config.Author{Owner: "ana", Reason: "test"}, lasts: time.Minute, sample: time.Second}
+	o.idleFor, o.p99 = 2*time.Second, time.Minute
+	for _, change := range changes {
+		change(&o)
+	}
 	err := o.run(s.T.Context(), k, &out)
 	return fmt.Sprint(out.String(), err)
 }
@@ -106,7 +112,7 @@ func TestOnlyWhatWasChosenIsStopped(t *testing.T) {
 				return errors.Join(err, tx.Commit())
 			})
 			text, _ := run(s, "--terminate=roots")
-			stage.Want(t, text, "No backend is among the roots")
+			stage.Want(t, text, `"roots" chooses no backend`)
 		})
 		t.Run("a backend that moved on", func(t *testing.T) {
 			s := site.New(t)
@@ -159,9 +165,9 @@ func TestLimitsAreOverridesThatExpire(t *testing.T) {
 	stage.Want(t, step(normal), "1. Freeze retries", "autoscaling", "2. Confirm the admin path", "> cap class reports at 2 on 1 instance, for 15m0s, owned by ana", "A migration")
 
 	var r report
-	s.Must(json.Unmarshal([]byte(step(limited, "--apply", "--json", "--cancel=migrations")), &r))
-	if len(r.Checks) != 5 || !r.Applied || strings.Count(fmt.Sprint(r.Checks), " yes ") != 5 || <-migration == nil {
-		t.Errorf("want five checks passed and the migration cancelled: %+v", r.Checks)
+	s.Must(json.Unmarshal([]byte(step(limited, "--apply", "--json", "--cancel=migrations", "--p99=1m")), &r))
+	if len(r.Checks) != 6 || !r.Applied || strings.Count(fmt.Sprint(r.Checks), " yes ") != 6 || <-migration == nil {
+		t.Errorf("want six checks passed and the migration cancelled: %+v", r.Checks)
 	}
 	stage.Want(t, step(normal, "--undo", "--apply"), "set by ana")
 
@@ -239,31 +245,63 @@ func TestPublishedLimitsReachLaterInstancesAndRaiseNoCap(t *testing.T) {
 	await("false 1 false;false 9 false;false 9 false;", tight, wide, later)
 }
 
+func TestASlowTailIsNoRecovery(t *testing.T) {
+	t.Parallel()
+	s := (&stage.Site{DB: testdb.Postgres(t)}).New(t)
+	pool, flags := s.Instance(s.Endpoint, poolgate.Config{MaxConns: 4})
+	s.Repeat(1, pool.DB(), s.Sleep(100*time.Millisecond))
+	testdb.Eventually(t, "a call to end", func() bool { return pool.Gate().Stats().Hold.Count > 0 })
+	text, err := run(s, append(flags, "--apply", "--verify=0", "--p99=50ms")...)
+	stage.Want(t, fmt.Sprint(text, err), "no       tail latency recovered", "has not recovered")
+}
+
+func TestAPlanWithoutALoginFails(t *testing.T) {
+	t.Parallel()
+	stage.Each(t, server.Settings{"max_connections": "10"}, func(t *testing.T, site *stage.Site) {
+		s := site.New(t)
+		_, instance := s.Instance(s.App, poolgate.Config{MaxConns: 1})
+		for s.Pool(s.App).PingContext(t.Context()) == nil {
+			continue
+		}
+		wrong := s.Monitor
+		wrong.Password = "wrong"
+		for _, flags := range [][]string{{"--dsn", s.Monitor.DSN()}, append(instance, "--dsn", wrong.DSN())} {
+			_, err := run(s, flags...)
+			stage.Want(t, fmt.Sprint(err), "1 source gave no answer")
+			_, err = stage.Run(t, top.Command(), append(flags, "--once", "--interval=200ms")...)
+			stage.Want(t, fmt.Sprint(err), "1 source gave no answer")
+		}
+	})
+}
+
 func TestVerificationFailsOnEachKindOfHarm(t *testing.T) {
 	well := func() figures {
 		return figures{
 			Snapshot: &inspect.Snapshot{Server: &inspect.Server{MaxConnections: 100, Connections: 10}, Instances: []*inspect.Instance{{}}},
-			flow:     inspect.Flow{Completed: 100}, rates: inspect.Totals{Completed: 100}, counted: true, memory: inspect.Memory{Free: 8 << 30},
+			flow:     inspect.Flow{Completed: 100}, rates: inspect.Totals{Completed: 100}, counted: true, p99: 0.1, memory: inspect.Memory{Free: 8 << 30},
 		}
 	}
 	for name, c := range map[string]struct {
 		harm func(*figures)
 		want string
 	}{
-		"none":         {func(*figures) {}, "yes yes yes yes yes"},
-		"refusals":     {func(f *figures) { f.flow.Refused = 1 }, "no yes yes yes yes"},
-		"waiting":      {func(f *figures) { f.waiting = 3 }, "yes no yes yes yes"},
-		"cut short":    {func(f *figures) { f.flow.Abandoned = 50 }, "yes yes no yes yes"},
-		"a full house": {func(f *figures) { f.Server.Connections = 100 }, "no yes yes no yes"},
-		"silence":      {func(f *figures) { f.Silent = 1 }, "yes yes yes no yes"},
-		"spills":       {func(f *figures) { f.rates.Spills = 20 }, "yes yes yes yes no"},
-		"memory":       {func(f *figures) { f.memory.Free = 1 << 30 }, "yes yes yes yes no"},
+		"none":         {func(*figures) {}, "yes yes yes yes yes yes"},
+		"refusals":     {func(f *figures) { f.flow.Refused = 1 }, "no yes yes yes yes yes"},
+		"waiting":      {func(f *figures) { f.waiting = 3 }, "yes no yes yes yes yes"},
+		"cut short":    {func(f *figures) { f.flow.Abandoned = 50 }, "yes yes no yes yes yes"},
+		"a full house": {func(f *figures) { f.Server.Connections = 100 }, "no yes yes yes no yes"},
+		"a long tail":  {func(f *figures) { f.p99 = 3 }, "yes yes yes no yes yes"},
+		"a long wait":  {func(f *figures) { f.longestWait = 3 }, "yes yes yes no yes yes"},
+		"no latency":   {func(f *figures) { f.p99 = 0 }, "yes yes yes unknown yes yes"},
+		"silence":      {func(f *figures) { f.Silent = 1 }, "yes yes yes yes no yes"},
+		"spills":       {func(f *figures) { f.rates.Spills = 20 }, "yes yes yes yes yes no"},
+		"memory":       {func(f *figures) { f.memory.Free = 1 << 30 }, "yes yes yes yes yes no"},
 	} {
 		after := well()
 		after.Instances[0].CanChange = true
 		c.harm(&after)
 		var got []string
-		for _, check := range judge(well(), after) {
+		for _, check := range judge(well(), after, 1) {
 			got = append(got, check.Answer)
 		}
 		Equal(t, name, strings.Join(got, " "), c.want)

@@ -25,7 +25,7 @@ type walk struct {
 
 	overrides []config.Override // each that is planned for any instance
 	stop      *step
-	chosen    map[*inspect.Backend]inspect.Signal
+	chosen    []*inspect.Backend
 }
 
 func (w *walk) add(title string) *step {
@@ -38,6 +38,9 @@ func (w *walk) plan() error {
 	w.report = report{Version: inspect.FormatVersion, Checks: []check{}, Unseen: append([]string{}, w.Unseen...)}
 	if w.undo {
 		return w.planUndo(w.add("Clear the overrides of poolgate incident"))
+	}
+	if w.Server != nil && w.Server.Database != "" && w.filter.Databases == nil && !w.allDatabases {
+		w.filter.Databases = []string{w.Server.Database}
 	}
 	w.freeze(w.add("Freeze retries"))
 	w.adminPath(w.add("Confirm the admin path"))
@@ -55,7 +58,7 @@ func (w *walk) plan() error {
 			return err
 		}
 	}
-	w.add("Verify").note("For up to %v: refusals, waiting, completions, the admin path, and memory and I/O.", w.verify)
+	w.add("Verify").note("For up to %v: refusals, waiting, completions, tail latency, the admin path, and memory and I/O.", w.verify)
 	return nil
 }
 
@@ -68,7 +71,10 @@ func (w *walk) freeze(s *step) {
 func (w *walk) adminPath(s *step) {
 	switch db := w.Server; {
 	case db == nil && w.TurnedAway:
-		s.note("WARNING: the database has no slot for us. Use a role with a reserved slot, or free some with poolgate ctl resize.")
+		s.note("WARNING: the database has no slot for us. Use a role with a reserved slot.")
+		if len(w.Instances) > 0 {
+			s.note("Or free some slots with poolgate ctl resize.")
+		}
 	case db == nil:
 		s.note("WARNING: there is no connection to the database, so no statement can be stopped.")
 	default:
@@ -155,8 +161,10 @@ func (w *walk) pauseClasses(s *step) error {
 	}
 	w.override(s, w.toPause)
 	s.note("By hand: stop cron jobs, backfills and migration runners that do not use poolgate.")
-	for _, b := range w.migrations() {
-		s.note("A migration or maintenance (--cancel migrations): %v", b)
+	for _, b := range w.Backends() {
+		if b.Migrates() {
+			s.note("A migration or maintenance: %v", b)
+		}
 	}
 	return nil
 }

@@ -44,26 +44,52 @@ type figures struct {
 	// waiting is at every layer, and onDisk the backends that wait for I/O.
 	waiting, onDisk float64
 	memory          inspect.Memory
+	// p99 is that of the slowest class, and longestWait is at the server or PgBouncer.
+	p99, longestWait inspect.Seconds
 }
 
 func (w *walk) measure(window inspect.Window, memory inspect.Memory) figures {
 	f := figures{Snapshot: window.Last(), flow: window.Flow(w.unlimited), memory: memory}
 	rates, seconds := window.Rates()
 	f.rates, f.counted = rates, seconds > 0
-	f.waiting = float64(f.flow.Waiting) + window.Mean((*inspect.Server).Waiting)
+	f.waiting = float64(f.flow.Waiting) + window.Mean(func(s *inspect.Server) int {
+		n := s.UnreadWaits
+		for _, b := range s.Backends {
+			if b.State == inspect.Locked && w.concerns(b) {
+				n++
+			}
+		}
+		return n
+	})
+	for _, i := range f.Instances {
+		for _, c := range i.Classes {
+			if w.unlimited(i, c.Name) {
+				f.p99 = max(f.p99, c.Recent.Wait.P99+c.Recent.Hold.P99)
+			}
+		}
+	}
 	for _, s := range window {
 		for _, p := range s.Poolers {
 			for _, pool := range p.Pools {
 				f.waiting += float64(pool.Waiting) / float64(len(window))
+				f.longestWait = max(f.longestWait, pool.LongestWait)
 			}
 		}
 		for _, b := range s.Backends() {
+			if b.State == inspect.Locked && !b.WaitsForName() && w.concerns(b) {
+				f.longestWait = max(f.longestWait, b.InState)
+			}
 			if strings.HasPrefix(b.Wait, "IO:") {
 				f.onDisk += 1 / float64(len(window))
 			}
 		}
 	}
 	return f
+}
+
+// concerns reports whether a backend is in a database that the run meant to help.
+func (w *walk) concerns(b *inspect.Backend) bool {
+	return w.filter.InDatabase(b) || slices.ContainsFunc(w.chosen, func(chosen *inspect.Backend) bool { return chosen.Database == b.Database })
 }
 
 // unlimited reports whether a class is one that the plan, or an operator before
@@ -85,7 +111,7 @@ func (w *walk) awaitRecovery(ctx context.Context, c console) (recovered bool, er
 			return false, fmt.Errorf("verifying: %w", err)
 		}
 		after := w.measure(window, w.sampler.Memory(ctx))
-		w.report.Checks = judge(before, after)
+		w.report.Checks = judge(before, after, adminapi.SecondsOf(w.p99))
 		recovered = !slices.ContainsFunc(w.report.Checks, func(c check) bool { return c.Answer == no })
 		if recovered || !time.Now().Before(end) {
 			break
@@ -105,8 +131,8 @@ func (w *walk) awaitRecovery(ctx context.Context, c console) (recovered bool, er
 	return recovered, nil
 }
 
-func judge(before, after figures) []check {
-	return []check{refusals(before, after), waiting(before, after), completions(before, after), adminPath(after), pressure(before, after)}
+func judge(before, after figures, p99 inspect.Seconds) []check {
+	return []check{refusals(before, after), waiting(before, after), completions(before, after), tail(before, after, p99), adminPath(after), pressure(before, after)}
 }
 
 func change(what string, before, after float64) string {
@@ -165,11 +191,33 @@ func completions(before, after figures) check {
 	return c
 }
 
+// tail also looks at the waits in progress, since percentiles cover only the calls that have ended.
+func tail(before, after figures, limit inspect.Seconds) check {
+	c := check{Name: "tail latency recovered", Answer: answer(max(after.p99, after.longestWait) <= limit)}
+	var facts []string
+	if after.p99 > 0 {
+		facts = append(facts, fmt.Sprintf("p99 of wait and hold: %v, then %v", before.p99, after.p99))
+	}
+	if after.Server != nil || len(after.Poolers) > 0 {
+		facts = append(facts, fmt.Sprintf("longest wait for a lock or a pooler: %v, then %v", before.longestWait, after.longestWait))
+	}
+	switch {
+	case after.p99 > 0 || c.Answer == no:
+		facts = append(facts, fmt.Sprint("--p99 is ", limit))
+	case len(after.Instances) > 0:
+		c.Answer, facts = unknown, append(facts, "no call ended")
+	default:
+		c.Answer, facts = unknown, append(facts, "the latency of calls needs --admin")
+	}
+	c.Evidence = strings.Join(facts, "; ")
+	return c
+}
+
 func adminPath(after figures) check {
 	c := check{Name: "the admin path works", Answer: no}
 	switch s := after.Server; {
 	case after.Silent > 0:
-		c.Evidence = inspect.Count(after.Silent, "source") + " gave no answer"
+		c.Evidence = after.Unanswered().Error()
 	case slices.ContainsFunc(after.Instances, func(i *inspect.Instance) bool { return !i.CanChange }):
 		c.Evidence = "an instance lets us look but not change"
 	case s == nil:

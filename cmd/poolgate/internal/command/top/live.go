@@ -130,7 +130,7 @@ func (s *screen) press(key string) bool {
 // frame returns what redraws the whole terminal in place.
 func (s *screen) frame() string {
 	body := s.view.lines(layout{
-		instances: max(2, s.height/6), unseen: 3, roots: max(2, s.height/12), waiters: 3, ownerWidth: max(24, s.width/3), idle: s.idle,
+		instances: max(2, s.height/6), unseen: 3, roots: max(2, s.height/12), waiters: 3, width: s.width, idle: s.idle,
 	})
 	room := max(0, s.height-1)
 	s.down = max(0, min(s.down, len(body)-room))

@@ -32,8 +32,8 @@ type line struct {
 
 // layout bounds the parts of a view that could push the rest off the screen.
 type layout struct {
-	instances, unseen, roots, waiters, ownerWidth int
-	idle                                          bool
+	instances, unseen, roots, waiters, width int
+	idle                                     bool
 }
 
 func (v *view) print(w io.Writer, idle bool) error {
@@ -127,34 +127,59 @@ func (v *view) lockLines(l layout) (lines []line) {
 		return nil
 	}
 	lines = append(lines, line{"LOCKS  " + inspect.Count(len(v.Locks), "root blocker"), heading})
+	describe := inspect.InFull
+	if l.width < roomy {
+		describe = briefly(l.width)
+	}
 	for _, root := range v.Locks[:min(len(v.Locks), l.roots)] {
 		at := len(lines)
-		for _, text := range inspect.Tree([]*inspect.Lock{root}, l.waiters) {
+		for _, text := range inspect.Tree([]*inspect.Lock{root}, l.waiters, describe) {
 			lines = append(lines, line{text, plain})
 		}
 		lines[at].style = alarm
+		if l.width < roomy {
+			lines = slices.Insert(lines, at+1, l.beneath(cmp.Or(root.Query, root.Unseen), alarm)...)
+		}
 	}
 	return lines
+}
+
+// beneath gives a statement a line of its own, if there is a statement.
+func (l layout) beneath(statement string, s style) []line {
+	if statement == "" {
+		return nil
+	}
+	return []line{{statementIndent + adminclient.Printable(fit(statement, l.width-len(statementIndent))), s}}
 }
 
 var stateStyles = map[inspect.State]style{inspect.Locked: caution, inspect.Aborted: caution, inspect.Idle: faint, inspect.Hidden: faint}
 
 func (v *view) backendLines(l layout) []line {
+	listed := slices.DeleteFunc(slices.Clone(v.Backends), func(b *inspect.Backend) bool { return b.State == inspect.Idle && b.Holder == nil && !l.idle })
+	idle, narrow := len(v.Backends)-len(listed), l.width < roomy
 	var t table
-	t.add(heading, "BACKEND", "STATE", "FOR", "IN TX", "HELD BY", "STATEMENT")
-	idle := 0
-	for _, b := range v.Backends {
-		if b.State == inspect.Idle && b.Holder == nil && !l.idle {
-			idle++
-			continue
-		}
-		statement := b.Query
-		if b.Wait != "" {
-			statement = "(" + b.Wait + ") " + statement
-		}
-		t.add(stateStyles[b.State], fmt.Sprint(b.ID), string(b.State), age(b.InState), age(b.InTx), clip(b.Owner(), l.ownerWidth), statement)
+	if t.add(heading, "BACKEND", "STATE", "FOR", "IN TX", "DATABASE", "HELD BY"); !narrow {
+		t.rows[0] = append(t.rows[0], "STATEMENT")
 	}
-	lines := t.lines()
+	for _, b := range listed {
+		cells := []string{fmt.Sprint(b.ID), string(b.State), age(b.InState), age(b.InTx), clip(cmp.Or(b.Database, "-"), l.width/6+2)}
+		wait := ""
+		if b.Wait != "" {
+			wait = "(" + b.Wait + ")"
+		}
+		if narrow {
+			cells = append(cells, b.Owner()+" "+wait)
+		} else {
+			cells = append(cells, clip(b.Owner(), l.width/4), strings.TrimSpace(wait+" "+fit(b.Query, l.width/3)))
+		}
+		t.add(stateStyles[b.State], cells...)
+	}
+	var lines []line
+	for i, row := range t.lines() {
+		if lines = append(lines, row); narrow && i > 0 {
+			lines = append(lines, l.beneath(listed[i-1].Query, row.style)...)
+		}
+	}
 	if idle > 0 {
 		lines = append(lines, line{inspect.Count(idle, "idle backend") + " not listed", faint})
 	}

@@ -3,6 +3,7 @@
 package top
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"io"
@@ -34,7 +35,9 @@ func Command() *cobra.Command {
 down to its root blockers, and the instance and call site that hold each backend.
 Any one source is enough. It changes nothing, and shows no value of any statement.
 
-Keys: q quits, space freezes the view, i shows idle backends, arrows scroll.`,
+Keys: q quits, space freezes the view, i shows idle backends, arrows scroll.
+
+A single view exits with 1 if a source gave no answer.`,
 		Example: `  poolgate top --dsn "$DATABASE_URL"
   poolgate top --dsn "$DATABASE_URL" --pgbouncer postgres://stats@pooler:6432 -a http://wallet:9090/poolgate --once`,
 		Args: inspect.NoArgs,
@@ -78,7 +81,7 @@ func (o options) run(ctx context.Context, in io.Reader, out io.Writer) error {
 			err = v.print(out, o.idle)
 		}
 		if err != nil || o.once || !o.json {
-			return err
+			return cmp.Or(err, f.window.Last().Unanswered())
 		}
 	}
 	return ctx.Err()

@@ -1,0 +1,123 @@
+package inspect
+
+import (
+	"fmt"
+	"regexp"
+	"slices"
+	"strings"
+)
+
+// Signal is a way to stop a backend.
+type Signal string
+
+// The signals.
+const (
+	Cancel    Signal = "cancel"    // stops the statement
+	Terminate Signal = "terminate" // ends the session, and rolls its transaction back
+)
+
+// Stop is a signal for a backend, to be sent only while Ref holds.
+type Stop struct {
+	Backend *Backend
+	How     Signal
+	Ref     string
+	// WhileIdle also spares a backend that has run anything since it was sampled.
+	WhileIdle bool
+	// Why says what makes this the right backend and signal.
+	Why string
+}
+
+// Stop returns a signal for the backend as it was sampled.
+func (b *Backend) Stop(how Signal) Stop { return Stop{Backend: b, How: how, Ref: b.Ref} }
+
+// Flags returns the flags of poolgate incident that send the signals.
+func Flags(stops []Stop) string {
+	var flags []string
+	for _, how := range []Signal{Cancel, Terminate} {
+		var refs []string
+		for _, s := range stops {
+			if s.How == how && !slices.Contains(refs, s.Ref) {
+				refs = append(refs, s.Ref)
+			}
+		}
+		if len(refs) > 0 {
+			flags = append(flags, fmt.Sprintf("--%s %s", how, strings.Join(refs, ",")))
+		}
+	}
+	return strings.Join(flags, " ")
+}
+
+// A client may send several statements as one text.
+var maintenance = regexp.MustCompile(`(?i)(^|; ?)(alter|drop|create (\w+ ){0,2}(index|trigger)|reindex|cluster|truncate|lock|optimize|repair|rename|vacuum|refresh|flush)\b`)
+
+// Migrates reports whether the backend is busy with DDL or maintenance. A
+// function or a long script shows that only by the lock that it asks for.
+func (b *Backend) Migrates() bool {
+	return b.Is(Running, Locked) && (b.barrier || maintenance.MatchString(b.Query))
+}
+
+// IsBarrier reports whether the backend waits for a lock that shuts reads or
+// writes out of a table, so that those queue behind its request.
+func (b *Backend) IsBarrier() bool { return b.barrier }
+
+// HoldsSessionLock reports whether others wait for a lock of the backend's that
+// may outlive its transaction, as an elected leader's does.
+func (b *Backend) HoldsSessionLock() bool { return b.contested != "" }
+
+// Stoppable reports whether the backend is a client whose identity can be checked.
+func (b *Backend) Stoppable() bool { return b.Ref != "" }
+
+const (
+	// More barriers than this are an application's routine: others would take their place.
+	mostBarriers = 3
+	// A statement or a pause that is shorter than this will be over before anyone can act.
+	settled Seconds = 0.5
+)
+
+// Remedy returns the least destructive signals that free those behind the root.
+// It leaves out backends that cannot be stopped.
+//
+// A barrier that is cancelled loses only its place in the queue, so it goes
+// before a root that may have worked for hours.
+func (r Root) Remedy() (stops []Stop) {
+	var barriers []*Backend
+	rootNeeded := false
+	for _, b := range r.Behind {
+		if b.barrier {
+			barriers = append(barriers, b)
+		}
+		// Once a flush has begun, its tables stay shut until their old users end.
+		rootNeeded = rootNeeded || (!b.barrier || b.Wait == flushWait) && slices.Contains(b.blockers, r.ID)
+	}
+	working := r.Is(Running) || r.State != Hidden && r.InState < settled
+	if len(barriers) <= mostBarriers && (r.Queued || !rootNeeded && working && len(barriers) == 1) {
+		for _, b := range barriers {
+			stop := b.Stop(Cancel)
+			stop.Why = "others queue behind its request for a lock; run it again later, with a lock timeout"
+			stops = append(stops, stop)
+		}
+	}
+	if rootNeeded || len(stops) == 0 {
+		stops = append(stops, r.release())
+	}
+	return slices.DeleteFunc(stops, func(s Stop) bool { return !s.Backend.Stoppable() })
+}
+
+// release returns the gentlest signal that is sure to free the root's own locks.
+func (r Root) release() Stop {
+	stop := r.Stop(Terminate)
+	stop.Ref = r.ref
+	switch {
+	case !r.Is(Running, Locked):
+		stop.Why = "it runs no statement to cancel"
+	case r.sessionLock:
+		stop.Why = "its lock belongs to the session, and would outlast a cancel"
+	case r.keepsLocks && !r.Migrates():
+		stop.Why = "its transaction would keep its locks after a cancel"
+	case r.movesOn || r.InState < settled:
+		stop.Why = "it goes from one statement to the next, so a cancel would miss"
+	default:
+		stop.How, stop.Why = Cancel, "its locks end with its statement"
+	}
+	return stop
+}
