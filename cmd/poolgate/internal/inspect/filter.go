@@ -43,7 +43,7 @@ func (b *Backend) IdleAs(choice string, atLeast Seconds) bool {
 	if choice == ChooseIdleInTx {
 		return b.Is(IdleInTx, Aborted)
 	}
-	return b.Is(Idle) && len(b.holds) == 0 && b.Holder == nil && !listens.MatchString(b.Query)
+	return b.Is(Idle) && !b.txUnread && len(b.holds) == 0 && b.Holder == nil && !listens.MatchString(b.Query)
 }
 
 // Idlers finds the program that has most of the backends that are idle in that

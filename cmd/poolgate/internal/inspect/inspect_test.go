@@ -2,8 +2,10 @@ package inspect
 
 import (
 	"fmt"
+	"os/exec"
 	"strings"
 	"testing"
+	"time"
 
 	"pgregory.net/rapid"
 
@@ -73,6 +75,44 @@ func TestLockTreeShowsEveryWaiterOnce(t *testing.T) {
 	if got, want := strings.Join(got, "; "), "1(2)(3(4)) 3 false; 6(7)(8) 2 true; 0(9) 1 false; 5 1 false"; got != want {
 		t.Errorf("got %s\nwant %s", got, want)
 	}
+}
+
+func TestAUsersPoolSizeReplacesTheDatabases(t *testing.T) {
+	// PgBouncer pads the number, and leaves it empty for a user who has none.
+	p := newPooler("", map[string][]row{
+		"databases": {{"name": "shop", "pool_size": "20"}},
+		"users":     {{"name": "App", "pool_size": "        3"}, {"name": "app", "pool_size": ""}, {"name": "old"}},
+		"pools":     {{"database": "shop", "user": "App"}, {"database": "shop", "user": "app"}, {"database": "shop", "user": "old"}},
+	})
+	Equal(t, "sizes", fmt.Sprint(p.Pools[0].Size, p.Pools[1].Size, p.Pools[2].Size), "3 20 20")
+}
+
+func TestANameInAdviceStaysOneWord(t *testing.T) {
+	if _, err := exec.LookPath("sh"); err != nil {
+		t.Skip(err)
+	}
+	for _, name := range []string{"", "psql", "my app", "it's", `a\'; echo b`, "$(echo a)", "`echo a`", "*", "~", `a\`} {
+		out, err := exec.CommandContext(t.Context(), "sh", "-c", "printf '[%s]' --user="+shellWord(name)).Output()
+		Must(t, err)
+		Equal(t, name, string(out), "[--user="+name+"]")
+	}
+}
+
+func TestALockThatIsTakenAgainIsAnotherHold(t *testing.T) {
+	sample := func(second int64, holds ...string) *Snapshot {
+		holder := &Backend{ID: 1, State: Running, session: "a", tx: fmt.Sprint(second), holds: holds}
+		sessions := []*Backend{holder}
+		if len(holds) > 0 {
+			sessions = append(sessions, &Backend{ID: 2, State: Locked, session: "b", wants: "x", blockers: []uint64{1}})
+		}
+		s := &Server{}
+		s.finish(sessions)
+		s.at = time.Unix(second, 0)
+		return &Snapshot{Server: s}
+	}
+	Equal(t, "held throughout", Window{sample(0, "x"), sample(1, "x"), sample(2, "x")}.Roots()[0].Watched, 2)
+	Equal(t, "let go in between", Window{sample(0, "x"), sample(1), sample(2, "x")}.Roots()[0].Watched, 0)
+	Equal(t, "roots once it is let go", len(Window{sample(0, "x"), sample(1)}.Roots()), 0)
 }
 
 func TestAnIDAloneTiesOnlyWhenItIsUnique(t *testing.T) {

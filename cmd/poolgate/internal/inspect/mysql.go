@@ -231,7 +231,7 @@ var (
 func myBackend(r row) *Backend {
 	b := &Backend{
 		ID: r.id("id"), User: r["user"], Database: r["db"], Client: r["host"], Query: r["info"], InState: r.seconds("seconds"),
-		State: Running, Wait: r["state"], session: r["user"] + "@" + r["host"],
+		State: Running, Wait: r["state"], txUnread: true, session: r["user"] + "@" + r["host"],
 		// MySQL, unlike MariaDB, shows no number for a statement.
 		statement: cmp.Or(r["query_id"], r["info"]),
 	}
@@ -253,6 +253,9 @@ func (m *mySQL) addTransactions(ctx context.Context, s *Server, byID map[uint64]
 	defer func() { m.rested = time.Now().Add(rest) }()
 	if err != nil {
 		return err
+	}
+	for _, b := range byID {
+		b.txUnread = false
 	}
 	waiters := map[string][]*Backend{} // by the key that the query for waits gives
 	owners := map[uint64]uint64{}      // a transaction's session

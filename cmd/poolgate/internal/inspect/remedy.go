@@ -93,7 +93,11 @@ func (r Root) Remedy() (stops []Stop) {
 	if len(barriers) <= mostBarriers && (r.Queued || !rootNeeded && working && len(barriers) == 1) {
 		for _, b := range barriers {
 			stop := b.Stop(Cancel)
-			stop.Why = "others queue behind its request for a lock; run it again later, with a lock timeout"
+			stop.Why = "other work queues behind its request for a lock"
+			// MySQL lets a cancelled flush go on to take its lock.
+			if b.Wait == flushWait {
+				stop.How = Terminate
+			}
 			stops = append(stops, stop)
 		}
 	}

@@ -198,6 +198,8 @@ type Backend struct {
 	holds            []string
 	// keepsLocks is true if its transaction would survive a cancel.
 	keepsLocks bool
+	// txUnread is true if it may be in a transaction although it shows none.
+	txUnread bool
 }
 
 // Is reports whether the backend is in one of the states.

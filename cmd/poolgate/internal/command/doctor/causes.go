@@ -89,7 +89,7 @@ func (e *exam) unblock(f *finding, roots []inspect.Root) string {
 	}
 	switch root := roots[0]; {
 	case len(stops) > 0:
-		return fmt.Sprintf("If that work may be lost: `poolgate incident %s`. Then set a lock timeout for the waiters.", inspect.Flags(stops))
+		return fmt.Sprintf("If that work may be lost: `poolgate incident %s`. Then give the waiters a lock timeout, migrations above all.", inspect.Flags(stops))
 	case root.Unseen != "":
 		suspects := e.where(func(b *inspect.Backend) bool { return b.State != inspect.Locked && b.InTx >= root.LongestWait })
 		for _, b := range suspects[:min(len(suspects), examples)] {

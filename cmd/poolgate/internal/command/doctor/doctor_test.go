@@ -393,6 +393,28 @@ func TestDuplicateWorkIsAReasonNotToRaiseTheLimit(t *testing.T) {
 	stage.Want(t, r.Raise.Summary+text, "No: much of the work is duplicate")
 }
 
+func TestRedialsBehindALockAreNoOtherClientsStorm(t *testing.T) {
+	t.Parallel()
+	stage.Each(t, nil, func(t *testing.T, site *stage.Site) {
+		s := site.New(t)
+		pool, flags := s.Instance(s.App, poolgate.Config{MaxConns: 20, Mode: poolgate.Observe})
+		s.Session(s.App, "begin", stage.Update(1))
+		s.Loop(12, 0, func(ctx context.Context, _ int) error {
+			ctx, cancel := context.WithTimeout(ctx, 300*time.Millisecond)
+			defer cancel()
+			_, err := pool.DB().ExecContext(ctx, stage.Update(1))
+			return err
+		})
+		for want, flags := range map[string][]string{"The poolgate instances replace": flags, "time out on a lock": nil} {
+			testdb.Eventually(t, want, func() bool {
+				r, text := examine(s, flags...)
+				t.Log(text)
+				return len(r.Findings) > 0 && r.Findings[0].Kind == lockChain && strings.Contains(text, want) && !strings.Contains(text, "Find that client")
+			})
+		}
+	})
+}
+
 func TestARoleWithoutRightsIsToldWhatItCannotSee(t *testing.T) {
 	t.Parallel()
 	s := stage.Private(t, "postgres", nil).New(t)

@@ -43,7 +43,8 @@ func (e *exam) retries(prepared *finding) *finding {
 		f.weight, f.Summary = e.flow.Repeats, fmt.Sprintf("Retry amplification: %.0f%% of the calls are repeats.", 100*share)
 		f.because("%s of %s calls a second belong to requests marked as a retry or a hedge.", inspect.Rate(e.flow.Repeats), inspect.Rate(e.flow.Calls()))
 	}
-	if failed := e.failures(); prepared == nil && failed >= failing && 3*failed >= e.rates.Commits {
+	// The calls that the instances cut short are counted above, if they are repeats.
+	if failed := e.failures(); prepared == nil && failed-countingError*e.flow.Abandoned >= failing && 3*failed >= e.rates.Commits {
 		if f.Summary == "" {
 			f.weight, f.Summary = failed, fmt.Sprintf("Likely retry amplification: %.0f%% of the transactions fail.", 100*failed/(failed+e.rates.Commits))
 		}

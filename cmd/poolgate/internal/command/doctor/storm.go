@@ -70,8 +70,8 @@ func (e *exam) storm() *finding {
 			if e.flow.Dials >= 1 {
 				f.because("The poolgate instances dialed %s times a second.", inspect.Rate(e.flow.Dials))
 			}
-			// The newest have had no time to give up yet.
-			if n := e.gaveUp(newcomers); n > 0 && 2*n >= len(newcomers)-len(f.backends) {
+			// Samples miss the briefest waits, and the newest sessions have not given up yet.
+			if n := e.gaveUp(newcomers); 4*(float64(n)/e.seconds-e.flow.Dials) >= churn {
 				retrying = true
 				f.because("%d of the %d new sessions seen waited for a lock, and left.", n, len(newcomers))
 			}

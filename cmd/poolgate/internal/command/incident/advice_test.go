@@ -167,7 +167,7 @@ var troubles = []struct {
 	{"a busy leader", postgres | listed, func(tr *trouble) { tr.keepBusy(leader(tr)) }, `^--terminate [^ ,]+$`},
 	{"a leader in a long statement", postgres, func(tr *trouble) { tr.start(leader(tr), tr.Sleep(5*time.Minute)) }, `^--terminate [^ ,]+$`},
 	{"a global read lock", listed, globalReadLock, `^--terminate [^ ,]+$`},
-	{"a flush behind a long read", listed, flushBehindALongRead, `^--cancel [^ ]+$`},
+	{"a flush behind a long read", listed, flushBehindALongRead, `^--cancel [^ ,]+ --terminate [^ ,]+$`},
 	{"LOCK TABLES", listed, lockedTable, `^--terminate [^ ,]+$`},
 	{"idle sessions fill the server", postgres | listed, idleSessionsFillTheServer, `^--terminate idle .*--user=user\d+`},
 	{"idle transactions fill PgBouncer", postgres, idleTransactionsFillPgBouncer, `^--terminate idle-in-tx `},
@@ -315,6 +315,18 @@ func keepToTheDatabase(s *stage.Stage) {
 		s.T.Error("the other database's migration was not cancelled when told")
 	}
 	s.Spared(tr.Bystanders)
+}
+
+func TestRootsLeavesALeaderAlone(t *testing.T) {
+	t.Parallel()
+	s := stage.Private(t, "postgres", nil).New(t)
+	tr := &trouble{Stage: s, Bystanders: &stage.Bystanders{}}
+	tr.keepBusy(leader(tr))
+	testdb.Eventually(t, "the leader to be seen", func() bool {
+		text, _ := run(s, "--terminate=roots")
+		stage.Want(t, text, "the plan has no action")
+		return strings.Contains(text, "left alone unless you name it: --terminate ")
+	})
 }
 
 func TestSessionsAreChosenByWhoTheyAre(t *testing.T) {

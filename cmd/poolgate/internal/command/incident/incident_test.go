@@ -260,16 +260,18 @@ func TestAPlanWithoutALoginFails(t *testing.T) {
 	stage.Each(t, server.Settings{"max_connections": "10"}, func(t *testing.T, site *stage.Site) {
 		s := site.New(t)
 		_, instance := s.Instance(s.App, poolgate.Config{MaxConns: 1})
-		for s.Pool(s.App).PingContext(t.Context()) == nil {
-			continue
-		}
 		wrong := s.Monitor
 		wrong.Password = "wrong"
 		for _, flags := range [][]string{{"--dsn", s.Monitor.DSN()}, append(instance, "--dsn", wrong.DSN())} {
-			_, err := run(s, flags...)
-			stage.Want(t, fmt.Sprint(err), "1 source gave no answer")
-			_, err = stage.Run(t, top.Command(), append(flags, "--once", "--interval=200ms")...)
-			stage.Want(t, fmt.Sprint(err), "1 source gave no answer")
+			// A session that is slow to exit may free a slot after the server has filled.
+			testdb.Eventually(t, "both commands to fail", func() bool {
+				for s.Pool(s.App).PingContext(t.Context()) == nil {
+					continue
+				}
+				_, planErr := run(s, flags...)
+				_, topErr := stage.Run(t, top.Command(), append(flags, "--once", "--interval=200ms")...)
+				return strings.Count(fmt.Sprint(planErr, topErr), "1 source gave no answer") == 2
+			})
 		}
 	})
 }

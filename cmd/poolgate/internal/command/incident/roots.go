@@ -60,8 +60,10 @@ func (w *walk) stopRoots(how inspect.Signal) (stops []inspect.Stop) {
 			switch isRoot := stop.Backend == root.Backend; {
 			case !isRoot && !root.Queued:
 				w.stop.note("Only a migration waits for %s, and both are left alone. To take the migration out of the queue: %s", root.Ref, flags)
+			case !isRoot && how == inspect.Cancel && stop.How != how:
+				w.stop.note("A cancel does not stop %s; --terminate ends its session.", stop.Ref)
 			case !isRoot:
-				w.stop.note("%s is cancelled because %s.", stop.Ref, stop.Why)
+				w.stop.note("%s is chosen because %s.", stop.Ref, stop.Why)
 				stops = append(stops, stop)
 			case root.Is(inspect.Idle) || root.HoldsSessionLock() && (!root.Is(inspect.IdleInTx) || root.InState < stuck):
 				w.stop.note("A session's lock may be a leader's or a backup's, so its holder is left alone unless you name it: %s", flags)

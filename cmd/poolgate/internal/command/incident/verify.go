@@ -88,8 +88,9 @@ func (w *walk) measure(window inspect.Window, memory inspect.Memory) figures {
 }
 
 // concerns reports whether a backend is in a database that the run meant to help.
+// A MySQL session that has chosen none may use any.
 func (w *walk) concerns(b *inspect.Backend) bool {
-	return w.filter.InDatabase(b) || slices.ContainsFunc(w.chosen, func(chosen *inspect.Backend) bool { return chosen.Database == b.Database })
+	return b.Database == "" || w.filter.InDatabase(b) || slices.ContainsFunc(w.chosen, func(chosen *inspect.Backend) bool { return chosen.Database == b.Database })
 }
 
 // unlimited reports whether a class is one that the plan, or an operator before

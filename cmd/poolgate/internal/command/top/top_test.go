@@ -172,6 +172,46 @@ func TestMariaDBNamesTheHolderOfATableLockWithItsInstrumentOn(t *testing.T) {
 	}
 }
 
+func TestAHolderThatCannotBeSeenComesWithTheReason(t *testing.T) {
+	t.Parallel()
+	s := stage.Private(t, "mysql", server.Settings{"performance_schema": "off"}).New(t)
+	s.Session(s.App, "begin", stage.Update(1))
+	for _, waiter := range []struct{ statement, lock string }{{stage.Update(1), "(row)"}, {"truncate items", "(table metadata lock)"}} {
+		s.Start(s.Session(s.App), waiter.statement)
+		var text string
+		testdb.Eventually(t, waiter.statement+" to wait", func() bool {
+			_, text = once(s, "--dsn", s.DSN())
+			return strings.Contains(text, waiter.lock)
+		})
+		// MariaDB lists row locks elsewhere.
+		if waiter.lock != "(row)" || s.IsMySQL() {
+			stage.Want(t, text, "a holder that cannot be seen: performance_schema is off")
+		}
+		if strings.Contains(text, "needs SELECT") || strings.Contains(text, "prepared") {
+			t.Errorf("a false reason is given:\n%s", text)
+		}
+	}
+}
+
+func TestStatementsShowInEightyColumns(t *testing.T) {
+	backend := func(id uint64, state inspect.State, query string) *inspect.Backend {
+		return &inspect.Backend{
+			ID: id, Ref: fmt.Sprint(id, "@0c1f5e77a2b9"), State: state, InState: 12, InTx: 12, Query: query,
+			User: "checkout_service", Database: "shop_production", Client: "10.100.200.30:5000", Application: "checkout-7d9f8b6c5-x2x4z",
+		}
+	}
+	columns := strings.Repeat(`"orders"."column", `, 8)
+	root := backend(104711, inspect.IdleInTx, "update accounts set balance = ? where id = ?")
+	waiter := backend(104712, inspect.Locked, "select "+columns+"id from accounts where id = $1 for update")
+	v := &view{
+		Locks:    []*inspect.Lock{{Backend: root, Blocks: 1, Waiters: []*inspect.Lock{{Backend: waiter}}}},
+		Backends: []*inspect.Backend{root, waiter, backend(104713, inspect.Running, "UPDATE orders SET "+columns+"a = ? WHERE customer = ?")},
+	}
+	locks, backends, _ := strings.Cut((&screen{view: v, width: 80, height: 24}).frame(), "BACKEND")
+	stage.Want(t, locks, "104711@0c1f5e77a2b9", root.Query, "104712 12s: select … from accounts where id = $1 for update")
+	stage.Want(t, backends, root.Query, "select … from accounts where id = $1 for update", "UPDATE orders SET … WHERE customer = ?", "shop_production", "checkout_service@")
+}
+
 func TestASilentServerCostsOneTimeoutAndOneLogin(t *testing.T) {
 	t.Parallel()
 	db := testdb.Postgres(t)
