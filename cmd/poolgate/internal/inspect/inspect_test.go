@@ -77,6 +77,25 @@ func TestLockTreeShowsEveryWaiterOnce(t *testing.T) {
 	}
 }
 
+func TestTheRootIsStoppedWhereNoBarrierCanBe(t *testing.T) {
+	remedy := func(barriers int, internal string) string {
+		sessions := []*Backend{{ID: 1, State: Running, InState: 60, session: "dump"}, {ID: 2, State: Locked, session: "reader", blockers: []uint64{10}}}
+		for i := range barriers {
+			sessions = append(sessions, &Backend{ID: uint64(10 + i), State: Locked, session: "ddl", Internal: internal, barrier: true, blockers: []uint64{1}})
+		}
+		s := &Server{}
+		s.finish(sessions)
+		var ids []uint64
+		for _, stop := range (Window{{Server: s}}).Roots()[0].Remedy() {
+			ids = append(ids, stop.Backend.ID)
+		}
+		return fmt.Sprint(ids)
+	}
+	Equal(t, "two migrations", remedy(2, ""), "[10 11]")
+	Equal(t, "an application that locks tables", remedy(20, ""), "[1]")
+	Equal(t, "a standby's replay", remedy(1, "startup"), "[1]")
+}
+
 func TestAUsersPoolSizeReplacesTheDatabases(t *testing.T) {
 	// PgBouncer pads the number, and leaves it empty for a user who has none.
 	p := newPooler("", map[string][]row{

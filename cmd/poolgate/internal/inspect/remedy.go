@@ -56,7 +56,7 @@ func (b *Backend) Migrates() bool {
 	return b.Is(Running, Locked) && (b.barrier || maintenance.MatchString(b.Query))
 }
 
-// IsBarrier reports whether the backend waits for a lock that shuts reads or
+// IsBarrier reports whether the backend is a barrier: it waits for a lock that shuts reads or
 // writes out of a table, so that those queue behind its request.
 func (b *Backend) IsBarrier() bool { return b.barrier }
 
@@ -75,7 +75,7 @@ const (
 )
 
 // Remedy returns the least destructive signals that free those behind the root.
-// It leaves out backends that cannot be stopped.
+// It leaves out a root that cannot be stopped.
 //
 // A barrier that is cancelled loses only its place in the queue, so it goes
 // before a root that may have worked for hours.
@@ -90,7 +90,9 @@ func (r Root) Remedy() (stops []Stop) {
 		rootNeeded = rootNeeded || (!b.barrier || b.Wait == flushWait) && slices.Contains(b.blockers, r.ID)
 	}
 	working := r.Is(Running) || r.State != Hidden && r.InState < settled
-	if len(barriers) <= mostBarriers && (r.Queued || !rootNeeded && working && len(barriers) == 1) {
+	// A standby's replay is a barrier too, and nobody can cancel that.
+	movable := len(barriers) <= mostBarriers && !slices.ContainsFunc(barriers, func(b *Backend) bool { return !b.Stoppable() })
+	if movable && (r.Queued || !rootNeeded && working && len(barriers) == 1) {
 		for _, b := range barriers {
 			stop := b.Stop(Cancel)
 			stop.Why = "other work queues behind its request for a lock"

@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/poolgate/poolgate/cmd/poolgate/internal/command/doctor"
+	. "github.com/poolgate/poolgate/internal/testkit/expect"
 	"github.com/poolgate/poolgate/lab/server"
 	"github.com/poolgate/poolgate/lab/stage"
 	"github.com/poolgate/poolgate/lab/testdb"
@@ -342,7 +343,7 @@ func TestSessionsAreChosenByWhoTheyAre(t *testing.T) {
 			text, _ := run(s, o...)
 			return strings.Count(text, "> terminate") == 2
 		})
-		text := interact(s, &keyboard{Reader: strings.NewReader("y\n"), meanwhile: func() { <-s.Start(wakes, "select 1") }}, func(o *options) {
+		text := interact(s, &keyboard{Reader: strings.NewReader("y\n"), meanwhile: func() { OK(t, <-s.Start(wakes, "select 1")) }}, func(o *options) {
 			o.terminate, o.filter.Users = []string{"idle"}, []string{s.App.User}
 		})
 		if stage.Want(t, text, "done     terminate", "skipped  terminate"); s.Await(s.Start(idle, "select 1")) == nil {
