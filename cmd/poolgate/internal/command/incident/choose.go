@@ -20,6 +20,8 @@ const (
 
 var reference = regexp.MustCompile(`^(\d+)(@[0-9a-f]{12})?$`)
 
+func choice(word string) string { return strings.ToLower(strings.TrimSpace(word)) }
+
 // choose turns --cancel and --terminate into actions. A choice that cannot be
 // right is an error before anything is changed.
 func (w *walk) choose() error {
@@ -31,12 +33,12 @@ func (w *walk) choose() error {
 		return errors.New("--cancel and --terminate need --dsn")
 	}
 	for _, word := range w.cancel {
-		if err := w.resolve(strings.ToLower(strings.TrimSpace(word)), inspect.Cancel); err != nil {
+		if err := w.resolve(choice(word), inspect.Cancel); err != nil {
 			return fmt.Errorf("--cancel %w", err)
 		}
 	}
 	for _, word := range w.terminate {
-		if err := w.resolve(strings.ToLower(strings.TrimSpace(word)), inspect.Terminate); err != nil {
+		if err := w.resolve(choice(word), inspect.Terminate); err != nil {
 			return fmt.Errorf("--terminate %w", err)
 		}
 	}

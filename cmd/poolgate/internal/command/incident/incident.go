@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"slices"
 	"strings"
 	"time"
 
@@ -198,7 +199,7 @@ func (o options) run(ctx context.Context, keyboard io.Reader, out io.Writer) err
 		return err
 	}
 	defer sampler.Close()
-	before, err := sampler.Collect(ctx, o.sample)
+	before, err := o.look(ctx, sampler)
 	if err != nil {
 		return err
 	}
@@ -233,6 +234,18 @@ func (o options) run(ctx context.Context, keyboard io.Reader, out io.Writer) err
 		err = errors.Join(err, inspect.WriteJSON(out, w.report, "  "))
 	}
 	return err
+}
+
+// look measures a second time if roots are to be stopped and none showed: a gate
+// can keep their waiters off the server for all of one measurement.
+func (o options) look(ctx context.Context, sampler *inspect.Sampler) (inspect.Window, error) {
+	window, err := sampler.Collect(ctx, o.sample)
+	wanted := slices.ContainsFunc(slices.Concat(o.cancel, o.terminate), func(word string) bool { return choice(word) == chooseRoots })
+	if err != nil || !wanted || slices.ContainsFunc(window.Roots(), isStuck) {
+		return window, err
+	}
+	more, err := sampler.Collect(ctx, o.sample)
+	return append(window, more...), err
 }
 
 func (w *walk) actions() (all []*action) {

@@ -245,6 +245,15 @@ func TestPublishedLimitsReachLaterInstancesAndRaiseNoCap(t *testing.T) {
 	await("false 1 false;false 9 false;false 9 false;", tight, wide, later)
 }
 
+func TestAnIdleTransactionIsStuckAtItsFirstWaiter(t *testing.T) {
+	seenOnce := func(state inspect.State, seconds inspect.Seconds) bool {
+		return isStuck(inspect.Root{Lock: &inspect.Lock{Backend: &inspect.Backend{Ref: "1@a", State: state, InState: seconds}, LongestWait: 0.01}})
+	}
+	Equal(t, "idle for long", seenOnce(inspect.IdleInTx, 3), true)
+	Equal(t, "between two statements", seenOnce(inspect.IdleInTx, 0.01), false)
+	Equal(t, "in a statement that may just have got the lock", seenOnce(inspect.Running, 3), false)
+}
+
 func TestASlowTailIsNoRecovery(t *testing.T) {
 	t.Parallel()
 	s := (&stage.Site{DB: testdb.Postgres(t)}).New(t)

@@ -7,7 +7,6 @@ import (
 	"github.com/poolgate/poolgate/cmd/poolgate/internal/inspect"
 )
 
-// One that has blocked others for this long is more than a busy row's present holder.
 const stuck inspect.Seconds = 0.5
 
 const rootsShown = 10
@@ -28,11 +27,17 @@ func (w *walk) showRoots(s *step) {
 	}
 }
 
-// stuckRoots goes by the waiters' time for a root that cannot be followed from sample to sample.
+// isStuck tells a root that stays from a busy row's present holder. Its waiters
+// may be seen only now and then, as when a gate holds them back.
+func isStuck(root inspect.Root) bool {
+	if !root.Stoppable() {
+		return root.LongestWait >= stuck // it cannot be followed from sample to sample
+	}
+	return root.Watched >= stuck || root.IdleAs(inspect.ChooseIdleInTx, inspect.LeastIdle)
+}
+
 func (w *walk) stuckRoots() []inspect.Root {
-	return slices.DeleteFunc(w.before.Roots(), func(root inspect.Root) bool {
-		return root.Watched < stuck && (root.Stoppable() || root.LongestWait < stuck)
-	})
+	return slices.DeleteFunc(w.before.Roots(), func(root inspect.Root) bool { return !isStuck(root) })
 }
 
 // remedies returns the first few signals that would free the run's databases.
