@@ -405,14 +405,44 @@ func TestRedialsBehindALockAreNoOtherClientsStorm(t *testing.T) {
 			_, err := pool.DB().ExecContext(ctx, stage.Update(1))
 			return err
 		})
-		for want, flags := range map[string][]string{"The poolgate instances replace": flags, "time out on a lock": nil} {
-			testdb.Eventually(t, want, func() bool {
-				r, text := examine(s, flags...)
-				t.Log(text)
-				return len(r.Findings) > 0 && r.Findings[0].Kind == lockChain && strings.Contains(text, want) && !strings.Contains(text, "Find that client")
-			})
-		}
+		testdb.Eventually(t, "the first redials", func() bool { return pool.Gate().Stats().Conns.Dials > 24 })
+		testdb.Eventually(t, "the lock to be blamed, and no other client", func() bool {
+			r, text := examine(s, flags...)
+			t.Log(text)
+			return len(r.Findings) > 0 && r.Findings[0].Kind == lockChain && !strings.Contains(text, "Find that client")
+		})
 	})
+}
+
+func TestDialsAreTracedToTheirCause(t *testing.T) {
+	// Twenty sessions come, wait for a lock or not, and go, in a second.
+	advice := func(state inspect.State, connects float64, flow inspect.Flow) (next string) {
+		during := &inspect.Server{}
+		for id := range uint64(20) {
+			during.Backends = append(during.Backends, &inspect.Backend{ID: id, State: state})
+		}
+		e := newExam(inspect.Window{{Server: &inspect.Server{}}, {Server: during}, {Server: &inspect.Server{MaxConnections: 100}}}, time.Second)
+		e.rates.Connects, e.seconds, e.flow = connects, 1, flow
+		for _, f := range e.findings() {
+			if f.Kind == connectionStorm {
+				next += fmt.Sprintf("%s: %.16s; ", f.Severity, f.Next)
+			}
+		}
+		return next
+	}
+	const foreign, cutShort = "critical: Find that client; ", "warning: A call that is c; "
+	for name, c := range map[string]struct{ got, want string }{
+		"ours, cut short":            {advice(inspect.Locked, 25, inspect.Flow{Dials: 20, Abandoned: 20}), cutShort},
+		"ours, not kept":             {advice(inspect.Idle, 20, inspect.Flow{Dials: 20}), "warning: Let their pools ; "},
+		"ours beside a storm":        {advice(inspect.Locked, 200, inspect.Flow{Dials: 20, Abandoned: 20}), foreign + cutShort},
+		"waiters, with no --admin":   {advice(inspect.Locked, 25, inspect.Flow{}), "warning: These are caller; "},
+		"waiters beside a storm":     {advice(inspect.Locked, 200, inspect.Flow{}), foreign},
+		"a storm, with no lock wait": {advice(inspect.Idle, 25, inspect.Flow{}), foreign},
+	} {
+		if c.got != c.want {
+			t.Errorf("%s: got %q, want %q", name, c.got, c.want)
+		}
+	}
 }
 
 func TestARoleWithoutRightsIsToldWhatItCannotSee(t *testing.T) {
