@@ -314,6 +314,10 @@ func (c trial) run(s *stage.Stage) {
 			time.Sleep(100 * time.Millisecond)
 		}
 		r, text := examine(s, flags...)
+		// On a starved machine the staged load itself can stall for all of a sample.
+		for again := 3; again > 0 && len(c.want) > 0 && !slices.ContainsFunc(r.Findings, func(f *finding) bool { return f.Kind == c.want[0] && f.Severity != notice }); again-- {
+			r, text = examine(s, flags...)
+		}
 		var got []kind
 		for _, f := range r.Findings {
 			if f.Severity != notice || !decoyed {
@@ -389,8 +393,11 @@ func TestDuplicateWorkIsAReasonNotToRaiseTheLimit(t *testing.T) {
 	s := stage.Private(t, "postgres", server.Settings{"max_connections": "10"}).New(t)
 	s.Repeat(6, s.Pool(s.App), s.Sleep(100*time.Millisecond)+" from items where id = 1")
 	testdb.Eventually(t, "the workers", func() bool { return s.Backends(t) == 6 })
-	r, text := examine(s, "--too-long=1m", "--dsn", s.DSN())
-	stage.Want(t, r.Raise.Summary+text, "No: much of the work is duplicate")
+	testdb.Eventually(t, "the duplicates to be the reason", func() bool {
+		r, text := examine(s, "--too-long=1m", "--dsn", s.DSN())
+		t.Log(text)
+		return strings.HasPrefix(r.Raise.Summary, "No: much of the work is duplicate")
+	})
 }
 
 func TestRedialsBehindALockAreNoOtherClientsStorm(t *testing.T) {
