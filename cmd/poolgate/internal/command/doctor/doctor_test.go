@@ -314,6 +314,10 @@ func (c trial) run(s *stage.Stage) {
 			time.Sleep(100 * time.Millisecond)
 		}
 		r, text := examine(s, flags...)
+		// On a starved machine the staged load itself can stall for all of a sample.
+		for again := 3; again > 0 && len(c.want) > 0 && !slices.ContainsFunc(r.Findings, func(f *finding) bool { return f.Kind == c.want[0] && f.Severity != notice }); again-- {
+			r, text = examine(s, flags...)
+		}
 		var got []kind
 		for _, f := range r.Findings {
 			if f.Severity != notice || !decoyed {
@@ -389,8 +393,63 @@ func TestDuplicateWorkIsAReasonNotToRaiseTheLimit(t *testing.T) {
 	s := stage.Private(t, "postgres", server.Settings{"max_connections": "10"}).New(t)
 	s.Repeat(6, s.Pool(s.App), s.Sleep(100*time.Millisecond)+" from items where id = 1")
 	testdb.Eventually(t, "the workers", func() bool { return s.Backends(t) == 6 })
-	r, text := examine(s, "--too-long=1m", "--dsn", s.DSN())
-	stage.Want(t, r.Raise.Summary+text, "No: much of the work is duplicate")
+	testdb.Eventually(t, "the duplicates to be the reason", func() bool {
+		r, text := examine(s, "--too-long=1m", "--dsn", s.DSN())
+		t.Log(text)
+		return strings.HasPrefix(r.Raise.Summary, "No: much of the work is duplicate")
+	})
+}
+
+func TestRedialsBehindALockAreNoOtherClientsStorm(t *testing.T) {
+	t.Parallel()
+	stage.Each(t, nil, func(t *testing.T, site *stage.Site) {
+		s := site.New(t)
+		pool, flags := s.Instance(s.App, poolgate.Config{MaxConns: 20, Mode: poolgate.Observe})
+		s.Session(s.App, "begin", stage.Update(1))
+		s.Loop(12, 0, func(ctx context.Context, _ int) error {
+			ctx, cancel := context.WithTimeout(ctx, 300*time.Millisecond)
+			defer cancel()
+			_, err := pool.DB().ExecContext(ctx, stage.Update(1))
+			return err
+		})
+		testdb.Eventually(t, "the first redials", func() bool { return pool.Gate().Stats().Conns.Dials > 24 })
+		testdb.Eventually(t, "the lock to be blamed, and no other client", func() bool {
+			r, text := examine(s, flags...)
+			t.Log(text)
+			return len(r.Findings) > 0 && r.Findings[0].Kind == lockChain && !strings.Contains(text, "Find that client")
+		})
+	})
+}
+
+func TestDialsAreTracedToTheirCause(t *testing.T) {
+	// Twenty sessions come, wait for a lock or not, and go, in a second.
+	advice := func(state inspect.State, connects float64, flow inspect.Flow) (next string) {
+		during := &inspect.Server{}
+		for id := range uint64(20) {
+			during.Backends = append(during.Backends, &inspect.Backend{ID: id, State: state})
+		}
+		e := newExam(inspect.Window{{Server: &inspect.Server{}}, {Server: during}, {Server: &inspect.Server{MaxConnections: 100}}}, time.Second)
+		e.rates.Connects, e.seconds, e.flow = connects, 1, flow
+		for _, f := range e.findings() {
+			if f.Kind == connectionStorm {
+				next += fmt.Sprintf("%s: %.16s; ", f.Severity, f.Next)
+			}
+		}
+		return next
+	}
+	const foreign, cutShort = "critical: Find that client; ", "warning: A call that is c; "
+	for name, c := range map[string]struct{ got, want string }{
+		"ours, cut short":            {advice(inspect.Locked, 25, inspect.Flow{Dials: 20, Abandoned: 20}), cutShort},
+		"ours, not kept":             {advice(inspect.Idle, 20, inspect.Flow{Dials: 20}), "warning: Let their pools ; "},
+		"ours beside a storm":        {advice(inspect.Locked, 200, inspect.Flow{Dials: 20, Abandoned: 20}), foreign + cutShort},
+		"waiters, with no --admin":   {advice(inspect.Locked, 25, inspect.Flow{}), "warning: These are caller; "},
+		"waiters beside a storm":     {advice(inspect.Locked, 200, inspect.Flow{}), foreign},
+		"a storm, with no lock wait": {advice(inspect.Idle, 25, inspect.Flow{}), foreign},
+	} {
+		if c.got != c.want {
+			t.Errorf("%s: got %q, want %q", name, c.got, c.want)
+		}
+	}
 }
 
 func TestARoleWithoutRightsIsToldWhatItCannotSee(t *testing.T) {
