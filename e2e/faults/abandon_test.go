@@ -8,6 +8,7 @@ import (
 	"net"
 	"os"
 	"slices"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -66,6 +67,27 @@ func TestAbandonedStatementsAreStoppedWithinTheCap(t *testing.T) {
 		AtMost(t, "backends", peak(), 4+r.controls())
 		unlock()
 		Equal(t, "abandoned updates that took effect", h.MustInt(t, "select n from account for update"), 0)
+	})
+}
+
+func TestBackendsThatCannotBeStoppedDoNotPileUp(t *testing.T) {
+	each(t, []Kind{MySQL}, func(t *testing.T, r *rig) {
+		const size = 2
+		unlock := r.lockAccount(t)
+		r.asUser(t)
+		nobody := strings.Replace(r.dsn, "@", "wrong@", 1)
+		h := r.open(t, poolgate.Config{MaxConns: size, Conns: poolgate.ConnConfig{StopTimeout: 50 * time.Millisecond, ControlDSN: nobody}})
+		testdb.Eventually(t, "a pool's worth to be written off, and another to wait", func() bool {
+			_ = h.Exec(Within(t, 100*time.Millisecond), bump) // it times out, or is refused
+			s := h.Gate.Stats().Conns
+			return s.WrittenOff >= size && s.Stopping == size
+		})
+		for range 5 {
+			_ = h.Exec(Within(t, 100*time.Millisecond), bump)
+		}
+		AtMost(t, "statements running", r.db.Running(t), 2*size)
+		unlock()
+		Must(t, h.Exec(t.Context(), "select 1"))
 	})
 }
 

@@ -182,15 +182,14 @@ func (c *Conn) pooled() bool { return c.Cuttable() && c.Dialect().Pooled(c.backe
 
 // writeOff frees the slot of a connection whose backend was not seen to stop.
 //
-// PgBouncer neither cancels nor reads a client that waits for a server, so one
-// that has left stays in the queue, and its replacement would only join it. From
-// here that looks like a dead network. So a pool's worth may be written off,
-// which recovers from the one, and no more, which bounds the other.
+// Its network may be dead. Or it is alive, on a server too busy to stop it or in
+// PgBouncer's queue, and its replacement would only join it. So a pool's worth may
+// be written off, which recovers from the one, and no more, which bounds the other.
 func (c *Conn) writeOff() {
 	p := c.pool
 	p.mu.Lock()
 	due := c.phase == closing
-	if due && c.pooled() && !p.closed && p.count[writtenOff] >= p.cap {
+	if due && !p.closed && p.count[writtenOff] >= p.cap {
 		due = false
 		time.AfterFunc(tick, c.writeOff)
 	}
