@@ -2,6 +2,10 @@
 // behind a gate. It labels each request, refuses it before its handler runs
 // when it has no chance, and turns a handler's failure after a refusal into
 // 503 with Retry-After, but only if the request is declared safe to send again.
+//
+// Handlers need not pass the request's context to the database. A call that a
+// handler's own goroutine makes counts as its request's all the same, and is
+// neither cancelled nor refused because the client has left.
 package httpgate
 
 import (
@@ -22,7 +26,8 @@ type Config struct {
 	// only lower it, with the header Poolgate-Class.
 	Classify func(*http.Request) Work
 	// Timeout gives a deadline to a request whose Work has none. It never
-	// extends one that the request already has. Zero means none.
+	// extends one that the request already has. Zero means none. Set it to how
+	// long your clients wait.
 	Timeout time.Duration
 	// MaxInFlight bounds the handlers that run at once in each class. Retries,
 	// hedges and clients that lowered their class may fill only three quarters
@@ -56,7 +61,8 @@ func New(gate *poolgate.Gate, cfg Config) (*Middleware, error) {
 
 // Wrap guards a handler or a whole router. Keep health and admin endpoints
 // outside it. If next is an [http.ServeMux], [Config.Classify] sees the
-// pattern of the request's route in its Pattern field.
+// pattern of the request's route in its Pattern field. To have it see those of a
+// mux behind that one, wrap that mux too.
 func (m *Middleware) Wrap(next http.Handler) http.Handler { return m.Route(Work{})(next) }
 
 // Route returns middleware like [Middleware.Wrap] for one route or group of
@@ -82,18 +88,26 @@ func (g *guarded) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	}
 	_, forwards := target.(*guarded)
 	work := g.describe(r)
+	x := new(struct { // in one allocation
+		writer  writer
+		request http.Request
+	})
+	inner := &x.request
 	ctx, end, err := g.middleware.guard.Enter(r.Context(), work, inbound.Request{
 		Route:    r.Pattern,
+		Method:   r.Method,
+		Path:     r.URL.Path,
+		Pattern:  &inner.Pattern,
 		Header:   func(name string) []string { return r.Header[name] },
-		ReadOnly: r.Method == http.MethodGet || r.Method == http.MethodHead || r.Method == http.MethodOptions,
+		ReadOnly: readOnly(r),
 		Forwards: forwards,
 	})
 	defer end()
 	if err != nil {
-		writeError(ctx, w, err)
+		Error(w, r.WithContext(ctx), err)
 		return
 	}
-	inner := r.WithContext(ctx)
+	x.request, x.writer = *r.WithContext(ctx), writer{w, ctx}
 	// The server deletes the temporary files of the form that it finds on r,
 	// and outer middleware looks there for the pattern.
 	defer func() {
@@ -104,7 +118,11 @@ func (g *guarded) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 			r.Pattern = inner.Pattern
 		}
 	}()
-	g.next.ServeHTTP(&writer{w, ctx}, inner)
+	g.next.ServeHTTP(&x.writer, inner)
+}
+
+func readOnly(r *http.Request) bool {
+	return r.Method == http.MethodGet || r.Method == http.MethodHead || r.Method == http.MethodOptions
 }
 
 var redirect = reflect.TypeOf(http.RedirectHandler("", 0))

@@ -10,22 +10,45 @@ import (
 	"time"
 
 	"github.com/poolgate/poolgate/inbound"
+	engine "github.com/poolgate/poolgate/internal/gate"
 )
 
 // Error replies to a request that failed with err, without showing the error's
 // text. After a refusal the status is 503 if the request is idempotent, or
-// [MarkRepeatable] was called. Otherwise it is 500.
+// [MarkRepeatable] was called. It is 504 if the request ran out of time for any
+// other reason. Otherwise it is 500.
 //
 // A handler that answers with a 5xx status of its own gets the same status and
 // headers from the middleware, and keeps its body.
-func Error(w http.ResponseWriter, r *http.Request, err error) { writeError(r.Context(), w, err) }
-
-func writeError(ctx context.Context, w http.ResponseWriter, err error) {
+func Error(w http.ResponseWriter, r *http.Request, err error) {
+	ctx := r.Context()
 	if advice, refused := inbound.Explain(ctx, err); refused {
+		// With no middleware, as in a handler's unit test, only the method can tell.
+		advice.Repeatable = advice.Repeatable || readOnly(r) && ctx.Value(engine.VisitKey{}) == nil
 		http.Error(w, advice.Message(), announce(w.Header(), advice))
 		return
 	}
-	http.Error(w, http.StatusText(http.StatusInternalServerError), http.StatusInternalServerError)
+	status := Status(ctx, w.Header(), http.StatusInternalServerError, err)
+	http.Error(w, http.StatusText(status), status)
+}
+
+// Status returns the status to send in place of a handler's, and sets the headers
+// that go with it. The middleware does this for each reply. Call it yourself where a
+// framework writes the reply after the middleware has returned. ctx is that of the
+// handler's request, and err is the handler's error or nil.
+func Status(ctx context.Context, h http.Header, status int, err error) int {
+	failed := status >= http.StatusInternalServerError || status == http.StatusTooManyRequests
+	// With the header set, Error or a guard further in has decided already.
+	if !failed || h.Get(refusalHeader) != "" {
+		return status
+	}
+	if advice, refused := inbound.Explain(ctx, err); refused {
+		return announce(h, advice)
+	}
+	if status == http.StatusInternalServerError && inbound.TimedOut(ctx, err) {
+		return http.StatusGatewayTimeout
+	}
+	return status
 }
 
 const refusalHeader = "Poolgate-Refusal"
@@ -42,7 +65,7 @@ func announce(h http.Header, advice inbound.Advice) int {
 	return http.StatusServiceUnavailable
 }
 
-// writer corrects the status of a failure that followed a refusal. It has the
+// writer corrects the status of a failure that followed a refusal or a timeout. It has the
 // optional methods of the server's own writer, which handlers and routers look
 // for by type assertion.
 type writer struct {
@@ -51,11 +74,9 @@ type writer struct {
 }
 
 func (w *writer) WriteHeader(status int) {
-	if status >= http.StatusInternalServerError || status == http.StatusTooManyRequests {
-		// With the header set, Error or a guard further in has decided already.
-		if advice, refused := inbound.Explain(w.ctx, nil); refused && w.Header().Get(refusalHeader) == "" {
-			status = announce(w.Header(), advice)
-		}
+	// Asking the server's writer for its header makes it copy that, so a success does not.
+	if status >= http.StatusTooManyRequests {
+		status = Status(w.ctx, w.Header(), status, nil)
 	}
 	w.ResponseWriter.WriteHeader(status)
 }

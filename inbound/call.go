@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/poolgate/poolgate"
+	engine "github.com/poolgate/poolgate/internal/gate"
 	"github.com/poolgate/poolgate/internal/gate/tags"
 )
 
@@ -15,6 +16,9 @@ import (
 type call struct {
 	context.Context
 	cancel   context.CancelFunc // nil without a timeout
+	expires  time.Time          // when that runs out
+	visit    engine.Visit
+	mount    engine.Mount
 	tags     tags.Tags
 	class    *class
 	given    string       // the class before the client lowered it
@@ -39,6 +43,8 @@ func (c *call) Value(key any) any {
 		return &c.tags
 	case key == callKey{}:
 		return c
+	case key == engine.VisitKey{}:
+		return &c.visit
 	}
 	return c.Context.Value(key)
 }
@@ -52,6 +58,7 @@ func callOf(ctx context.Context) *call {
 }
 
 func (c *call) end() {
+	c.visit.End()
 	if c.cancel != nil {
 		c.cancel()
 	}
@@ -89,9 +96,13 @@ func Explain(ctx context.Context, err error) (Advice, bool) {
 	}
 	refusal, ok := errors.AsType[*poolgate.Refusal](err)
 	if !ok {
-		if refusal, ok = errors.AsType[*poolgate.Refusal](recorded); !ok {
+		refusal, ok = errors.AsType[*poolgate.Refusal](recorded)
+	}
+	if !ok {
+		if !errors.Is(err, poolgate.ErrOverloaded) {
 			return Advice{}, false
 		}
+		refusal = &poolgate.Refusal{Reason: poolgate.ReasonShedding, RetryAfter: time.Second} // as from a mock
 	}
 	a := Advice{Reason: refusal.Reason, RetryAfter: refusal.RetryAfter + rand.N(max(refusal.RetryAfter, 1))}
 	if c != nil {
@@ -101,6 +112,18 @@ func Explain(ctx context.Context, err error) (Advice, bool) {
 		}
 	}
 	return a, true
+}
+
+// TimedOut reports whether a request that failed had run out of time: a guard's timeout
+// has passed, or err is a deadline's. Drivers have errors of their own for a statement
+// that was stopped, so err may be any, or nil. Ask [Explain] first.
+func TimedOut(ctx context.Context, err error) bool {
+	for c := callOf(ctx); c != nil; c = c.earlier {
+		if c.cancel != nil && !time.Now().Before(c.expires) {
+			return true
+		}
+	}
+	return errors.Is(err, context.DeadlineExceeded)
 }
 
 // follow makes c a later call of the request that earlier began.

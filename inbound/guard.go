@@ -79,6 +79,9 @@ func New(gate *poolgate.Gate, cfg Config) (*Guard, error) {
 // is not nil the request is refused: do not run the handler, and pass the context
 // and the error to [Explain]. Either way, call end once, after the reply. Enter
 // never waits.
+//
+// Call it on the goroutine that runs the handler. Until end, the calls that this
+// goroutine makes to a database count as the request's, whatever their context.
 func (g *Guard) Enter(ctx context.Context, w Work, r Request) (_ context.Context, end func(), _ error) {
 	outer := tags.From(ctx)
 	c := &call{Context: ctx, tags: *outer, forwards: r.Forwards}
@@ -86,7 +89,6 @@ func (g *Guard) Enter(ctx context.Context, w Work, r Request) (_ context.Context
 	// A request that was begun further out keeps its record, or what it has
 	// already done would be forgotten.
 	c.tags.Request = cmp.Or(outer.Request, &c.request)
-	c.tags.Operation = cmp.Or(w.Operation, outer.Operation, r.Route)
 	c.tags.Tenant = cmp.Or(w.Tenant, outer.Tenant)
 	c.given = cmp.Or(string(w.Class), outer.Class)
 
@@ -94,9 +96,12 @@ func (g *Guard) Enter(ctx context.Context, w Work, r Request) (_ context.Context
 	if outer.Request != nil {
 		earlier = callOf(ctx)
 	}
+	var outerVisit *engine.Visit
 	if earlier != nil {
 		c.follow(earlier)
+		outerVisit = &earlier.visit
 	}
+	c.name(&w, &r)
 	if earlier != nil && w.Class == "" && outer.Class == earlier.tags.Class {
 		c.given = earlier.given
 	}
@@ -111,8 +116,12 @@ func (g *Guard) Enter(ctx context.Context, w Work, r Request) (_ context.Context
 		c.tags.Request.Repeat = true
 	}
 	if timeout := cmp.Or(w.Timeout, g.timeout); timeout > 0 {
-		c.Context, c.cancel = context.WithTimeout(ctx, timeout)
+		c.expires = time.Now().Add(timeout)
+		c.Context, c.cancel = context.WithDeadline(ctx, c.expires)
 	}
+	v := &c.visit
+	v.Tags, v.Class, v.Client, v.Deadline = &c.tags, c.given, ctx, c.tags.Deadline(c.Context)
+	g.gate.Begin(v, outerVisit)
 
 	var err error
 	if earlier == nil || earlier.class != c.class {
@@ -120,7 +129,9 @@ func (g *Guard) Enter(ctx context.Context, w Work, r Request) (_ context.Context
 		err = g.place(c)
 	}
 	if err == nil && !w.Degrades {
-		err = g.gate.Shedding(c)
+		if err = g.gate.Shedding(c); err == nil {
+			err = g.gate.TooLate(c, v)
+		}
 	}
 	if err != nil {
 		c.class.refusedEarly.Add(1)

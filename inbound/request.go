@@ -12,8 +12,8 @@ import (
 type Work struct {
 	Class poolgate.Class
 	// Operation names the request in stats and limits. Empty means its route,
-	// where that is known. A request with no name is not refused early for
-	// overload, since it may never need the database.
+	// where that is known. A request with no name is not shed before its handler
+	// runs, since it may never need the database.
 	Operation string
 	Tenant    string
 	// Timeout replaces Config.Timeout. A negative one means none, for uploads and
@@ -33,6 +33,12 @@ type Request struct {
 	// Route names the operation, unless Work or the context does. It is a pattern
 	// or a method name, and never a path that the client chose.
 	Route string
+	// Method and Path tell apart the routes behind a Route that is empty, or is a
+	// prefix such as "/v1/". They are never shown.
+	Method, Path string
+	// Pattern is where a router behind such a Route writes the pattern that it picks.
+	// It is read on the handler's goroutine, at each call to the database.
+	Pattern *string
 	// Header returns the values of a header, given its name as net/http spells it.
 	// It is how the guard finds retries, hedges and a class that the client lowered.
 	Header func(name string) []string

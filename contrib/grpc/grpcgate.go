@@ -3,6 +3,10 @@
 // it has no chance, and turn a handler's failure after a refusal into
 // Unavailable with pushback, but only if the call is declared safe to send again.
 //
+// Handlers need not pass their context to the database. A call that a handler's
+// own goroutine makes counts as its RPC's all the same, and is neither cancelled
+// nor refused because the client has left.
+//
 // Calls to the standard health service pass untouched.
 package grpcgate
 

@@ -24,6 +24,9 @@ func explain(ctx context.Context, err error) error {
 	}
 	advice, refused := inbound.Explain(ctx, err)
 	if !refused {
+		if !chosen && inbound.TimedOut(ctx, err) {
+			return status.Error(codes.DeadlineExceeded, err.Error())
+		}
 		return err
 	}
 	// A status that the handler chose keeps its message and details, except

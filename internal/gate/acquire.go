@@ -47,7 +47,7 @@ func (gr *Group) Acquire(ctx context.Context) (*Lease, error) {
 	}
 	l := gr.arrive(ctx)
 	t, now := &l.ticket, l.ticket.Arrived
-	if code := g.ruleAgainstLocked(l); code != sched.None {
+	if code := cmp.Or(g.stagedLocked(l), g.ruleAgainstLocked(l)); code != sched.None {
 		t.State, t.Reason = sched.Refused, code
 		l.Decided(t)
 	} else if !l.policy.breaks || !g.breakLocked(now, l) {
@@ -96,6 +96,7 @@ func (l *Lease) answer(ctx context.Context) error {
 func (gr *Group) arrive(ctx context.Context) *Lease {
 	g := gr.gate
 	l := &Lease{gate: g, tags: tags.From(ctx), done: ctx.Done(), goroutine: stack.Goroutine()}
+	l.findVisit(ctx)
 	l.deadline = g.timeOf(l.tags.Deadline(ctx))
 	t := &l.ticket
 	t.Owner, t.Group, t.Tenant, t.Cancellable = l, &gr.sched, l.tags.Tenant, l.done != nil
@@ -115,6 +116,9 @@ func (gr *Group) arrive(ctx context.Context) *Lease {
 		l.class = l.site.classUnder(l.policy)
 	} else {
 		l.class = l.policy.class(l.tags.Class)
+	}
+	if l.visit != nil {
+		l.joinVisitLocked()
 	}
 	l.op, t.Op = g.operations.find(now, l.site, operationKey{l.name(), l.class.Name})
 	l.op.Waiting++

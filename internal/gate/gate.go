@@ -40,6 +40,9 @@ type Gate struct {
 	sched       sched.Scheduler
 	operations  operations
 	inspector   inspector
+	door        door
+	advisor     advisor
+	staged      []*Staged
 	pools       []Pool
 	closedPools PoolStatus // their totals, so that the gate's never fall
 	life        life

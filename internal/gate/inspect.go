@@ -67,9 +67,14 @@ func (g *Gate) tick() {
 		frozen = g.waiters.head != nil && g.policy.Load().Enforce && g.frozenLocked(now)
 	}
 	g.sched.Tick(now)
+	g.surveyLocked(now)
+	advise := g.adviseLocked(now)
 	g.inspector.period = 0
 	g.setTimerLocked()
 	g.unlock()
+	if advise != nil {
+		advise()
+	}
 	if frozen {
 		all := stack.Family()
 		g.mu.Lock()

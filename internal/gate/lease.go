@@ -28,6 +28,7 @@ type Lease struct {
 	ready     chan struct{} // set if it had to wait
 	refusal   *Refusal
 	inherited *Backend
+	member
 
 	// The holder writes these without the gate's lock.
 	mark       atomic.Int64 // see unmark; zero until the lease is used
@@ -192,6 +193,9 @@ func (l *Lease) Release() {
 		l.noteRequestLocked(now)
 	}
 	l.endLocked(now, outcome)
+	if outcome != sched.Unused {
+		l.chargeLocked(now)
+	}
 }
 
 func (l *Lease) outcome(now sched.Time) sched.Outcome {

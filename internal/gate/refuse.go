@@ -94,7 +94,7 @@ func (g *Gate) Shedding(ctx context.Context) error {
 	l := g.direct.arrive(ctx)
 	l.op.Waiting--
 	code := g.ruleAgainstLocked(l)
-	if code == sched.None && g.sched.Sheds(g.now(), &l.ticket) {
+	if l.ticket.Op = l.firstOpLocked(); code == sched.None && g.sched.Sheds(g.now(), &l.ticket) {
 		code = sched.Shed
 	}
 	if code != sched.None {
@@ -106,13 +106,15 @@ func (g *Gate) Shedding(ctx context.Context) error {
 
 // Crowded counts and returns the refusal of a request that is over a bound on
 // requests in flight. It returns nil unless the gate enforces.
-func (g *Gate) Crowded(ctx context.Context) error {
+func (g *Gate) Crowded(ctx context.Context) error { return g.turnAway(ctx, CodeInFlight, sched.Why{}) }
+
+func (g *Gate) turnAway(ctx context.Context, code sched.Reason, why sched.Why) error {
 	l := g.direct.arrive(ctx)
 	l.op.Waiting--
-	if l.policy.Enforce {
-		g.refuseLocked(l, CodeInFlight)
+	if l.ticket.Why = why; l.policy.Enforce {
+		g.refuseLocked(l, code)
 	} else if l.policy.Observe {
-		l.op.WouldRefuse[CodeInFlight]++
+		l.op.WouldRefuse[code]++
 	}
 	g.mu.Unlock()
 	return l.refused(ctx)
