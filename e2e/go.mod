@@ -5,14 +5,22 @@ go 1.26.0
 require (
 	github.com/chromedp/chromedp v0.24.0
 	github.com/exaring/otelpgx v0.13.0
+	github.com/gin-gonic/gin v1.12.0
+	github.com/go-chi/chi/v5 v5.5.0
 	github.com/go-sql-driver/mysql v1.11.0
 	github.com/golang-migrate/migrate/v4 v4.20.1
 	github.com/jackc/pgx/v5 v5.14.1
 	github.com/jmoiron/sqlx v1.4.0
+	github.com/labstack/echo/v4 v4.16.6
+	github.com/labstack/echo/v5 v5.5.0
 	github.com/lib/pq v1.12.3
 	github.com/poolgate/poolgate v0.0.0
 	github.com/poolgate/poolgate/cmd/poolgate v0.0.0
+	github.com/poolgate/poolgate/contrib/chi v0.0.0
+	github.com/poolgate/poolgate/contrib/echo v0.0.0
+	github.com/poolgate/poolgate/contrib/echo4 v0.0.0
 	github.com/poolgate/poolgate/contrib/etcd v0.0.0
+	github.com/poolgate/poolgate/contrib/gin v0.0.0
 	github.com/poolgate/poolgate/contrib/prometheus v0.0.0
 	github.com/poolgate/poolgate/example v0.0.0
 	github.com/poolgate/poolgate/lab v0.0.0
@@ -36,7 +44,36 @@ require (
 	mvdan.cc/sh/v3 v3.14.1
 )
 
-require go.opentelemetry.io/otel/sdk/metric v1.48.0 // indirect
+require (
+	github.com/bytedance/gopkg v0.1.3 // indirect
+	github.com/bytedance/sonic v1.15.0 // indirect
+	github.com/bytedance/sonic/loader v0.5.0 // indirect
+	github.com/cloudwego/base64x v0.1.6 // indirect
+	github.com/gabriel-vasile/mimetype v1.4.12 // indirect
+	github.com/gin-contrib/sse v1.1.0 // indirect
+	github.com/go-playground/locales v0.14.1 // indirect
+	github.com/go-playground/universal-translator v0.18.1 // indirect
+	github.com/go-playground/validator/v10 v10.30.1 // indirect
+	github.com/goccy/go-json v0.10.5 // indirect
+	github.com/goccy/go-yaml v1.19.2 // indirect
+	github.com/json-iterator/go v1.1.12 // indirect
+	github.com/klauspost/cpuid/v2 v2.3.0 // indirect
+	github.com/labstack/gommon v0.5.0 // indirect
+	github.com/leodido/go-urn v1.4.0 // indirect
+	github.com/mattn/go-colorable v0.1.15 // indirect
+	github.com/modern-go/concurrent v0.0.0-20180306012644-bacd9c7ef1dd // indirect
+	github.com/modern-go/reflect2 v1.0.2 // indirect
+	github.com/pelletier/go-toml/v2 v2.2.4 // indirect
+	github.com/quic-go/qpack v0.6.0 // indirect
+	github.com/quic-go/quic-go v0.59.0 // indirect
+	github.com/twitchyliquid64/golang-asm v0.15.1 // indirect
+	github.com/ugorji/go/codec v1.3.1 // indirect
+	github.com/valyala/bytebufferpool v1.0.0 // indirect
+	github.com/valyala/fasttemplate v1.2.2 // indirect
+	go.mongodb.org/mongo-driver/v2 v2.5.0 // indirect
+	go.opentelemetry.io/otel/sdk/metric v1.48.0 // indirect
+	golang.org/x/arch v0.22.0 // indirect
+)
 
 require (
 	filippo.io/edwards25519 v1.2.0 // indirect
@@ -116,7 +153,11 @@ require (
 replace (
 	github.com/poolgate/poolgate => ../
 	github.com/poolgate/poolgate/cmd/poolgate => ../cmd/poolgate
+	github.com/poolgate/poolgate/contrib/chi => ../contrib/chi
+	github.com/poolgate/poolgate/contrib/echo => ../contrib/echo
+	github.com/poolgate/poolgate/contrib/echo4 => ../contrib/echo4
 	github.com/poolgate/poolgate/contrib/etcd => ../contrib/etcd
+	github.com/poolgate/poolgate/contrib/gin => ../contrib/gin
 	github.com/poolgate/poolgate/contrib/grpc => ../contrib/grpc
 	github.com/poolgate/poolgate/contrib/otel => ../contrib/otel
 	github.com/poolgate/poolgate/contrib/prometheus => ../contrib/prometheus

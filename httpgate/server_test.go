@@ -123,12 +123,45 @@ func BenchmarkLoopback(b *testing.B) {
 	}
 }
 
-// BenchmarkMiddleware is the middleware's own cost, with no network.
+// BenchmarkMiddleware is the middleware's own cost, with no network. It serves a request
+// by turns through the middleware, and with only the timer that a Timeout must have.
 func BenchmarkMiddleware(b *testing.B) {
-	h := newRig(b, httpgate.Config{Timeout: time.Second}).Wrap(http.HandlerFunc(func(http.ResponseWriter, *http.Request) {}))
-	w, r := httptest.NewRecorder(), httptest.NewRequestWithContext(b.Context(), http.MethodGet, "/", nil)
-	b.ReportAllocs()
-	for b.Loop() {
-		h.ServeHTTP(w, r)
+	for _, name := range []string{"empty", "one-call", "one-call-nested"} {
+		b.Run(name, func(b *testing.B) {
+			r := newRig(b, httpgate.Config{Timeout: time.Second})
+			mux := http.NewServeMux()
+			mux.HandleFunc("GET /v1/feeds/{id}", func(http.ResponseWriter, *http.Request) {
+				if name != "empty" {
+					Got(r.gate.Acquire(context.Background())).Release()
+				}
+			})
+			if api := mux; name == "one-call-nested" {
+				mux = http.NewServeMux()
+				mux.Handle("/v1/", api)
+			}
+			guarded, w, req := r.Wrap(mux), httptest.NewRecorder(), httptest.NewRequestWithContext(b.Context(), http.MethodGet, "/v1/feeds/7", nil)
+			ways := [...]func(){
+				func() {
+					_, cancel := context.WithTimeout(req.Context(), time.Second)
+					defer cancel()
+					mux.ServeHTTP(w, req)
+				},
+				func() { guarded.ServeHTTP(w, req) },
+			}
+			const turn = 1000
+			var took [len(ways)]time.Duration
+			for b.Loop() {
+				for _, i := range rand.Perm(len(ways)) {
+					began := time.Now()
+					for range turn {
+						ways[i]()
+					}
+					took[i] += time.Since(began)
+				}
+			}
+			b.ReportMetric(0, "ns/op")
+			b.ReportMetric(float64(took[0])/turn/float64(b.N), "ns-without")
+			b.ReportMetric(float64(took[1]-took[0])/turn/float64(b.N), "ns-added")
+		})
 	}
 }

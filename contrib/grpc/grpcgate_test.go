@@ -5,8 +5,10 @@ import (
 	"errors"
 	"net"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"google.golang.org/genproto/googleapis/rpc/errdetails"
@@ -226,5 +228,46 @@ func TestDefaultDeadlineIsForUnaryCallsWithoutOne(t *testing.T) {
 		if got := <-left; got != tc.want {
 			t.Errorf("the handler had %v, want %v", got, tc.want)
 		}
+	}
+}
+
+func TestHandlerThatPassesNoContextIsRefusedBeforeItRuns(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		gate := must(poolgate.New(poolgate.Config{MaxConns: 4}))
+		defer gate.Close()
+		guard := must(grpcgate.New(gate, grpcgate.Config{}))
+		var all sync.WaitGroup
+		var onTime, refused atomic.Int32
+		for range 500 { // in five seconds, in which the pool serves 200
+			time.Sleep(10 * time.Millisecond)
+			all.Go(func() {
+				ctx, cancel := context.WithTimeout(t.Context(), time.Second)
+				defer cancel()
+				_, err := guard.Unary(ctx, nil, &grpc.UnaryServerInfo{FullMethod: "/shop.Orders/List"}, func(context.Context, any) (any, error) {
+					defer must(gate.Acquire(context.Background())).Release()
+					time.Sleep(100 * time.Millisecond)
+					return nil, nil
+				})
+				if status.Code(err) == codes.Unavailable {
+					refused.Add(1)
+				} else if err == nil && ctx.Err() == nil {
+					onTime.Add(1)
+				}
+			})
+		}
+		all.Wait()
+		if onTime.Load() < 180 || refused.Load() < 200 {
+			t.Errorf("%d were on time, and %d were refused", onTime.Load(), refused.Load())
+		}
+	})
+}
+
+func TestDriversErrorAfterTheTimeoutIsDeadlineExceeded(t *testing.T) {
+	r := serve(t, grpcgate.Config{Timeout: time.Millisecond}, func(ctx context.Context, _ *rig) error {
+		<-ctx.Done()
+		return errors.New("pq: canceling statement due to user request")
+	})
+	if err := r.call(t.Context(), false); status.Code(err) != codes.DeadlineExceeded {
+		t.Errorf("got %v", err)
 	}
 }

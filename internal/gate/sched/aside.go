@@ -8,11 +8,13 @@ func (s *Scheduler) SetAside(t *Ticket) bool {
 		return false
 	}
 	t.queue.drop(t)
+	t.flow.arrivals-- // or room would be kept for it
 	return true
 }
 
 // Resume puts a ticket that was set aside, and still waits, at the end of its queue.
 func (s *Scheduler) Resume(now Time, t *Ticket) {
+	t.flow.arrivals++
 	t.wantedLane().add(t)
 	s.dispatch(now)
 }

@@ -1,0 +1,35 @@
+// Package echogate puts httpgate's middleware on version 4 of echo. The module
+// contrib/echo is for version 5.
+package echogate
+
+import (
+	"net/http"
+
+	"github.com/labstack/echo/v4"
+
+	"github.com/poolgate/poolgate/httpgate"
+)
+
+// Middleware is for the Use method of a server or a group, and names each request after its route.
+func Middleware(guard *httpgate.Middleware) echo.MiddlewareFunc { return Route(guard, httpgate.Work{}) }
+
+// Route is [Middleware] for one route or group. What work sets overrides Config.Classify.
+func Route(guard *httpgate.Middleware, work httpgate.Work) echo.MiddlewareFunc {
+	wrap := guard.Route(work)
+	return func(next echo.HandlerFunc) echo.HandlerFunc {
+		return func(c echo.Context) (err error) {
+			outer, response := c.Request(), c.Response()
+			if c.Path() != "" {
+				outer.Pattern = outer.Method + " " + c.Path()
+			}
+			defer c.SetRequest(outer) // whose context has not ended
+			wrap(http.HandlerFunc(func(_ http.ResponseWriter, r *http.Request) {
+				// echo answers for an error only once all middleware has returned.
+				response.Before(func() { response.Status = httpgate.Status(r.Context(), response.Header(), response.Status, err) })
+				c.SetRequest(r)
+				err = next(c)
+			})).ServeHTTP(response, outer)
+			return err
+		}
+	}
+}
