@@ -136,6 +136,7 @@ func TestRoutesKeepTheirNamesBehindANestedMux(t *testing.T) {
 		"wrapped again":         {f.Wrap(route("/v1/", copies(f.Wrap(api)))), pattern},
 		"stripped":              {f.Wrap(route("/v1/", http.StripPrefix("/v1", f.Wrap(route("GET /feeds/{id}", get))))), pattern},
 		"stripped in part":      {f.Wrap(route("/v1/feeds/", http.StripPrefix("/v1", f.Wrap(route("GET /feeds/{id}", get))))), pattern},
+		"three deep":            {f.Wrap(route("/v1/", route("/v1/feeds/", copies(api)))), function},
 		"no mux behind":         {f.Wrap(route("/v1/", copies(get))), "/v1/"},
 		"named by the server":   {f.Route(httpgate.Work{Operation: "api/"})(route("/v1/", f.Wrap(api))), "api/"},
 	} {

@@ -13,6 +13,7 @@ import (
 	"context"
 	"net/http"
 	"reflect"
+	"strings"
 	"time"
 
 	"github.com/poolgate/poolgate"
@@ -79,10 +80,12 @@ type guarded struct {
 }
 
 func (g *guarded) ServeHTTP(w http.ResponseWriter, r *http.Request) {
-	target := g.next
+	target, routed := g.next, false
 	if mux, ok := target.(*http.ServeMux); ok {
 		// For a redirect the mux may report a path of the client's choosing.
 		if h, pattern := mux.Handler(r); reflect.TypeOf(h) != redirect {
+			// Unless there are wildcards to set or to clear, the mux has nothing more to do.
+			routed = r.Pattern == "" && r.RequestURI != "*" && !strings.Contains(pattern, "{")
 			target, r.Pattern = h, pattern
 		}
 	}
@@ -118,8 +121,15 @@ func (g *guarded) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 			r.Pattern = inner.Pattern
 		}
 	}()
-	g.next.ServeHTTP(&x.writer, inner)
+	if routed {
+		serveRouted(target, &x.writer, inner)
+	} else {
+		g.next.ServeHTTP(&x.writer, inner)
+	}
 }
+
+// serveRouted stands in the call stack for the mux that picked h, so that the gate does not take h for that mux.
+func serveRouted(h http.Handler, w http.ResponseWriter, r *http.Request) { h.ServeHTTP(w, r) }
 
 func readOnly(r *http.Request) bool {
 	return r.Method == http.MethodGet || r.Method == http.MethodHead || r.Method == http.MethodOptions

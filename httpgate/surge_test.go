@@ -49,7 +49,7 @@ func newService(t *testing.T, cfg httpgate.Config, holds ...time.Duration) *serv
 	})
 	mux := http.NewServeMux()
 	mux.HandleFunc("/v1/", func(w http.ResponseWriter, r *http.Request) {
-		s.query(r, "login", loginHold)
+		s.query(r, "", loginHold)
 		api.ServeHTTP(w, r.WithContext(r.Context()))
 	})
 	s.Handler = Got(httpgate.New(s.gate, cfg)).Wrap(mux)

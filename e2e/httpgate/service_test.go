@@ -135,16 +135,19 @@ func surge(b *testing.B, h http.Handler, patience time.Duration) {
 	// Capacity is what twice as many workers as connections get done.
 	var all sync.WaitGroup
 	var done atomic.Int64
+	const warmUp, measured = time.Second, 3 * time.Second
 	began := time.Now()
 	for range 2 * conns {
 		all.Go(func() {
-			for time.Since(began) < 3*time.Second && get(slow()) == http.StatusOK {
-				done.Add(1)
+			for get(slow()) == http.StatusOK && time.Since(began) < warmUp+measured {
+				if time.Since(began) > warmUp {
+					done.Add(1)
+				}
 			}
 		})
 	}
 	all.Wait()
-	capacity := float64(done.Load()) / time.Since(began).Seconds()
+	capacity := float64(done.Load()) / measured.Seconds()
 
 	offer := func(path func() string, rate float64, lasts time.Duration) *tally {
 		var count tally

@@ -101,7 +101,11 @@ func (gr *Group) arrive(ctx context.Context) *Lease {
 	t := &l.ticket
 	t.Owner, t.Group, t.Tenant, t.Cancellable = l, &gr.sched, l.tags.Tenant, l.done != nil
 	t.Keys[1], t.Statement = sched.Key{Name: l.tags.Key, Limit: l.tags.KeyLimit}, l.tags.Statement
-	l.request = g.requests.slotOf(l.requestID())
+	if s := l.stay(); s != nil {
+		l.request = &s.slot
+	} else {
+		l.request = g.requests.slotOf(l.requestID())
+	}
 	fingerprint := stack.Fingerprint()
 	g.mu.Lock()
 	if l.site = g.operations.sites[fingerprint]; l.site == nil {
@@ -118,11 +122,11 @@ func (gr *Group) arrive(ctx context.Context) *Lease {
 		l.class = l.policy.class(l.tags.Class)
 	}
 	if l.visit != nil {
-		l.joinVisitLocked()
+		l.joinVisitLocked(now)
 	}
 	l.op, t.Op = g.operations.find(now, l.site, operationKey{l.name(), l.class.Name})
 	l.op.Waiting++
-	t.Class, t.Path, t.Arrived, t.Deadline = l.class.state, l.site.Path, now, l.deadline
+	t.Class, t.Path, t.Arrived, t.Deadline = l.class.state, l.site.Path+l.path, now, l.deadline
 	if l.deadline != sched.Never {
 		t.Deadline -= l.class.Margin
 	}

@@ -70,12 +70,7 @@ func (b *backlog) addWaiter(now sched.Time, l *Lease) {
 	if l.class.Paused && !l.aside { // it waits for an operator, not for the pool
 		return
 	}
-	v, s, need, left := l.visit.at(l.gate), l.stay(), l.need(), false
-	select {
-	case <-l.visit.left:
-		left = true
-	default:
-	}
+	v, s, need, left := l.visit.at(l.gate), l.stay(), l.need(), l.visit.Client.Err() != nil
 	// A client that leaves at its deadline says nothing about those with another.
 	if now-s.began < (v.due-s.began)/10*9 {
 		s.route.watch(now, s, left)

@@ -23,22 +23,25 @@ func IsMount(pattern string) bool {
 	return pattern == "" || strings.HasSuffix(pattern, "/") || strings.HasSuffix(pattern, "*") || strings.HasSuffix(pattern, "...}")
 }
 
-// routeNameLocked names the route of a call under a mount, as well as can be told.
-func (l *Lease) routeNameLocked() string {
+// routeNameLocked names the route of a call under a mount, as well as can be told. It
+// reports whether other routes may have the same name.
+func (l *Lease) routeNameLocked() (name string, shared bool) {
 	m, name := l.visit.Mount, l.tags.Operation
 	known := 0 // the muxes on the stack that the name accounts for
-	// Entered may be the same pattern with a method before it.
-	if l.goroutine == l.visit.goroutine && m.Pattern != nil && !strings.HasSuffix(" "+m.Entered, " "+*m.Pattern) && *m.Pattern != "" {
-		name, known = *m.Pattern, 1
+	if l.goroutine == l.visit.goroutine && m.Pattern != nil {
+		// Entered may be the same pattern with a method before it.
+		if method, same := strings.CutSuffix(m.Entered, *m.Pattern); *m.Pattern != "" && (!same || method != "" && !strings.HasSuffix(method, " ")) {
+			name, known = *m.Pattern, 1
+		}
 	}
 	if name == "" || !IsMount(name) {
-		return name
+		return name, name == ""
 	}
 	// A ServeMux that was handed a copy of the request keeps its pattern to itself.
 	if h := l.gate.door.handlerOf(l.site); h.muxes > known && h.function != "" {
-		return h.function
+		return h.function, true
 	}
-	return name
+	return name, true
 }
 
 // handler is what a call stack shows of the way from the middleware to a handler.

@@ -28,9 +28,11 @@ const (
 
 // route is what requests of one kind cost, and how long their clients wait.
 type route struct {
-	cost  sched.Time // the connection time that one needs
-	span  sched.Time // how long one takes with no queue
-	first *sched.Op  // of the first call of the latest
+	id       uint32
+	finished int
+	cost     sched.Time // the connection time that one needs
+	span     sched.Time // how long one takes with no queue
+	first    *sched.Op  // of the first call of the latest
 
 	patience           sched.Time
 	votes              int
@@ -40,7 +42,7 @@ type route struct {
 }
 
 func (r *route) learn(s *stay, took sched.Time) {
-	if took < requestLasts { // or it is a stream, which says nothing of the next request
+	if r.finished++; took < requestLasts { // or it is a stream, which says nothing of the next request
 		r.cost, r.span = mean(r.cost, s.used), mean(r.span, max(0, took-s.inGate)+s.used)
 	}
 }
@@ -139,7 +141,7 @@ func (t *routes) child(parent *route, name string, add bool) *route {
 	case parent != nil:
 		parent.children++
 	}
-	t.byKey[key] = new(route)
+	t.byKey[key] = &route{id: uint32(len(t.byKey) + 1)}
 	return t.byKey[key]
 }
 

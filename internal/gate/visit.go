@@ -33,8 +33,7 @@ type Visit struct {
 	goroutine uint64
 	next      *Visit // in its bucket
 	due       sched.Time
-	left      <-chan struct{} // Client.Done, once a call has been adopted
-	stay      *stay           // its own, or that of an outer visit to the same gate
+	stay      *stay // its own, or that of an outer visit to the same gate
 	own       stay
 }
 
@@ -45,6 +44,7 @@ type stay struct {
 	leased atomic.Bool
 
 	// Guarded by the gate's mu.
+	slot   requestSlot
 	route  *route
 	used   sched.Time // the usual holds of its leases so far
 	inGate sched.Time // the time that they took in fact, waits included
@@ -133,6 +133,7 @@ func (v *Visit) at(g *Gate) *Visit {
 // member is the part of a lease that ties it to a visit.
 type member struct {
 	visit   *Visit
+	path    uint32 // tells its route from others with its operation and call stack
 	adopted bool
 	aside   bool // guarded by the gate's mu
 }
@@ -149,19 +150,21 @@ func (l *Lease) findVisit(ctx context.Context) {
 	if v == nil {
 		return
 	}
-	if v.left == nil {
-		v.left = v.Client.Done()
+	l.visit, l.adopted = v, true
+	if t := v.Tags; l.tags.IsNone() && t.Class == "" && t.KeyLimit == 0 && t.Budget.IsZero() { // as usual, so nothing is copied
+		l.tags = t
+		return
 	}
 	own := *l.tags
 	own.Request, own.Operation, own.Tenant = v.Tags.Request, cmp.Or(own.Operation, v.Tags.Operation), cmp.Or(own.Tenant, v.Tags.Tenant)
 	if own.Labels == nil {
 		own.Labels = v.Tags.Labels
 	}
-	l.visit, l.adopted, l.tags = v, true, &own
+	l.tags = &own
 }
 
 // joinVisitLocked settles the class and the name of a call that has a visit.
-func (l *Lease) joinVisitLocked() {
+func (l *Lease) joinVisitLocked(now sched.Time) {
 	v := l.visit
 	// Config.Callers knows more about an adopted call than its request does.
 	if l.adopted && v.Class != "" && l.tags.Class == "" && l.class.Name == defaultClass {
@@ -170,12 +173,16 @@ func (l *Lease) joinVisitLocked() {
 	if v.Mount == nil || l.tags.Operation != v.Tags.Operation {
 		return
 	}
-	if name := l.routeNameLocked(); name != l.tags.Operation {
-		if !l.adopted {
-			own := *l.tags
-			l.tags = &own
+	name, shared := l.routeNameLocked()
+	if name != l.tags.Operation {
+		own := *l.tags
+		own.Operation, l.tags = name, &own
+	}
+	// Routes that share a call, such as a login lookup, must not share its queue.
+	if s := l.stay(); shared && s != nil {
+		if r := l.gate.door.routes.of(s, now); r != nil && r.finished >= routeMemory {
+			l.path = r.id
 		}
-		l.tags.Operation = name
 	}
 }
 

@@ -37,6 +37,9 @@ func From(ctx context.Context) *Tags {
 	return &none
 }
 
+// IsNone reports whether t is what [From] returns for a context that has no tags.
+func (t *Tags) IsNone() bool { return t == &none }
+
 // Wanted reports whether a call of Context.Value is that of [From]. A context
 // that holds its Tags within itself answers it, and saves the allocations of [With].
 func Wanted(valueKey any) bool { return valueKey == key{} }
