@@ -101,9 +101,9 @@ func (gr *Group) arrive(ctx context.Context) *Lease {
 	t := &l.ticket
 	t.Owner, t.Group, t.Tenant, t.Cancellable = l, &gr.sched, l.tags.Tenant, l.done != nil
 	t.Keys[1], t.Statement = sched.Key{Name: l.tags.Key, Limit: l.tags.KeyLimit}, l.tags.Statement
-	if s := l.stay(); s != nil {
-		l.request = &s.slot
-	} else {
+	// The door prices an adopted call's request. If the scheduler did too, the first calls
+	// of a slow route would queue, holding nothing, and those of quick routes behind them.
+	if !l.adopted {
 		l.request = g.requests.slotOf(l.requestID())
 	}
 	fingerprint := stack.Fingerprint()

@@ -24,6 +24,9 @@ const (
 	// While a queue stands and its clients' patience is unknown, this much of it is kept. Less leaves connections
 	// to the calls that are aside, and more is a wait that people notice.
 	standingKept = 200 * time.Millisecond
+	// A backlog is a surge once it takes this much longer to clear than it did at the second age. Until then
+	// it may be a burst or workers, whose excess goes back in its order.
+	surgeGrowth, burstLasts = 500 * time.Millisecond, 100 * time.Millisecond
 
 	// Calls that were set aside this long ago get one part in this many of the pool.
 	asideLongest, asideShare = 10 * time.Second, 20
@@ -48,6 +51,8 @@ type backlog struct {
 	seen         sched.Time
 	pressedUntil sched.Time // the door has lately refused its requests
 	standsUntil  sched.Time // its queue has lately grown
+	began, burst sched.Time // when it was last empty, and how long it took to clear at burstLasts
+	surge        bool
 	mostAside    int
 	pace         float64 // the connections that it holds while it has waiters
 	samples      int
@@ -104,13 +109,16 @@ func (b *backlog) findExcess(now sched.Time, l *Lease, patienceUnknown bool) {
 	}
 	s := l.stay()
 	age, ample := now-s.began, (l.visit.at(l.gate).due-s.began)/3
+	stranded := l.ticket.Standing() && now-l.ticket.Arrived > 2*standingKept
 	switch {
+	case !b.surge:
+		s.excess = l.aside && s.excess || stranded || now < b.standsUntil && !s.waited && b.clears(b.owed) > standingKept
 	case age > ample:
 		s.excess = false
 	case s.excess || now >= b.standsUntil || !patienceUnknown || b.clears(b.owed+b.owedAside) > ample:
 	case !s.waited:
 		s.excess = b.clears(b.owed) > standingKept
-	default: // it was stranded as the queue began to stand
+	default:
 		s.excess = now-l.ticket.Arrived > 2*standingKept && 2*s.used < s.route.cost
 	}
 	s.waited = true
@@ -123,7 +131,7 @@ func (l *Lease) mayYield() bool {
 }
 
 // revise ends a survey. moved says that some lease has ended since the last: a stall is no measure of the pace.
-func (b *backlog) revise(elapsed sched.Time, moved bool, limit int) {
+func (b *backlog) revise(now, elapsed sched.Time, moved bool, limit int) {
 	b.caution = max(1, b.caution-cautionFades*elapsed.Seconds())
 	if b.owed == 0 || b.samples == 0 {
 		b.pace, b.samples = float64(limit), paceGuess
@@ -131,6 +139,14 @@ func (b *backlog) revise(elapsed sched.Time, moved bool, limit int) {
 	if moved && b.owed > 0 {
 		b.samples = min(b.samples+1, paceMemory)
 		b.pace += (float64(b.held) - b.pace) / float64(b.samples)
+	}
+	switch total := b.clears(b.owed + b.owedAside); {
+	case total == 0:
+		b.began, b.burst, b.surge = now, 0, false
+	case now-b.began <= burstLasts:
+		b.burst = total
+	case total > b.burst+surgeGrowth:
+		b.surge = true
 	}
 }
 
@@ -171,13 +187,14 @@ func (b *backlog) reorder(g *Gate, now, turn sched.Time) {
 		b.credit += turn
 	}
 	for _, l := range b.aside {
-		if mayWait && (b.onTime > 0 || !l.ticket.Unopposed()) {
+		inOrder := !b.surge && !l.stay().late && b.clears(b.owed) < standingKept
+		if mayWait && !inOrder && (b.onTime > 0 || !l.ticket.Unopposed()) {
 			if b.credit < l.need() {
 				break
 			}
 			b.credit -= l.need()
 		}
-		l.stay().served = true
+		l.stay().served, b.owed = !inOrder, b.owed+l.need()
 		l.resumeLocked(now)
 	}
 	b.late, b.aside, b.recovered = nil, nil, nil

@@ -118,7 +118,7 @@ func (g *Gate) surveyLocked(now sched.Time) {
 	}
 	turn := elapsed * sched.Time(g.sched.Limit()) / sched.Time(asideShare*max(1, withAside))
 	for _, b := range d.backlogs {
-		b.revise(elapsed, d.moved, g.sched.Limit())
+		b.revise(now, elapsed, d.moved, g.sched.Limit())
 		b.reorder(g, now, turn)
 		if b.seen == now {
 			d.busyUntil.Store(int64(now + overloadLasts))
@@ -138,7 +138,7 @@ func (d *door) backlogOf(now sched.Time, l *Lease, add bool) *backlog {
 		if d.backlogs == nil {
 			d.backlogs = map[backlogKey]*backlog{}
 		}
-		d.backlogs[key] = &backlog{caution: 1}
+		d.backlogs[key] = &backlog{caution: 1, began: now}
 	}
 	return d.backlogs[key]
 }

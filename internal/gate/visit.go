@@ -44,7 +44,6 @@ type stay struct {
 	leased atomic.Bool
 
 	// Guarded by the gate's mu.
-	slot   requestSlot
 	route  *route
 	used   sched.Time // the usual holds of its leases so far
 	inGate sched.Time // the time that they took in fact, waits included
