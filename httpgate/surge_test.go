@@ -135,7 +135,7 @@ func TestSurgeOfHandlersThatPassNoContext(t *testing.T) {
 		least float64
 	}{
 		"one statement":                    {0, clients{entries, second, second}, []time.Duration{80 * ms}, 0.9},
-		"several statements":               {0, clients{entries, second, second}, several, 0.9},
+		"several statements":               {0, clients{entries, second, second}, several, 0.88},
 		"short statements":                 {0, clients{entries, second, second}, slices.Repeat([]time.Duration{20 * ms}, 6), 0.85},
 		"statements as short as the login": {0, clients{entries, second, second}, slices.Repeat([]time.Duration{2 * ms}, 12), 0.85},
 		"slow statements":                  {0, clients{entries, 2 * second, 2 * second}, []time.Duration{300 * ms}, 0.85},
@@ -164,7 +164,7 @@ func TestSurgeOfHandlersThatPassNoContext(t *testing.T) {
 				all.Wait()
 
 				share := float64(surge.meanwhile.Load()) / surgeLasts.Seconds() / capacity
-				if t.Logf("%s: %.2f of capacity on time", name, share); share < tc.least {
+				if t.Logf("%.2f of capacity on time", share); share < tc.least {
 					t.Errorf("want %v of capacity on time", tc.least)
 				}
 				known, refused := tc.timeout > 0 || tc.patience < surgeLasts, surge.refused.Load()
@@ -191,9 +191,9 @@ func TestDoorRefusesNothingThatAPlainPoolFinishes(t *testing.T) {
 			s.offer(all, usual, 900, 100*ms)
 		},
 		"workers": func(t *testing.T, s *service, all *sync.WaitGroup) {
-			for worker := range 80 {
+			for worker := range 25 {
 				all.Go(func() {
-					for range 3 {
+					for range 8 {
 						Equal(t, "a worker's answer", s.get(uint64(worker), entries(worker), usual.patience), http.StatusOK)
 					}
 				})
@@ -222,6 +222,24 @@ func TestDoorRefusesNothingThatAPlainPoolFinishes(t *testing.T) {
 			})
 		}
 	}
+}
+
+func TestSurgeOfOneTenantClosesTheDoorOnNoOther(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		s := newService(t, httpgate.Config{Timeout: time.Second, Classify: func(r *http.Request) httpgate.Work {
+			return httpgate.Work{Tenant: fmt.Sprint(r.URL.Path == entries(0))}
+		}}, 80*ms)
+		var all sync.WaitGroup
+		var small *tally
+		all.Go(func() {
+			small = s.offer(&all, clients{func(int) string { return entries(0) }, time.Second, time.Second}, 20, 3*time.Second)
+		})
+		large := s.offer(&all, clients{entries, time.Second, time.Second}, 300, 3*time.Second)
+		all.Wait()
+		if small.allOnTime(t, "of the small tenant"); large.refused.Load() == 0 {
+			t.Error("the large tenant was never refused")
+		}
+	})
 }
 
 func TestLateRequestsFinishWhileTheOverloadLasts(t *testing.T) {

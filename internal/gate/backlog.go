@@ -25,7 +25,7 @@ const (
 	// to the calls that are aside, and more is a wait that people notice.
 	standingKept = 200 * time.Millisecond
 	// A backlog is a surge once it takes this much longer to clear than it did at the second age. Until then
-	// it may be a burst or workers, whose excess goes back in its order.
+	// it may be a burst or workers, and none of it is excess.
 	surgeGrowth, burstLasts = 500 * time.Millisecond, 100 * time.Millisecond
 
 	// Calls that were set aside this long ago get one part in this many of the pool.
@@ -104,21 +104,18 @@ func (b *backlog) addWaiter(now sched.Time, l *Lease) {
 // findExcess decides whether a standing queue is better off without l. A request with a
 // deadline is excess only while it has ample time to wait for all the others.
 func (b *backlog) findExcess(now sched.Time, l *Lease, patienceUnknown bool) {
-	if l.ticket.Standing() {
+	if b.surge && l.ticket.Standing() {
 		b.standsUntil = now + overloadLasts
 	}
 	s := l.stay()
 	age, ample := now-s.began, (l.visit.at(l.gate).due-s.began)/3
-	stranded := l.ticket.Standing() && now-l.ticket.Arrived > 2*standingKept
 	switch {
-	case !b.surge:
-		s.excess = l.aside && s.excess || stranded || now < b.standsUntil && !s.waited && b.clears(b.owed) > standingKept
 	case age > ample:
 		s.excess = false
 	case s.excess || now >= b.standsUntil || !patienceUnknown || b.clears(b.owed+b.owedAside) > ample:
 	case !s.waited:
 		s.excess = b.clears(b.owed) > standingKept
-	default:
+	default: // it may have been stranded as the queue began to stand
 		s.excess = now-l.ticket.Arrived > 2*standingKept && 2*s.used < s.route.cost
 	}
 	s.waited = true
@@ -187,14 +184,13 @@ func (b *backlog) reorder(g *Gate, now, turn sched.Time) {
 		b.credit += turn
 	}
 	for _, l := range b.aside {
-		inOrder := !b.surge && !l.stay().late && b.clears(b.owed) < standingKept
-		if mayWait && !inOrder && (b.onTime > 0 || !l.ticket.Unopposed()) {
+		if mayWait && (b.onTime > 0 || !l.ticket.Unopposed()) {
 			if b.credit < l.need() {
 				break
 			}
 			b.credit -= l.need()
 		}
-		l.stay().served, b.owed = !inOrder, b.owed+l.need()
+		l.stay().served = true
 		l.resumeLocked(now)
 	}
 	b.late, b.aside, b.recovered = nil, nil, nil
