@@ -26,6 +26,7 @@ const ms = time.Millisecond
 // login lookup, which hands on a copy of the request.
 type service struct {
 	http.Handler
+	mux  http.Handler // with no middleware
 	t    *testing.T
 	gate *poolgate.Gate
 	// frozen is held while the database does nothing.
@@ -53,7 +54,7 @@ func newService(t *testing.T, cfg httpgate.Config, holds ...time.Duration) *serv
 		s.query(r, "", loginHold)
 		api.ServeHTTP(w, r.WithContext(r.Context()))
 	})
-	s.Handler = Got(httpgate.New(s.gate, cfg)).Wrap(mux)
+	s.Handler, s.mux = Got(httpgate.New(s.gate, cfg)).Wrap(mux), mux
 	return s
 }
 
@@ -240,6 +241,22 @@ func TestSurgeOfOneTenantClosesTheDoorOnNoOther(t *testing.T) {
 			t.Error("the large tenant was never refused")
 		}
 	})
+}
+
+func TestEachOfTwoPoolsHasItsDoor(t *testing.T) {
+	for outer := range 2 {
+		synctest.Test(t, func(t *testing.T) {
+			cfg := httpgate.Config{Timeout: time.Second}
+			s := newService(t, cfg, 80*ms)
+			guards := [2]*httpgate.Middleware{Got(httpgate.New(s.gate, cfg)), newRig(t, cfg).Middleware}
+			s.Handler = guards[outer].Wrap(guards[1-outer].Wrap(s.mux))
+			var all sync.WaitGroup
+			surge := s.offer(&all, clients{entries, time.Second, time.Second}, 300, 2*time.Second)
+			if all.Wait(); surge.refused.Load() < 100 {
+				t.Errorf("%d were refused, with guard %d outermost", surge.refused.Load(), outer)
+			}
+		})
+	}
 }
 
 func TestLateRequestsFinishWhileTheOverloadLasts(t *testing.T) {

@@ -100,6 +100,9 @@ func (v *Visit) End() {
 	v.next = nil
 	b.mu.Unlock()
 
+	if v.Mount != nil {
+		v.Mount.Pattern = nil // whatever keeps the context need not keep the request too
+	}
 	if g, s := v.gate, &v.own; s.leased.Load() {
 		g.mu.Lock()
 		s.route.learn(s, g.now()-s.began)
