@@ -11,6 +11,7 @@ import (
 	"net/http"
 	"net/http/httptest"
 	"os"
+	"slices"
 	"strconv"
 	"strings"
 	"testing"
@@ -125,6 +126,7 @@ func BenchmarkLoopback(b *testing.B) {
 
 // BenchmarkMiddleware is the middleware's own cost, with no network. It serves a request
 // by turns through the middleware, and with only the timer that a Timeout must have.
+// It reports medians, over turns that are long enough to include the garbage collector.
 func BenchmarkMiddleware(b *testing.B) {
 	for _, name := range []string{"empty", "one-call", "one-call-nested"} {
 		b.Run(name, func(b *testing.B) {
@@ -148,20 +150,24 @@ func BenchmarkMiddleware(b *testing.B) {
 				},
 				func() { guarded.ServeHTTP(w, req) },
 			}
-			const turn = 1000
-			var took [len(ways)]time.Duration
+			const turn = 10000
+			var without, added []float64
 			for b.Loop() {
+				var took [len(ways)]float64
 				for _, i := range rand.Perm(len(ways)) {
 					began := time.Now()
 					for range turn {
 						ways[i]()
 					}
-					took[i] += time.Since(began)
+					took[i] = float64(time.Since(began)) / turn
 				}
+				without, added = append(without, took[0]), append(added, took[1]-took[0])
 			}
 			b.ReportMetric(0, "ns/op")
-			b.ReportMetric(float64(took[0])/turn/float64(b.N), "ns-without")
-			b.ReportMetric(float64(took[1]-took[0])/turn/float64(b.N), "ns-added")
+			for unit, values := range map[string][]float64{"ns-without": without, "ns-added": added} {
+				slices.Sort(values)
+				b.ReportMetric(values[len(values)/2], unit)
+			}
 		})
 	}
 }

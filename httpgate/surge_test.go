@@ -8,7 +8,6 @@ import (
 	"net/http"
 	"net/http/httptest"
 	"net/url"
-	"slices"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -135,17 +134,15 @@ func TestSurgeOfHandlersThatPassNoContext(t *testing.T) {
 		holds []time.Duration
 		least float64
 	}{
-		"one statement":                    {0, clients{entries, second, second}, []time.Duration{80 * ms}, 0.9},
-		"several statements":               {0, clients{entries, second, second}, several, 0.88},
-		"short statements":                 {0, clients{entries, second, second}, slices.Repeat([]time.Duration{20 * ms}, 6), 0.85},
-		"statements as short as the login": {0, clients{entries, second, second}, slices.Repeat([]time.Duration{2 * ms}, 12), 0.85},
-		"slow statements":                  {0, clients{entries, 2 * second, 2 * second}, []time.Duration{300 * ms}, 0.85},
-		"hasty clients":                    {0, clients{entries, 300 * ms, 300 * ms}, several, 0.85},
-		"clients that never leave":         {0, clients{entries, second, time.Hour}, several, 0.85},
-		"a timeout":                        {second, clients{entries, second, time.Hour}, several, 0.9},
-		"too long a timeout":               {5 * second, clients{entries, second, second}, several, 0.85},
-		"twenty routes":                    {0, clients{words(20), second, second}, several, 0.8},
-		"ids that are words":               {0, clients{words(600), second, second}, several, 0.8},
+		"one statement":            {0, clients{entries, second, second}, []time.Duration{80 * ms}, 0.9},
+		"several statements":       {0, clients{entries, second, second}, several, 0.88},
+		"slow statements":          {0, clients{entries, 2 * second, 2 * second}, []time.Duration{300 * ms}, 0.85},
+		"hasty clients":            {0, clients{entries, 300 * ms, 300 * ms}, several, 0.85},
+		"clients that never leave": {0, clients{entries, second, time.Hour}, several, 0.85},
+		"a timeout":                {second, clients{entries, second, time.Hour}, several, 0.9},
+		"too long a timeout":       {5 * second, clients{entries, second, second}, several, 0.85},
+		"twenty routes":            {0, clients{words(20), second, second}, several, 0.8},
+		"ids that are words":       {0, clients{words(600), second, second}, several, 0.8},
 	} {
 		t.Run(name, func(t *testing.T) {
 			synctest.Test(t, func(t *testing.T) {

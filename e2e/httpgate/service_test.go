@@ -78,6 +78,14 @@ func TestOnlyAStatementWithTheRequestsContextEndsWithTheTimeout(t *testing.T) {
 // answer is on time within a second, which is when clients hang up unless they are patient.
 func BenchmarkSurge(b *testing.B) {
 	db := testdb.Postgres(b)
+	plain := func(b *testing.B) http.Handler {
+		pool := Got(sql.Open("postgres", db.DSN()))
+		b.Cleanup(func() { pool.Close() })
+		pool.SetMaxOpenConns(conns)
+		pool.SetMaxIdleConns(conns)
+		return service(pool)
+	}
+	capacity := capacityOf(plain(b))
 	wrapped := func(cfg httpgate.Config) func(*testing.B) http.Handler {
 		return func(b *testing.B) http.Handler {
 			pool := open(b, db)
@@ -89,13 +97,7 @@ func BenchmarkSurge(b *testing.B) {
 		handler  func(*testing.B) http.Handler
 		patience time.Duration
 	}{
-		{"plain", func(b *testing.B) http.Handler {
-			plain := Got(sql.Open("postgres", db.DSN()))
-			b.Cleanup(func() { plain.Close() })
-			plain.SetMaxOpenConns(conns)
-			plain.SetMaxIdleConns(conns)
-			return service(plain)
-		}, onTime},
+		{"plain", plain, onTime},
 		{"gate", func(b *testing.B) http.Handler { return service(open(b, db).DB()) }, onTime},
 		{"wrap", wrapped(httpgate.Config{}), onTime},
 		{"wrap-patient", wrapped(httpgate.Config{}), time.Minute},
@@ -103,13 +105,36 @@ func BenchmarkSurge(b *testing.B) {
 	} {
 		b.Run(tc.name, func(b *testing.B) {
 			for b.Loop() {
-				surge(b, tc.handler(b), tc.patience)
+				surge(b, tc.handler(b), capacity, tc.patience)
 			}
 		})
 	}
 }
 
 const onTime = time.Second
+
+func slow() string { return fmt.Sprintf("/v1/feeds/%d/entries", rand.N(10000)) }
+
+// capacityOf returns how many requests twice as many workers as connections get done in a second.
+func capacityOf(h http.Handler) float64 {
+	const warmUp, measured = time.Second, 3 * time.Second
+	var all sync.WaitGroup
+	var done atomic.Int64
+	began := time.Now()
+	for range 2 * conns {
+		all.Go(func() {
+			for time.Since(began) < warmUp+measured {
+				w := httptest.NewRecorder()
+				h.ServeHTTP(w, httptest.NewRequest(http.MethodGet, slow(), nil))
+				if at := time.Since(began); w.Code == http.StatusOK && warmUp < at && at < warmUp+measured {
+					done.Add(1)
+				}
+			}
+		})
+	}
+	all.Wait()
+	return float64(done.Load()) / measured.Seconds()
+}
 
 // tally counts requests. Those in meanwhile were on time, and done before the last was sent.
 type tally struct{ sent, onTime, meanwhile, refused atomic.Int64 }
@@ -118,7 +143,7 @@ func (c *tally) percent(n *atomic.Int64) float64 {
 	return 100 * float64(n.Load()) / float64(c.sent.Load())
 }
 
-func surge(b *testing.B, h http.Handler, patience time.Duration) {
+func surge(b *testing.B, h http.Handler, capacity float64, patience time.Duration) {
 	server := httptest.NewServer(h)
 	defer server.Close()
 	client := &http.Client{Timeout: patience, Transport: &http.Transport{MaxIdleConnsPerHost: 1000}}
@@ -130,25 +155,8 @@ func surge(b *testing.B, h http.Handler, patience time.Duration) {
 		res.Body.Close()
 		return res.StatusCode
 	}
-	slow := func() string { return fmt.Sprintf("/v1/feeds/%d/entries", rand.N(10000)) }
 
-	// Capacity is what twice as many workers as connections get done.
 	var all sync.WaitGroup
-	var done atomic.Int64
-	const warmUp, measured = time.Second, 3 * time.Second
-	began := time.Now()
-	for range 2 * conns {
-		all.Go(func() {
-			for get(slow()) == http.StatusOK && time.Since(began) < warmUp+measured {
-				if time.Since(began) > warmUp {
-					done.Add(1)
-				}
-			}
-		})
-	}
-	all.Wait()
-	capacity := float64(done.Load()) / measured.Seconds()
-
 	offer := func(path func() string, rate float64, lasts time.Duration) *tally {
 		var count tally
 		next := time.Now()
