@@ -47,7 +47,7 @@ func (gr *Group) Acquire(ctx context.Context) (*Lease, error) {
 	}
 	l := gr.arrive(ctx)
 	t, now := &l.ticket, l.ticket.Arrived
-	if code := g.ruleAgainstLocked(l); code != sched.None {
+	if code := cmp.Or(g.stagedLocked(l), g.ruleAgainstLocked(l)); code != sched.None {
 		t.State, t.Reason = sched.Refused, code
 		l.Decided(t)
 	} else if !l.policy.breaks || !g.breakLocked(now, l) {
@@ -96,11 +96,16 @@ func (l *Lease) answer(ctx context.Context) error {
 func (gr *Group) arrive(ctx context.Context) *Lease {
 	g := gr.gate
 	l := &Lease{gate: g, tags: tags.From(ctx), done: ctx.Done(), goroutine: stack.Goroutine()}
+	l.findVisit(ctx)
 	l.deadline = g.timeOf(l.tags.Deadline(ctx))
 	t := &l.ticket
 	t.Owner, t.Group, t.Tenant, t.Cancellable = l, &gr.sched, l.tags.Tenant, l.done != nil
 	t.Keys[1], t.Statement = sched.Key{Name: l.tags.Key, Limit: l.tags.KeyLimit}, l.tags.Statement
-	l.request = g.requests.slotOf(l.requestID())
+	// The door prices an adopted call's request. If the scheduler did too, the first calls
+	// of a slow route would queue, holding nothing, and those of quick routes behind them.
+	if !l.adopted {
+		l.request = g.requests.slotOf(l.requestID())
+	}
 	fingerprint := stack.Fingerprint()
 	g.mu.Lock()
 	if l.site = g.operations.sites[fingerprint]; l.site == nil {
@@ -116,9 +121,12 @@ func (gr *Group) arrive(ctx context.Context) *Lease {
 	} else {
 		l.class = l.policy.class(l.tags.Class)
 	}
+	if l.visit != nil {
+		l.joinVisitLocked(now)
+	}
 	l.op, t.Op = g.operations.find(now, l.site, operationKey{l.name(), l.class.Name})
 	l.op.Waiting++
-	t.Class, t.Path, t.Arrived, t.Deadline = l.class.state, l.site.Path, now, l.deadline
+	t.Class, t.Path, t.Arrived, t.Deadline = l.class.state, l.site.Path+l.path, now, l.deadline
 	if l.deadline != sched.Never {
 		t.Deadline -= l.class.Margin
 	}
