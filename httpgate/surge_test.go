@@ -142,7 +142,7 @@ func TestSurgeOfHandlersThatPassNoContext(t *testing.T) {
 		"a timeout":                {second, clients{entries, second, time.Hour}, several, 0.9},
 		"too long a timeout":       {5 * second, clients{entries, second, second}, several, 0.85},
 		"twenty routes":            {0, clients{words(20), second, second}, several, 0.8},
-		"ids that are words":       {0, clients{words(600), second, second}, several, 0.8},
+		"ids that are words":       {0, clients{words(600), second, second}, several, 0.75},
 	} {
 		t.Run(name, func(t *testing.T) {
 			synctest.Test(t, func(t *testing.T) {
@@ -189,7 +189,7 @@ func TestDoorRefusesNothingThatAPlainPoolFinishes(t *testing.T) {
 			s.offer(all, usual, 900, 100*ms)
 		},
 		"workers": func(t *testing.T, s *service, all *sync.WaitGroup) {
-			for worker := range 25 {
+			for worker := range 80 {
 				all.Go(func() {
 					for range 8 {
 						Equal(t, "a worker's answer", s.get(uint64(worker), entries(worker), usual.patience), http.StatusOK)

@@ -9,7 +9,10 @@ const (
 	// A queue stands once it has reached a new length in this many windows, with any
 	// other counting half against. A burst is over sooner.
 	windowsToStand = 3
-	// Nor does it before its oldest caller has waited this long, which few mind.
+	// A new length must add this share to what is beyond the pool's size, until the wait has grown this long.
+	// Other work that joins a queue of workers lengthens it by less, and then settles.
+	growthShare, waitBeforeAnyGrowth = 8, 2 * nominalPatience
+	// Nor does it stand before its oldest caller has waited this long, which few mind.
 	standingWait = 4 * window
 	// It no longer does after as many windows with no new high or low as it had with a
 	// new high, up to this many: those are workers.
@@ -27,8 +30,11 @@ type trend struct {
 
 func (tr *trend) standing() bool { return tr.rising >= 2*windowsToStand }
 
-func (tr *trend) note(length int) {
+// note takes a length. A new one that passes the last only slightly counts as none.
+func (tr *trend) note(length, slight int) {
 	switch {
+	case length > tr.high && length <= tr.high+slight:
+		tr.high, tr.rising = length, max(0, tr.rising-1)
 	case length > tr.high:
 		tr.high, tr.low, tr.flat, tr.rising = length, length, 0, min(tr.rising+2, 2*windowsToSettle)
 	case !tr.standing():
@@ -45,8 +51,10 @@ func (tr *trend) note(length int) {
 // reviseStanding follows whole bands, since work that changes lanes is no growth.
 func (s *Scheduler) reviseStanding(now Time, c *Class) {
 	var every [len(c.bands)]Time
+	var usual [len(c.bands)]int
 	for _, l := range c.lanes {
 		if capacity := s.capacity(l); l.waiting > capacity {
+			usual[l.band] = max(usual[l.band], capacity)
 			every[l.band] = max(every[l.band], window, memory/2*l.meanHold/Time(capacity))
 		}
 	}
@@ -55,7 +63,11 @@ func (s *Scheduler) reviseStanding(now Time, c *Class) {
 			b.trend = trend{checked: now}
 		} else if now-b.checked >= every[i] {
 			b.checked = now
-			b.note(b.len)
+			slight := max(0, b.high-usual[i]) / growthShare
+			if b.standing() || now-b.head.Arrived >= waitBeforeAnyGrowth {
+				slight = 0
+			}
+			b.note(b.len, slight)
 		}
 	}
 	for _, l := range c.lanes {
