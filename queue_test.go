@@ -57,6 +57,32 @@ func TestAnOperationsMaxWaitOutlastsAStall(t *testing.T) {
 	})
 }
 
+// The quick calls come from the workers that wait for the slow ones, so room kept for them would stand empty.
+func TestWorkersThatMixQuickAndSlowCallsKeepThePoolBusy(t *testing.T) {
+	const conns, rounds = 10, 50
+	holds := []time.Duration{20 * ms, 20 * ms, 200 * ms}
+	for _, workers := range []int{conns, 2 * conns} {
+		withGate(t, poolgate.Config{MaxConns: conns}, func(t *testing.T, r *rig) {
+			var all sync.WaitGroup
+			began := time.Now()
+			for w := range workers {
+				all.Go(func() {
+					time.Sleep(time.Duration(w) * 7 * ms)
+					for i := range rounds * len(holds) {
+						if err := r.use(poolgate.WithOperation(background, fmt.Sprint(i%len(holds))), holds[i%len(holds)]); err != nil {
+							t.Error(err)
+						}
+					}
+				})
+			}
+			all.Wait()
+			if took, least := time.Since(began), time.Duration(workers)*rounds*240*ms/conns; took > least+least/20 {
+				t.Errorf("%d workers took %v; a plain pool takes about %v", workers, took, least)
+			}
+		})
+	}
+}
+
 func TestAQueueThatMovesRefusesNobody(t *testing.T) {
 	withGate(t, poolgate.Config{MaxConns: 1}, func(t *testing.T, r *rig) {
 		var jobs sync.WaitGroup

@@ -8,8 +8,9 @@ import (
 // Give way: Share and Room must cost no call that a plain queue would finish. Once a
 // waiter has used an eighth of its patience, and as long as nobody is being lost and
 // the backlog can clear in time, waiters go in the order in which they fell due. Those
-// past half of their patience go first, by their deadlines. Each slow lease that ends
-// on time then lends slow work one more connection. Stuck work ends none, so it gets none.
+// past half of their patience go first, by their deadlines. Then, and whenever all
+// the work fits the pool, each slow lease that ends on time lends slow work one more
+// connection. Stuck work ends none, so it gets none.
 
 const (
 	// The share of its patience after which a waiter is given way to.
@@ -94,16 +95,16 @@ func (s *Scheduler) giveWay(now Time, c *Class, fast, rest *part, usable int) {
 		patience = min(patience, fast.patience)
 	}
 	c.givesWay, c.lendable = backlog/Time(usable) < longest && !losing && !tenants && s.uses(GiveWay), 0
-	spare := usable - c.slowCap
+	spare, fits := usable-c.slowCap, fast.load+rest.load < fitsUpTo*float64(usable)
 	switch {
 	case c.slowCap == 0 || losing || !s.uses(GiveWay) || s.outranked(c):
-	case !slowAged:
+	case !slowAged && (!fits || s.alarm.on):
 		if rest.backlog > 0 {
 			c.lendable = c.lent
 		}
 	case (fast.backlog+rest.backlog)/Time(usable)+rest.hold/2 < patience:
 		c.lendable = spare
-	case fast.load+rest.load < fitsUpTo*float64(usable):
+	case fits:
 		kept := int(fast.load)
 		if rest.hold > fast.patience { // quick work could not wait for a slow lease to end
 			kept++
