@@ -72,11 +72,12 @@ type Service struct {
 	server   *http.Server
 	listener net.Listener // nil without Config.Addr
 
-	mu    sync.Mutex
-	stops []func(context.Context) error
+	mu             sync.Mutex
+	servers, stops []func(context.Context) error // from Serve, and from OnShutdown
 
 	shutdown    sync.Once
 	shutdownErr error
+	ended       chan struct{} // closed after the shutdown
 }
 
 // Start reads the config file into the pools, and starts to serve. The first
@@ -95,7 +96,7 @@ func Start(cfg Config, pools ...Named) (*Service, error) {
 		return nil, fmt.Errorf("mount: Config.LameDuck is %v and Config.Grace %v; want zero or more", cfg.LameDuck, cfg.Grace)
 	}
 	cfg.Grace = cmp.Or(cfg.Grace, 20*time.Second)
-	s := &Service{cfg: cfg, pools: pools, mux: http.NewServeMux()}
+	s := &Service{cfg: cfg, pools: pools, mux: http.NewServeMux(), ended: make(chan struct{})}
 	if err := s.start(); err != nil {
 		s.stopServing()
 		return nil, err

@@ -7,15 +7,13 @@ import (
 	"net/http"
 	"os"
 	"os/signal"
-	"slices"
-	"sync"
 	"syscall"
 	"time"
 )
 
 // OnShutdown adds something that must stop before the pools do, such as a server,
-// a worker or a fleet's member. The last one added stops first. stop must return
-// soon after its context ends.
+// a worker or a fleet's member. The last one added stops first. If stop is still
+// running a second after its context has ended, the shutdown goes on without it.
 func (s *Service) OnShutdown(stop func(context.Context) error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -28,12 +26,14 @@ func (s *Service) OnShutdown(stop func(context.Context) error) {
 // The server uses TLS if it has a TLSConfig, which must then hold the certificates.
 func (s *Service) Serve(ctx context.Context, server *http.Server) error {
 	ctx, stop := signal.NotifyContext(ctx, os.Interrupt, syscall.SIGTERM)
-	s.OnShutdown(func(ctx context.Context) error {
+	s.mu.Lock()
+	s.servers = append(s.servers, func(ctx context.Context) error {
 		if err := server.Shutdown(ctx); err != nil {
 			return errors.Join(fmt.Errorf("mount: requests were still running: %w", err), server.Close())
 		}
 		return nil
 	})
+	s.mu.Unlock()
 	served := make(chan error, 1)
 	go func() {
 		defer stop()
@@ -43,7 +43,10 @@ func (s *Service) Serve(ctx context.Context, server *http.Server) error {
 			served <- server.ListenAndServe()
 		}
 	}()
-	<-ctx.Done()
+	select {
+	case <-ctx.Done():
+	case <-s.ended:
+	}
 	stop()
 	grace, cancel := context.WithTimeout(context.WithoutCancel(ctx), s.cfg.LameDuck+s.cfg.Grace)
 	defer cancel()
@@ -57,40 +60,65 @@ func (s *Service) Serve(ctx context.Context, server *http.Server) error {
 
 // Shutdown stops the process's work in the order that loses none. It turns unready
 // and waits for Config.LameDuck, stops what [Service.OnShutdown] was given, shuts
-// down the pools, and lastly stops the admin page and the config file.
+// down the pools in the order in which they were named, and lastly stops the admin
+// page and the config file.
 //
 // If ctx ends first it still does all that, and the pools take their connections
 // back. A later call waits for the first, and returns the same error.
 func (s *Service) Shutdown(ctx context.Context) error {
 	s.shutdown.Do(func() {
+		defer close(s.ended)
 		s.checkers[0].Drain()
 		select {
 		case <-time.After(s.cfg.LameDuck):
 		case <-ctx.Done():
 		}
-		s.mu.Lock()
-		stops := slices.Clone(s.stops)
-		s.mu.Unlock()
 		var errs []error
-		for _, stop := range slices.Backward(stops) {
-			errs = append(errs, stop(ctx))
+		for stop := s.nextStop(); stop != nil; stop = s.nextStop() {
+			errs = append(errs, await(ctx, stop))
 		}
-		s.shutdownErr = errors.Join(append(errs, s.shutDownPools(ctx))...)
+		// One at a time: an idle pool closes at once, and a transaction on the main one may yet need it.
+		for _, p := range s.pools {
+			if err := p.pool.Shutdown(ctx); err != nil {
+				errs = append(errs, fmt.Errorf("mount: the pool %s: %w", p.name, err))
+			}
+		}
+		s.shutdownErr = errors.Join(errs...)
 		s.stopServing()
 	})
 	return s.shutdownErr
 }
 
-func (s *Service) shutDownPools(ctx context.Context) error {
-	errs := make([]error, len(s.pools))
-	var pools sync.WaitGroup
-	for i, p := range s.pools {
-		pools.Go(func() {
-			if err := p.pool.Shutdown(ctx); err != nil {
-				errs[i] = fmt.Errorf("mount: the pool %s: %w", p.name, err)
-			}
-		})
+// nextStop takes the latest server, or else the latest of the rest. It returns nil if none is left.
+func (s *Service) nextStop() (stop func(context.Context) error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	list := &s.servers
+	if len(*list) == 0 {
+		list = &s.stops
 	}
-	pools.Wait()
-	return errors.Join(errs...)
+	if last := len(*list) - 1; last >= 0 {
+		stop, *list = (*list)[last], (*list)[:last]
+	}
+	return stop
+}
+
+// overtime is what a stop gets once its context has ended. It may be waiting for
+// a statement that only the closing of its pool will end.
+const overtime = time.Second
+
+func await(ctx context.Context, stop func(context.Context) error) error {
+	stopped := make(chan error, 1)
+	go func() { stopped <- stop(ctx) }()
+	select {
+	case err := <-stopped:
+		return err
+	case <-ctx.Done():
+	}
+	select {
+	case err := <-stopped:
+		return err
+	case <-time.After(overtime):
+		return fmt.Errorf("mount: a function given to OnShutdown was still running: %w", ctx.Err())
+	}
 }
