@@ -40,7 +40,7 @@ type Config struct {
 	Callers map[string]Class
 	// Operations limits operations by the name that the stats show, or by the
 	// full name of the calling function. Where several entries match a call, each
-	// limit comes from the one that names it most exactly.
+	// limit comes from the one with its [WithOperation] name, or else is the tightest.
 	Operations map[string]OperationConfig
 
 	// Draining refuses new work, except that of the Admin class. Requests

@@ -70,6 +70,34 @@ func TestALimitUnderOneNameLeavesABlockUnderAnother(t *testing.T) {
 	withGate(t, cfg, func(t *testing.T, r *rig) { Is(t, listOrders(named("list"), r.Gate), poolgate.ErrOverloaded) })
 }
 
+func TestTheTightestSpellingOfAFunctionHoldsUnlessTheWorkHasARuleOfItsOwn(t *testing.T) {
+	const short, full = "poolgate_test.takeLease", "github.com/poolgate/poolgate_test.takeLease"
+	tight, loose := poolgate.OperationConfig{MaxConns: 1, MaxWait: time.Second}, poolgate.OperationConfig{MaxConns: 3, MaxWait: 2 * time.Second}
+	withGate(t, poolgate.Config{MaxConns: 10}, func(t *testing.T, r *rig) {
+		want := func(ctx context.Context, rules map[string]poolgate.OperationConfig, limits poolgate.OperationConfig) {
+			r.must(r.Update(func(c *poolgate.Config) { c.Operations = rules }))
+			began, held := time.Now(), 0
+			for lease := takeLease(ctx, r.Gate); lease != nil; lease = takeLease(ctx, r.Gate) {
+				defer lease.Release()
+				held++
+			}
+			Equal(t, fmt.Sprint(rules), poolgate.OperationConfig{MaxConns: held, MaxWait: time.Since(began)}, limits)
+		}
+		takeLease(background, r.Gate).Release()
+		site := r.Stats().Operations[0].Site
+		for _, other := range []string{full, short + " (" + site[strings.LastIndex(site, "/")+1:]} {
+			want(background, map[string]poolgate.OperationConfig{short: loose, other: tight}, tight)
+			want(background, map[string]poolgate.OperationConfig{short: tight, other: loose}, tight)
+			want(named("list"), map[string]poolgate.OperationConfig{"list": loose, other: tight}, loose)
+		}
+	})
+}
+
+func takeLease(ctx context.Context, g *poolgate.Gate) *poolgate.Lease {
+	lease, _ := g.Acquire(ctx)
+	return lease
+}
+
 func TestAnOperationsTimeLimitsReplaceThoseOfItsClass(t *testing.T) {
 	cfg := poolgate.Config{
 		MaxConns: 1,

@@ -42,8 +42,9 @@ type limits struct {
 	class   *Class // under, with the operation's time limits in place of its own
 }
 
-// limitsUnder needs mu. Each limit comes from the most exact rule that sets it,
-// so that an override of one does not lift another.
+// limitsUnder needs mu. Each limit comes from the rule with the name that the
+// work was given, or else is the tightest among the spellings of its function,
+// so that neither a broader rule nor an older spelling hides one.
 func (s *site) limitsUnder(p *policy, name string, class *Class) *limits {
 	l := &s.limits
 	if l.under == class && l.name == name {
@@ -51,17 +52,22 @@ func (s *site) limitsUnder(p *policy, name string, class *Class) *limits {
 	}
 	*l = limits{name: name, under: class, class: class}
 	var wait, statement time.Duration
-	for _, name := range [...]string{name, s.Short, s.Function, path.Base(s.Function), s.Outer, s.Name} {
-		rule, ok := p.Operations[name]
+	var given OperationConfig
+	for _, key := range [...]string{name, s.Short, s.Function, path.Base(s.Function), s.Outer, s.Name} {
+		rule, ok := p.Operations[key]
 		if !ok {
 			continue
 		}
-		p.rules[Rule{operationsSection, name}].matched = true
-		if l.cap.Limit == 0 {
-			l.cap = sched.Key{Name: name, Limit: rule.MaxConns}
+		p.rules[Rule{operationsSection, key}].matched = true
+		if key == name && name != clip(s.Name) {
+			given = rule
+		}
+		if limit := cmp.Or(given.MaxConns, tighter(l.cap.Limit, rule.MaxConns)); l.cap.Limit == 0 || limit != l.cap.Limit {
+			l.cap = sched.Key{Name: key, Limit: limit}
 		}
 		l.blocked = l.blocked || rule.Blocked
-		wait, statement = cmp.Or(wait, rule.MaxWait), cmp.Or(statement, rule.MaxStatement)
+		wait = cmp.Or(given.MaxWait, tighter(wait, rule.MaxWait))
+		statement = cmp.Or(given.MaxStatement, tighter(statement, rule.MaxStatement))
 	}
 	if wait > 0 || statement > 0 {
 		l.class = new(*class)
@@ -69,6 +75,9 @@ func (s *site) limitsUnder(p *policy, name string, class *Class) *limits {
 	}
 	return l
 }
+
+// tighter takes zero as no limit.
+func tighter[T int | time.Duration](a, b T) T { return min(cmp.Or(a, b), cmp.Or(b, a)) }
 
 // unmatchedLocked returns the rules that have matched no call.
 func (p *policy) unmatchedLocked() []Rule {
