@@ -95,6 +95,9 @@ func (h *poolAPI) override(c call, r adminapi.OverrideRequest) (adminapi.Change,
 	warning := h.warning(o)
 	if c.pool == "" && len(h.names) > 1 {
 		scope := fmt.Sprintf("it applies to the pool %s, and not to %s", h.names[0], strings.Join(h.names[1:], " or "))
+		if r.Publish { // the other pools may be in that fleet too
+			scope = "it applies to the fleet of the pool " + h.names[0]
+		}
 		warning = strings.TrimSuffix(scope+"; "+warning, "; ")
 	}
 	return adminapi.Change{ID: o.ID, Warning: warning}, nil

@@ -28,11 +28,20 @@ func variableName(path ...string) string {
 // none if it is the main one.
 func (m *Manager) readEnvironment(cfg poolgate.Config) (environment, []string, error) {
 	prefixOf := func(pool string) string { return m.options.EnvPrefix + variableName("pools", pool) + "_" }
-	env, warnings, err := readVariables(prefixOf(m.pool), cfg)
+	// The variables of the pool db_ro also start with the prefix of db.
+	read := func(prefix string) (environment, []string, error) {
+		env, warnings, err := readVariables(prefix, cfg)
+		return env, slices.DeleteFunc(warnings, func(warning string) bool {
+			return slices.ContainsFunc(m.names(), func(pool string) bool {
+				return len(prefixOf(pool)) > len(prefix) && strings.HasPrefix(warning, prefixOf(pool))
+			})
+		}), err
+	}
+	env, warnings, err := read(prefixOf(m.pool))
 	if err != nil || !m.isMain() {
 		return env, warnings, err
 	}
-	plain, more, err := readVariables(m.options.EnvPrefix, cfg)
+	plain, more, err := read(m.options.EnvPrefix)
 	for name, s := range plain {
 		// The mode for every gate yields to one for this gate.
 		if other, ok := env.variableFor(s.path); !ok {
@@ -53,7 +62,8 @@ func (m *Manager) readEnvironment(cfg poolgate.Config) (environment, []string, e
 }
 
 // readVariables looks for a variable for each field of cfg and of its
-// classes. It also returns a warning for each variable that seems meant to name one.
+// classes. For each variable that seems meant to name one it also returns a
+// warning, which starts with that variable.
 func readVariables(prefix string, cfg poolgate.Config) (environment, []string, error) {
 	all := cfg
 	all.Classes, all.Operations, all.Callers = map[poolgate.Class]poolgate.ClassConfig{}, nil, nil

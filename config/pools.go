@@ -126,6 +126,16 @@ func (m *Manager) Of(pool string) (*Manager, error) {
 	return nil, fmt.Errorf("pool %.70q: %w; the pools are %s", pool, ErrNotFound, strings.Join(m.names(), ", "))
 }
 
+// For returns the one of [Manager.All] that manages gate, or m if none does.
+func (m *Manager) For(gate *poolgate.Gate) *Manager {
+	for _, other := range m.managers {
+		if other.gate == gate {
+			return other
+		}
+	}
+	return m
+}
+
 func (p *process) names() []string {
 	names := make([]string, len(p.managers))
 	for i, m := range p.managers {

@@ -104,6 +104,17 @@ func TestVariablesNamePools(t *testing.T) {
 	})
 }
 
+func TestOnePoolsNameMayStartAnothers(t *testing.T) {
+	t.Setenv("POOLGATE_POOLS_DB_2_MAX_CONNS", "3")
+	t.Setenv("POOLGATE_POOLS_DB_MAX_CONS", "3")
+	cfg := poolgate.Config{MaxConns: 10, Logger: slog.New(slog.DiscardHandler)}
+	first, second := Got(poolgate.New(cfg)), Got(poolgate.New(cfg))
+	m := Got(config.ManageAll(config.Options{}, config.Pool{Name: "db", Gate: first}, config.Pool{Name: "db-2", Gate: second}))
+	defer m.Close()
+	Equal(t, "the sizes", fmt.Sprint(first.Stats().MaxConns, second.Stats().MaxConns), "10 3")
+	Equal(t, "the warning", m.Status().Events[0].Detail, "POOLGATE_POOLS_DB_MAX_CONS sets nothing; did you mean POOLGATE_POOLS_DB_MAX_CONNS?")
+}
+
 func TestBadPoolsAreRefusedAndLeaveTheGatesFree(t *testing.T) {
 	a, b, taken := Got(poolgate.New(poolgate.Config{})), Got(poolgate.New(poolgate.Config{})), Got(poolgate.New(poolgate.Config{}))
 	defer Got(config.Manage(taken, config.Options{})).Close()

@@ -64,7 +64,9 @@ func Join(ctx context.Context, gate *poolgate.Gate, cfg Config) (*Member, error)
 	if err := cfg.Validate(); err != nil {
 		return nil, err
 	}
-	cfg = cfg.withDefaults()
+	if cfg = cfg.withDefaults(); cfg.Manager != nil {
+		cfg.Manager = cfg.Manager.For(gate)
+	}
 	m := &Member{
 		gate: gate, name: cfg.Name, epoch: time.Now(), granted: make(chan struct{}),
 		server: &database{open: func() (*sql.DB, error) { return conns.Control(gate) }},

@@ -33,6 +33,9 @@ type Config struct {
 // NewReader returns a reader for gate. Keep it: it remembers which operations have
 // series of their own.
 func NewReader(gate *poolgate.Gate, cfg Config) *Reader {
+	if cfg.Manager != nil {
+		cfg.Manager = cfg.Manager.For(gate)
+	}
 	return &Reader{gate: gate, manager: cfg.Manager, operations: operations{most: cmp.Or(cfg.MaxOperations, 50), named: map[string]*counts{}}}
 }
 

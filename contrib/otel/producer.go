@@ -51,7 +51,7 @@ type source struct {
 // NewProducer returns a producer for gate.
 func NewProducer(gate *poolgate.Gate, cfg Config) *Producer {
 	if cfg.Pool == "" && cfg.Manager != nil {
-		cfg.Pool = cfg.Manager.Pool()
+		cfg.Pool = cfg.Manager.For(gate).Pool()
 	}
 	return &Producer{[]*source{{
 		gate: gate, reader: metrics.NewReader(gate, metrics.Config{Manager: cfg.Manager, MaxOperations: cfg.MaxOperations}), started: time.Now(),

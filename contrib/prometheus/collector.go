@@ -43,7 +43,7 @@ type pool struct {
 // NewCollector returns a collector for gate.
 func NewCollector(gate *poolgate.Gate, cfg Config) *Collector {
 	if cfg.Pool == "" && cfg.Manager != nil {
-		cfg.Pool = cfg.Manager.Pool()
+		cfg.Pool = cfg.Manager.For(gate).Pool()
 	}
 	labels := prometheus.Labels{"pool": cmp.Or(cfg.Pool, "default")}
 	return &Collector{

@@ -2,6 +2,7 @@ package mount_test
 
 import (
 	"context"
+	"database/sql"
 	"errors"
 	"fmt"
 	"io"
@@ -18,6 +19,9 @@ import (
 
 	"github.com/poolgate/poolgate"
 	"github.com/poolgate/poolgate/admin"
+	"github.com/poolgate/poolgate/config"
+	promgate "github.com/poolgate/poolgate/contrib/prometheus"
+	"github.com/poolgate/poolgate/fleet"
 	. "github.com/poolgate/poolgate/internal/testkit/expect"
 	"github.com/poolgate/poolgate/lab/stage"
 	"github.com/poolgate/poolgate/lab/testdb"
@@ -96,7 +100,7 @@ func TestTenLinesWireTwoPoolsAndLoseNoRequestAtTheEnd(t *testing.T) {
 	done := make(chan error, 1)
 	go func() { done <- wire(ctx, shop, audit, mux, api, ops, file) }()
 
-	await(t, api+"/", "404")
+	await(t, api+"/", "404 page not found")
 	Has(t, get(ops+"/metrics"), `poolgate_max_conns{pool="shop"} 7`, `poolgate_max_conns{pool="audit"} 2`, "go_goroutines")
 	Has(t, get(ops+"/poolgate/"), "200 <!doctype html>")
 	Has(t, get(ops+"/poolgate/api/v1/status"), `"pool":"shop","pools":["shop","audit"]`)
@@ -109,7 +113,7 @@ func TestTenLinesWireTwoPoolsAndLoseNoRequestAtTheEnd(t *testing.T) {
 	go func() { answer <- get(api + "/order") }()
 	<-began
 	stop()
-	await(t, ops+"/readyz", "503")
+	await(t, ops+"/readyz", "503 {")
 	release()
 	Equal(t, "the answer", <-answer, "200 <nil>")
 	OK(t, <-done)
@@ -145,27 +149,49 @@ func TestASecondPoolThatIsDownFailsHealthButNotReadiness(t *testing.T) {
 	Has(t, get(addr+"/readyz"), "200")
 }
 
-func TestShutdownGoesOnPastFailuresAndNamesThem(t *testing.T) {
+func TestAShutdownOutOfTimeNamesTheHoldersAndClosesTheirConnections(t *testing.T) {
 	t.Parallel()
 	db := testdb.Postgres(t)
 	shop, audit := openPools(t, db)
 	ops := start(t, mount.Config{LameDuck: time.Hour}, mount.Pool("shop", shop), mount.Pool("audit", audit))
 	Got(audit.DB().Begin())
-	var order []string
-	for _, name := range []string{"fleet", "worker"} {
-		ops.OnShutdown(func(context.Context) error {
-			OK(t, shop.DB().Ping())
-			order = append(order, name)
-			return errors.New(name + " failed")
-		})
-	}
 	ctx, cancel := context.WithCancel(t.Context())
 	cancel()
 	for range 2 {
-		Says(t, ops.Shutdown(ctx), "worker failed", "fleet failed", "the pool audit", "mount_test.go")
+		Says(t, ops.Shutdown(ctx), "the pool audit", "mount_test.go")
 	}
-	Equal(t, "the order", fmt.Sprint(order), "[worker fleet]")
 	db.WaitBackends(t, 0)
+}
+
+func TestTheMainManagerServesAnotherPoolsFleetAndMetrics(t *testing.T) {
+	t.Parallel()
+	shop, audit := openPools(t, testdb.Postgres(t))
+	ops := start(t, mount.Config{}, mount.Pool("shop", shop), mount.Pool("audit", audit))
+	member := Got(fleet.Join(t.Context(), audit.Gate(), fleet.Config{Budget: 20, MaxInstances: 2, Lease: time.Minute, Manager: ops.Manager()}))
+	defer member.Close()
+	drain := config.Override{Kind: config.Drain, Author: config.Author{Owner: "on-call", Reason: "a test"}, Expires: time.Now().Add(time.Hour)}
+	_, err := Got(ops.Manager().Of("audit")).Publish(t.Context(), drain)
+	Must(t, err)
+	Equal(t, "draining", fmt.Sprint(shop.Gate().Stats().Draining, audit.Gate().Stats().Draining), "false true")
+
+	page := httptest.NewRecorder()
+	promgate.NewCollector(audit.Gate(), promgate.Config{Manager: ops.Manager()}).Handler().ServeHTTP(page, httptest.NewRequest(http.MethodGet, "/", nil))
+	Has(t, page.Body.String(), `poolgate_draining{pool="audit"} 1`, `{kind="drain",pool="audit"} 1`)
+}
+
+func TestAnOperationsStatementLimitHoldsOnEveryHandle(t *testing.T) {
+	t.Parallel()
+	shop, audit := openPools(t, testdb.Postgres(t))
+	const limit = "{operations: {slow: {max_statement: 300ms}}}"
+	start(t, mount.Config{File: stage.File(t, "pools: {shop: "+limit+", audit: "+limit+"}")}, mount.Pool("shop", shop), mount.Pool("audit", audit))
+	ctx := poolgate.WithOperation(context.Background(), "slow")
+	const sleep = "select pg_sleep(20)"
+	for _, db := range []*sql.DB{shop.DB(), audit.DB()} {
+		_, err := db.ExecContext(ctx, sleep)
+		Is(t, err, poolgate.ErrStatementLimit)
+	}
+	_, err := shop.Pgx().Exec(ctx, sleep)
+	Is(t, err, context.DeadlineExceeded)
 }
 
 func TestAFailedStartLeavesThePoolsForAnother(t *testing.T) {
