@@ -26,6 +26,7 @@ type phase struct {
 	part                            // of one pool
 	schedule     *cron.SpecSchedule // nil if it is only ever announced
 	scheduleText string
+	warms        bool // the pool is the main one, or the phase names it
 }
 
 // Phase describes a profile that the file defines.
@@ -94,11 +95,11 @@ func parseSchedule(text string, zone *time.Location) (*cron.SpecSchedule, error)
 	return schedule, nil
 }
 
-// writeTo applies the phase. Unless that sets conns.min, the whole pool is opened
+// writeTo applies the phase. Unless that sets conns.min, a pool that it warms is opened
 // ahead of need.
 func (p *phase) writeTo(c *poolgate.Config) {
 	p.settings.writeTo(c)
-	if _, stated := p.settings["conns.min"]; !stated {
+	if _, stated := p.settings["conns.min"]; !stated && p.warms {
 		c.Conns.Min = c.MaxConns
 	}
 }

@@ -91,6 +91,16 @@ func TestPhasesAndTrialsCoverEveryPool(t *testing.T) {
 	Says(t, err, "pools.audit.classes: reserve adds up to 3")
 }
 
+func TestAPhasePrewarmsAnotherPoolOnlyIfItNamesIt(t *testing.T) {
+	const text = "phases: {night: {lasts: 1h, settings: {conns: {min: 1}}}, peak: {lasts: 1h, settings: {pools: {audit: {max_conns: 6}}}}}"
+	withPools(t, text, func(r *rig, _ func(string)) {
+		for phase, want := range map[string]string{"night": "1 0", "peak": "10 6"} {
+			Must(r.t, r.EnterPhase(phase, 0, by))
+			Equal(r.t, phase, fmt.Sprint(r.All()[0].Gate().Config().Conns.Min, r.gate.Config().Conns.Min), want)
+		}
+	})
+}
+
 func TestVariablesNamePools(t *testing.T) {
 	t.Setenv("POOLGATE_MAX_CONNS", "20")
 	t.Setenv("POOLGATE_MODE", "observe")

@@ -71,7 +71,8 @@ func (src *source) divide(pools []string) ([]*content, error) {
 		contents[i] = &content{source: src, part: src.top.partOf(pool, i == 0), phases: map[string]*phase{}}
 		for name, scoped := range src.phases {
 			p := *scoped.phase
-			p.part = scoped.partOf(pool, i == 0)
+			_, named := scoped.scope[pool]
+			p.part, p.warms = scoped.partOf(pool, i == 0), i == 0 || named
 			contents[i].phases[name] = &p
 		}
 	}
