@@ -174,7 +174,7 @@ func (c *ctl) canary() *cobra.Command {
 refusals and aborted transactions with those of the rest. If they are no worse,
 every instance gets it; otherwise it is rolled back. If this command is killed,
 the instances roll back by themselves. Every pool of an instance gets the config,
-and the one that is compared is the main one, or that of --pool.`,
+so where there are several, name the one to compare with --pool.`,
 	})
 	cmd.Flags().Var(&lasts, "for", "length of the trial; a third as long is measured before it")
 	cmd.Flags().StringVar(&share, "share", "10%", "`percent` of the instances that try it, and at least one")
@@ -191,6 +191,12 @@ and the one that is compared is the main one, or that of --pool.`,
 		clients, err := c.clients(cmd.Context())
 		if err != nil {
 			return err
+		}
+		// A config that harms one pool would pass on the figures of another.
+		for _, r := range succeeded(adminclient.Each(cmd.Context(), clients, (*adminclient.Client).Status)) {
+			if c.targets.Pool == "" && len(r.Value.Pools) > 1 {
+				return exitf(exitUsage, "%s has the pools %s; name the one that the config changes with --pool", r.Client.Name, strings.Join(r.Value.Pools, ", "))
+			}
 		}
 		outcome, err := canary.Run(cmd.Context(), clients, canary.Plan{
 			Text: text, Share: percent / 100, For: time.Duration(lasts), By: c.by,

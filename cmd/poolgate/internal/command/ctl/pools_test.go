@@ -52,6 +52,7 @@ func TestLooksCoverEveryPoolAndAnOverrideOne(t *testing.T) {
 
 	f.addPools()
 	f.want("status", 0, "INSTANCE", " orders ", " audit ")
+	f.want("canary -m why "+f.file("pools: {audit: {max_conns: 1}}"), 2, "has the pools orders, audit; name the one")
 }
 
 func TestAnOperationsTimesCanBeLimited(t *testing.T) {
