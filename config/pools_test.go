@@ -91,6 +91,16 @@ func TestPhasesAndTrialsCoverEveryPool(t *testing.T) {
 	Says(t, err, "pools.audit.classes: reserve adds up to 3")
 }
 
+func TestAPhasePrewarmsAnotherPoolOnlyIfItNamesIt(t *testing.T) {
+	const text = "phases: {night: {lasts: 1h, settings: {conns: {min: 1}}}, peak: {lasts: 1h, settings: {pools: {audit: {max_conns: 6}}}}}"
+	withPools(t, text, func(r *rig, _ func(string)) {
+		for phase, want := range map[string]string{"night": "1 0", "peak": "10 6"} {
+			Must(r.t, r.EnterPhase(phase, 0, by))
+			Equal(r.t, phase, fmt.Sprint(r.All()[0].Gate().Config().Conns.Min, r.gate.Config().Conns.Min), want)
+		}
+	})
+}
+
 func TestVariablesNamePools(t *testing.T) {
 	t.Setenv("POOLGATE_MAX_CONNS", "20")
 	t.Setenv("POOLGATE_MODE", "observe")
@@ -102,6 +112,17 @@ func TestVariablesNamePools(t *testing.T) {
 		Equal(r.t, "the modes", r.All()[0].Gate().Stats().Mode+" "+r.gate.Stats().Mode, "enforce observe")
 		Has(r.t, r.log.String(), "POOLGATE_POOLS_LOGS_MAX_CONNS sets nothing; the pools are orders, audit.")
 	})
+}
+
+func TestOnePoolsNameMayStartAnothers(t *testing.T) {
+	t.Setenv("POOLGATE_POOLS_DB_2_MAX_CONNS", "3")
+	t.Setenv("POOLGATE_POOLS_DB_MAX_CONS", "3")
+	cfg := poolgate.Config{MaxConns: 10, Logger: slog.New(slog.DiscardHandler)}
+	first, second := Got(poolgate.New(cfg)), Got(poolgate.New(cfg))
+	m := Got(config.ManageAll(config.Options{}, config.Pool{Name: "db", Gate: first}, config.Pool{Name: "db-2", Gate: second}))
+	defer m.Close()
+	Equal(t, "the sizes", fmt.Sprint(first.Stats().MaxConns, second.Stats().MaxConns), "10 3")
+	Equal(t, "the warning", m.Status().Events[0].Detail, "POOLGATE_POOLS_DB_MAX_CONS sets nothing; did you mean POOLGATE_POOLS_DB_MAX_CONNS?")
 }
 
 func TestBadPoolsAreRefusedAndLeaveTheGatesFree(t *testing.T) {
