@@ -27,19 +27,3 @@ func IsPlainQuery(query string) bool {
 	}
 	return true
 }
-
-// notCalls can stand before a parenthesis without calling a function of the user's.
-var notCalls = strings.Fields(`all and any array as between case cast coalesce count distinct else exists from greatest in join least
-	limit max min not nullif offset on or row select some sum then union using values when where`)
-
-// ShowsCall reports whether a text for PostgreSQL may name a function of the user's.
-func ShowsCall(query string) bool {
-	tokens := Pgx.tokens(query)
-	for i, t := range tokens {
-		qualified := i > 0 && tokens[i-1].is(".")
-		if t.isName() && startsWithAny(tokens[i+1:], "(") && (qualified || !startsWithAny(tokens[i:], notCalls...)) {
-			return true
-		}
-	}
-	return false
-}

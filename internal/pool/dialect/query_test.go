@@ -27,17 +27,3 @@ func TestPlainQueries(t *testing.T) {
 		}
 	}
 }
-
-func TestCallsThatATextShows(t *testing.T) {
-	for query, want := range map[string]bool{
-		"select count(*) from t where id = any($1) and (a in (1, 2) or b = 'f(x)')": false,
-		"select enter($1)":                true,
-		"select * from enter /* */ ($1)":  true,
-		`select "max"(1)`:                 true,
-		"select app.count(id) from items": true,
-	} {
-		if got := ShowsCall(query); got != want {
-			t.Errorf("ShowsCall(%q) = %v, want %v", query, got, want)
-		}
-	}
-}

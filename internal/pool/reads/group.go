@@ -150,11 +150,9 @@ func (g *group) round(ctx context.Context, waiting []*seat) error {
 	if measure {
 		trip.measured(sent)
 	}
-	for i, s := range queued {
-		if i == 0 || s.afterUndo { // the savepoint, or the return to it
-			if err := skipResult(p); err != nil {
-				return err
-			}
+	for _, s := range queued {
+		if err := skipResult(p); err != nil { // the savepoint, or the return to it
+			return err
 		}
 		if err := g.receive(p, s); err != nil {
 			session.forget(&s.query)
@@ -186,9 +184,8 @@ func (g *group) queue(p *pgconn.Pipeline, waiting []*seat) []*seat {
 			if q.err != nil {
 				return
 			}
-			// The return to the savepoint costs an eighth of the rate, so it is left out
-			// between runs of one statement that calls nothing.
-			if s.afterUndo = len(queued) > 0 && (q.profile.calls || q.sql != queued[len(queued)-1].query.sql); s.afterUndo {
+			// No text shows that this is needless: any name may be a view, or have a policy.
+			if len(queued) > 0 {
 				g.session.queueControl(p, undo)
 			}
 			g.session.queue(p, q)

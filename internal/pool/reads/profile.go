@@ -43,7 +43,6 @@ type record struct {
 type profile struct {
 	sql   string
 	plain bool
-	calls bool // it names a function, which may do anything
 	*record
 }
 
@@ -108,7 +107,7 @@ func (ps *profiles) of(sql string) *profile {
 	if len(sql) > largeAfter/4 {
 		return &profile{record: known.(*record)}
 	}
-	p := &profile{sql, dialect.IsPlainQuery(sql), dialect.ShowsCall(sql), known.(*record)}
+	p := &profile{sql, dialect.IsPlainQuery(sql), known.(*record)}
 	slot.Store(p)
 	return p
 }

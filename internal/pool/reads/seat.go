@@ -39,8 +39,6 @@ type seat struct {
 	done atomic.Pointer[chan struct{}]
 
 	traced context.Context // set by the group while the tracer awaits the end
-	// afterUndo means that the group returns to its savepoint before this read.
-	afterUndo bool
 }
 
 // outcome is a group's answer to one caller. The zero value hands the read back, to be run alone.
