@@ -3,6 +3,7 @@ package reads_test
 import (
 	"context"
 	"database/sql/driver"
+	"errors"
 	"fmt"
 	"strings"
 	"sync"
@@ -122,6 +123,31 @@ func TestWhatAFunctionLeavesBehindReachesNoNeighbour(t *testing.T) {
 			OK(t, pool.Pgx().QueryRow(t.Context(), look).Scan(&left, nil))
 			Equal(t, "what the next holder saw", left, "")
 			return strings.HasSuffix(second, first)
+		})
+	}
+}
+
+func TestOneTextThatNamesNoFunctionLeavesNothingBehind(t *testing.T) {
+	t.Parallel()
+	db := testdb.Postgres(t)
+	// Each of these fails if it finds the setting, and otherwise makes it.
+	db.Exec(t, `create function enter(int) returns bool language plpgsql as $$ begin
+			assert current_setting('app.entered', true) is distinct from 'yes', 'found the setting of another caller';
+			return set_config('app.entered', 'yes', true) = 'yes';
+		end $$;
+		create view entered as select enter(1);
+		create operator !!! (function = enter, rightarg = int);
+		create domain entering as int check (enter(value))`)
+	for _, sql := range []string{
+		"select current_timestamp, $1::int from entered", "select current_timestamp, !!! $1", "select current_timestamp, $1::int::entering",
+	} {
+		untilGrouped(t, db.DSN(), oneConn, nil, func(pool *pgxgate.Pool) bool {
+			var began [3]time.Time
+			read := func(i int) func() {
+				return func() { OK(t, pool.Reads().QueryRow(t.Context(), sql, i).Scan(&began[i], nil)) }
+			}
+			queueUp(t, pool, read(0), read(1), read(2))()
+			return began[0].Equal(began[2])
 		})
 	}
 }
@@ -356,5 +382,54 @@ func TestTracerSeesEachReadUnderItsCallersContext(t *testing.T) {
 		}
 		Equal(t, "the ends", strings.Join(tracer.ended, ", "), "1 1 SELECT 1, 2 2 SELECT 1, 3 3 SELECT 1, 0 0 22012")
 		return true
+	})
+}
+
+// endTracer passes on the error with which a statement of a marked caller ends.
+type endTracer chan error
+
+func (endTracer) TraceQueryStart(ctx context.Context, _ *pgx.Conn, _ pgx.TraceQueryStartData) context.Context {
+	return ctx
+}
+
+func (e endTracer) TraceQueryEnd(ctx context.Context, _ *pgx.Conn, data pgx.TraceQueryEndData) {
+	if ctx.Value(callerKey{}) != nil {
+		e <- data.Err
+	}
+}
+
+// A tracer such as pgx's tracelog reads the arguments at the end, so that must come before the caller can reuse them.
+func TestTraceEndsBeforeALeavingCallerReturns(t *testing.T) {
+	t.Parallel()
+	var ends endTracer
+	trace := func(c *pgxpool.Config) {
+		ends = make(endTracer, 2)
+		c.ConnConfig.Tracer = ends
+	}
+	untilGrouped(t, testdb.Postgres(t).DSN(), oneConn, trace, func(pool *pgxgate.Pool) (grouped bool) {
+		ctx, leave := context.WithCancel(context.WithValue(t.Context(), callerKey{}, true))
+		defer leave()
+		gone := make(chan struct{})
+		holdUp := valuer(func() (driver.Value, error) {
+			leave()
+			select {
+			case <-gone:
+			case <-time.After(time.Second): // it runs alone, ahead of the leaver
+			}
+			return "", nil
+		})
+		queueUp(t, pool, func() {
+			defer close(gone)
+			var started bool
+			_, err := pool.Reads().Exec(ctx, "select $1::text", valuer(func() (driver.Value, error) {
+				started = true
+				return "", nil
+			}))
+			if started && len(ends) == 0 {
+				t.Error("the call returned before its trace ended")
+			}
+			grouped = started && errors.Is(err, context.Canceled) && len(ends) == 1 && errors.Is(<-ends, context.Canceled)
+		}, func() { Got(pool.Reads().Exec(t.Context(), "select $1::text", holdUp)) })()
+		return grouped
 	})
 }

@@ -3,12 +3,10 @@ package reads
 import (
 	"cmp"
 	"context"
-	"errors"
 	"slices"
 	"strings"
 	"time"
 
-	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgconn"
 )
 
@@ -24,16 +22,13 @@ const (
 	mostRounds = 4
 )
 
-// errHandedBack ends the trace of a read that a group did not finish.
-var errHandedBack = errors.New("poolgate: the read left its group unfinished; if its caller still waits, it runs again alone")
-
 // group sends the reads of several callers as one transaction, on a goroutine of
 // its own, so that any of them can leave.
 type group struct {
 	sender  *Sender
 	conn    Conn
 	session *Session
-	tracer  pgx.QueryTracer
+	tracer  tracer
 	seats   []*seat // it never changes, since the watchdog reads it
 }
 
@@ -44,7 +39,7 @@ func (g *group) run() {
 	var err error
 	defer func() {
 		for _, s := range g.seats {
-			g.finish(s, nil)
+			s.finish(nil)
 		}
 		if err = cmp.Or(err, ctx.Err()); err != nil {
 			g.conn.Failed(err, ctx.Err() != nil)
@@ -57,7 +52,7 @@ func (g *group) run() {
 	})
 	defer watchdog.Stop()
 
-	g.tracer = g.conn.Tracer()
+	g.tracer.user, g.tracer.conn = g.conn.Tracer(), g.session.conn
 	waiting := slices.DeleteFunc(slices.Clone(g.seats), func(s *seat) bool { return !s.visit(func() { g.admit(s) }) })
 	for round := 0; round < mostRounds && len(waiting) > 0 && err == nil; round++ {
 		if round > 0 && watchdog.Stop() {
@@ -86,25 +81,12 @@ func (g *group) breakUp() {
 }
 
 func (g *group) admit(s *seat) {
-	q, ctx := &s.query, s.Context
-	if g.tracer != nil {
-		ctx = g.tracer.TraceQueryStart(ctx, g.session.conn, pgx.TraceQueryStartData{SQL: q.sql, Args: q.args})
-		s.traced = ctx
+	ctx := s.Context
+	if g.tracer.user != nil {
+		s.trace = g.tracer.start(ctx, &s.query.read)
+		ctx = s.trace.ctx
 	}
-	q.rewrite(ctx, g.session.conn)
-}
-
-// finish gives a caller its rows, which may be an error. With nil it hands the read back.
-func (g *group) finish(s *seat, rows *buffer) {
-	if ctx := s.traced; ctx != nil {
-		s.traced = nil
-		end := pgx.TraceQueryEndData{Err: errHandedBack}
-		if rows != nil {
-			end = pgx.TraceQueryEndData{CommandTag: rows.tag, Err: rows.err}
-		}
-		s.guard(func() { g.tracer.TraceQueryEnd(ctx, g.session.conn, end) })
-	}
-	s.answer(outcome{rows: rows})
+	s.query.rewrite(ctx, g.session.conn)
 }
 
 // fail ends a read with an error, unless that may be the doing of a neighbour or of the connection.
@@ -114,9 +96,9 @@ func (g *group) fail(s *seat, err error) {
 	code := sqlState(err)
 	shared := slices.ContainsFunc([]string{"08", "0A", "26", "40", "53", "57"}, func(class string) bool { return strings.HasPrefix(code, class) })
 	if shared || g.session.conn.IsClosed() {
-		g.finish(s, nil)
+		s.finish(nil)
 	} else {
-		g.finish(s, failedRows(err))
+		s.finish(failedRows(err))
 	}
 }
 
@@ -192,7 +174,7 @@ func (g *group) queue(p *pgconn.Pipeline, waiting []*seat) []*seat {
 			queued = append(queued, s)
 		})
 		if !present {
-			g.finish(s, nil)
+			s.finish(nil)
 		} else if q.err != nil {
 			g.fail(s, q.err)
 		}
@@ -209,10 +191,10 @@ func (g *group) receive(p *pgconn.Pipeline, s *seat) error {
 	rows, fits := fill(reader, g.session.types)
 	if !fits {
 		s.query.profile.proved()
-		g.finish(s, nil)
+		s.finish(nil)
 	}
 	if rows.tag, err = reader.Close(); err == nil && fits {
-		g.finish(s, rows)
+		s.finish(rows)
 	}
 	return err
 }

@@ -1,6 +1,7 @@
 package reads
 
 import (
+	"cmp"
 	"context"
 	"sync"
 	"sync/atomic"
@@ -28,8 +29,7 @@ type seat struct {
 
 	// mu is held while the group runs the caller's code or reads its arguments,
 	// which it must not do once the caller has left.
-	mu   sync.Mutex
-	left bool
+	mu sync.Mutex
 
 	carried  *gate.Lease // nil for the one whose lease the group has
 	answered atomic.Bool // nobody else may answer
@@ -38,7 +38,7 @@ type seat struct {
 	// done is made by a caller that has to wait for that. Most still sleep in the gate.
 	done atomic.Pointer[chan struct{}]
 
-	traced context.Context // set by the group while the tracer awaits the end
+	trace trace // under mu
 }
 
 // outcome is a group's answer to one caller. The zero value hands the read back, to be run alone.
@@ -126,12 +126,12 @@ func (s *seat) wait(lease *gate.Lease) error {
 func (s *seat) await(lease *gate.Lease) pgx.Rows {
 	err := s.wait(lease)
 	s.answered.Store(true)
-	s.mu.Lock()
-	s.left = true
-	s.mu.Unlock()
+	if err != nil {
+		lease.CountAbandoned()
+	}
+	s.endTrace(pgx.TraceQueryEndData{Err: cmp.Or(err, errHandedBack)}) // which also waits out a visit
 	switch {
 	case err != nil:
-		lease.CountAbandoned()
 		return failedRows(err)
 	case s.outcome.panicked != nil:
 		panic(s.outcome.panicked)
@@ -141,12 +141,30 @@ func (s *seat) await(lease *gate.Lease) pgx.Rows {
 	return s.outcome.rows
 }
 
+// endTrace may be called by both sides. A caller that leaves does not wait for the group to do
+// it, since a tracer may keep the arguments until then, and they are the caller's to change.
+func (s *seat) endTrace(end pgx.TraceQueryEndData) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.trace.end(end)
+}
+
+// finish gives the caller its rows, which may be an error. With nil it hands the read back.
+func (s *seat) finish(rows *buffer) {
+	end := pgx.TraceQueryEndData{Err: errHandedBack}
+	if rows != nil && !s.answered.Load() {
+		end = pgx.TraceQueryEndData{CommandTag: rows.tag, Err: rows.err}
+	}
+	s.guard(func() { s.endTrace(end) })
+	s.answer(outcome{rows: rows})
+}
+
 // visit calls f if the caller still waits, and keeps it from leaving meanwhile.
 // It reports whether f ran and returned.
 func (s *seat) visit(f func()) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return !s.left && !s.answered.Load() && s.Err() == nil && s.guard(f)
+	return !s.answered.Load() && s.Err() == nil && s.guard(f)
 }
 
 // guard passes a panic of the user's code on to the caller, as if it had run on that goroutine.
