@@ -31,12 +31,13 @@ func (f *failed) Err() error          { return f.err }
 // acquisition is the context of a caller inside pgxpool's Acquire.
 type acquisition struct {
 	context.Context
-	bridge *bridge
-	ticket conns.Ticket
-	group  *gate.Group
-	stray  atomic.Pointer[link]
-	locked atomic.Bool // it holds popMu
-	forSQL bool
+	bridge   *bridge
+	ticket   conns.Ticket
+	group    *gate.Group
+	stray    atomic.Pointer[link]
+	locked   atomic.Bool // it holds popMu
+	forSQL   bool
+	forReads bool
 	// settled means that the lease has been released or has its connection.
 	settled  bool
 	rejected int
@@ -171,6 +172,10 @@ func (b *bridge) TraceAcquireEnd(ctx context.Context, pool *pgxpool.Pool, data p
 		ours.unlock()
 		if !ours.settled && !errors.Is(data.Err, errStray) {
 			ours.ticket.Lease.Discard()
+		}
+		if ours.forReads && data.Conn != nil && len(b.tracers.PoolAcquireTracers) > 0 {
+			b.reads().sender.Trace(data.Conn, func() { b.tracers.TraceAcquireEnd(ctx, pool, data) })
+			return
 		}
 	}
 	b.tracers.TraceAcquireEnd(ctx, pool, data)

@@ -28,6 +28,10 @@ func (l *link) declare(ctx context.Context, sql string, args []any, recourse sch
 	case entry == stack.Pin:
 		recourse = sched.Run
 	}
+	_, _ = lease.Declare(ctx, statementOf(sql, args), recourse) // the statement's limit asks for the refusal
+}
+
+func statementOf(sql string, args []any) sched.Statement {
 	statement := fingerprint.Of(sql)
 	var values fingerprint.Values
 	for _, arg := range args {
@@ -38,7 +42,7 @@ func (l *link) declare(ctx context.Context, sql string, args []any, recourse sch
 		values.Add(arg)
 	}
 	values.Mark(&statement)
-	_, _ = lease.Declare(ctx, statement, recourse) // the statement's limit asks for the refusal
+	return statement
 }
 
 func isRollback(sql string) bool { return strings.HasPrefix(sql, "rollback") }

@@ -25,11 +25,27 @@ func (b *bridge) newReads() *Reads {
 	return &Reads{reads.NewSender(source, !hooked)}
 }
 
-func (s readSource) Admit(ctx context.Context, mayRide bool) (*gate.Lease, error) {
-	group := s.conns.Group()
-	if mayRide {
-		group = s.riders
+func (s readSource) AdmitRider(ctx context.Context) (*gate.Lease, error) {
+	return s.acquire(ctx, s.riders)
+}
+
+// Admit shows the gate the statement before there is a connection to give back, so slow work over its limit waits again.
+func (s readSource) Admit(ctx context.Context, sql string, args []any) (*gate.Lease, error) {
+	lease, err := s.acquire(ctx, s.conns.Group())
+	if err != nil {
+		return nil, err
 	}
+	statement := statementOf(sql, args)
+	if again, _ := lease.Declare(ctx, statement, sched.Wait); again != nil { // this recourse refuses nothing
+		lease.Release()
+		if lease, err = s.acquire(again, s.conns.Group()); err == nil {
+			_, _ = lease.Declare(ctx, statement, sched.Run)
+		}
+	}
+	return lease, err
+}
+
+func (s readSource) acquire(ctx context.Context, group *gate.Group) (*gate.Lease, error) {
 	s.hijacks.lookIfFull(s.bridge)
 	lease, err := group.Acquire(ctx)
 	if err != nil {
@@ -39,7 +55,7 @@ func (s readSource) Admit(ctx context.Context, mayRide bool) (*gate.Lease, error
 }
 
 func (s readSource) Connect(ctx context.Context, lease *gate.Lease) (reads.Conn, error) {
-	c := &readConn{call: sqlCall{acquisition{Context: ctx, bridge: s.bridge, forSQL: true}}}
+	c := &readConn{call: sqlCall{acquisition{Context: ctx, bridge: s.bridge, forSQL: true, forReads: true}}}
 	c.call.ticket.Lease = lease
 	lent, err := s.getShelved(&c.call)
 	if err != nil {

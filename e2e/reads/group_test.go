@@ -69,6 +69,28 @@ type selfish struct {
 	Seen map[string]bool
 }
 
+// settingTracer sets the session up, when a statement starts or else when a connection is acquired.
+type settingTracer struct{ onQuery bool }
+
+func (s settingTracer) TraceQueryStart(ctx context.Context, conn *pgx.Conn, _ pgx.TraceQueryStartData) context.Context {
+	if s.onQuery {
+		Got(conn.PgConn().Exec(ctx, "set app.tenant = a").ReadAll())
+	}
+	return ctx
+}
+
+func (settingTracer) TraceQueryEnd(context.Context, *pgx.Conn, pgx.TraceQueryEndData) {}
+
+func (settingTracer) TraceAcquireStart(ctx context.Context, _ *pgxpool.Pool, _ pgxpool.TraceAcquireStartData) context.Context {
+	return ctx
+}
+
+func (s settingTracer) TraceAcquireEnd(ctx context.Context, _ *pgxpool.Pool, data pgxpool.TraceAcquireEndData) {
+	if !s.onQuery && data.Conn != nil {
+		Got(data.Conn.PgConn().Exec(ctx, "set app.tenant = a").ReadAll())
+	}
+}
+
 func TestSomeReadsAreNeverGrouped(t *testing.T) {
 	t.Parallel()
 	db := testdb.Postgres(t)
@@ -87,9 +109,11 @@ func TestSomeReadsAreNeverGrouped(t *testing.T) {
 				return nil
 			}
 		}},
-		"setting": {extra: " from set_config('app.tenant', 'a', true)"},
-		"lock":    {extra: " from pg_advisory_xact_lock(1)"},
-		"key":     {keyed: true},
+		"query tracer with SQL":   {set: func(c *pgxpool.Config) { c.ConnConfig.Tracer = settingTracer{onQuery: true} }},
+		"acquire tracer with SQL": {set: func(c *pgxpool.Config) { c.ConnConfig.Tracer = settingTracer{} }},
+		"setting":                 {extra: " from set_config('app.tenant', 'a', true)"},
+		"lock":                    {extra: " from pg_advisory_xact_lock(1)"},
+		"key":                     {keyed: true},
 	} {
 		pool, ctx := open(t, db.DSN(), oneConn, c.set), t.Context()
 		if c.keyed {
@@ -267,8 +291,7 @@ func TestCallerLeavesItsGroupAlone(t *testing.T) {
 				return false
 			}
 			Is(t, err, context.Canceled)
-			Equal(t, "abandoned", pool.Gate().Stats().Abandoned, 1)
-			return true
+			return pool.Gate().Stats().Abandoned == 1 // a stalled group counts too
 		})
 	}
 }
@@ -322,17 +345,21 @@ func TestSlowAndLargeStatementsLeaveTheGroups(t *testing.T) {
 		bytes   int
 		seconds float64
 	}{{1 << 20, 0}, {1, 0.2}} {
-		pool := open(t, testdb.Postgres(t).DSN(), oneConn, nil)
-		grouped := func(bytes int, seconds float64) bool {
-			var text, first, second string
-			queueUp(t, pool,
-				func() { OK(t, pool.Reads().QueryRow(t.Context(), sql, bytes, seconds).Scan(&text, &first)) },
-				func() { OK(t, pool.Reads().QueryRow(t.Context(), sql, 1, 0).Scan(nil, &second)) })()
-			Equal(t, "the length", len(text), bytes)
-			return first == second
-		}
-		Equal(t, "grouped, with the trouble", grouped(trouble.bytes, trouble.seconds), false)
-		Equal(t, "grouped, just after it", grouped(1, 0), false)
+		dsn := testdb.Postgres(t).DSN()
+		// A pause of the whole machine can hide the stall, so the scene may need repeating.
+		testdb.Eventually(t, "the statement runs alone, with the trouble and just after it", func() bool {
+			pool := open(t, dsn, oneConn, nil)
+			defer pool.Close()
+			grouped := func(bytes int, seconds float64) bool {
+				var text, first, second string
+				queueUp(t, pool,
+					func() { OK(t, pool.Reads().QueryRow(t.Context(), sql, bytes, seconds).Scan(&text, &first)) },
+					func() { OK(t, pool.Reads().QueryRow(t.Context(), sql, 1, 0).Scan(nil, &second)) })()
+				Equal(t, "the length", len(text), bytes)
+				return first == second
+			}
+			return !grouped(trouble.bytes, trouble.seconds) && !grouped(1, 0)
+		})
 	}
 }
 

@@ -112,6 +112,7 @@ func TestNoWriteCommits(t *testing.T) {
 	db := testdb.Postgres(t)
 	db.Exec(t, `create table notes (n int);
 		create function sneak() returns int language sql as 'insert into notes values (1) returning n';
+		create domain sneaky as int check (sneak() = 1);
 		create procedure escape() language plpgsql as 'begin commit; insert into notes values (1); commit; end'`)
 	for _, mode := range []string{"cache_statement", "simple_protocol"} {
 		pool := open(t, db.DSN()+"&default_query_exec_mode="+mode, oneConn, nil)
@@ -122,6 +123,7 @@ func TestNoWriteCommits(t *testing.T) {
 		for _, sql := range []string{
 			"insert into notes values (1)", "select sneak()", "call escape()", "commit; insert into notes values (1)",
 			"with a as (insert into notes values (1) returning n) select n from a", "drop table notes", "explain analyze select sneak()",
+			"select '{1}'::sneaky[]", // the server checks this literal as it parses the statement
 		} {
 			write := func() { Equal(t, sql+" gets a server's error", sqlState(exec(sql)) != "", true) }
 			write()

@@ -52,8 +52,7 @@ func (g *group) run() {
 	})
 	defer watchdog.Stop()
 
-	g.tracer.user, g.tracer.conn = g.conn.Tracer(), g.session.conn
-	waiting := slices.DeleteFunc(slices.Clone(g.seats), func(s *seat) bool { return !s.visit(func() { g.admit(s) }) })
+	waiting := g.board()
 	for round := 0; round < mostRounds && len(waiting) > 0 && err == nil; round++ {
 		if round > 0 && watchdog.Stop() {
 			watchdog.Reset(g.patience())
@@ -78,6 +77,19 @@ func (g *group) breakUp() {
 	for _, s := range g.seats {
 		s.answer(outcome{})
 	}
+}
+
+// board returns the reads that are to be sent.
+func (g *group) board() (waiting []*seat) {
+	admitAll := func() {
+		waiting = slices.DeleteFunc(slices.Clone(g.seats), func(s *seat) bool { return !s.visit(func() { g.admit(s) }) })
+	}
+	if g.tracer.user, g.tracer.conn = g.conn.Tracer(), g.session.conn; g.tracer.user == nil {
+		admitAll()
+	} else if g.sender.Trace(g.session.conn, admitAll); !g.sender.grouping.Load() {
+		return nil
+	}
+	return waiting
 }
 
 func (g *group) admit(s *seat) {
@@ -111,7 +123,7 @@ func (g *group) round(ctx context.Context, waiting []*seat) error {
 		queries[i] = &s.query
 		s.query.description = nil // that of an earlier round may have been closed since
 	}
-	if err := session.describe(ctx, queries...); err != nil {
+	if err := session.describe(ctx, trip.get(), queries...); err != nil {
 		return err
 	}
 

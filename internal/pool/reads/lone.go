@@ -64,7 +64,7 @@ func (l *lone) start() (*pgconn.ResultReader, error) {
 	if err := cmp.Or(q.err, l.limited.Err()); err != nil {
 		return nil, err
 	}
-	if err := s.describe(l.limited, q); err != nil || q.err != nil {
+	if err := s.describe(l.limited, trip.get(), q); err != nil || q.err != nil {
 		return nil, cmp.Or(q.err, err)
 	}
 	if s.encode(q); q.err != nil {

@@ -66,7 +66,7 @@ func (s *seat) MayRide() bool { return s.query.profile.mayRide() }
 // gather takes waiters along on the lease. It returns nil for none, and otherwise s and them.
 func (s *seat) gather(lease *gate.Lease, session *Session) (seats []*seat) {
 	work := s.query.profile.expected()
-	if !lease.Waited() || !s.MayRide() || work > mostWork/2 || !session.copyTypes() {
+	if !s.MayRide() || work > mostWork/2 || !session.copyTypes() {
 		return nil
 	}
 	seats = append(make([]*seat, 0, mostSeats), s)

@@ -8,6 +8,7 @@ package reads
 
 import (
 	"context"
+	"runtime"
 	"sync/atomic"
 
 	"github.com/jackc/pgx/v5"
@@ -18,7 +19,9 @@ import (
 // Source is the pool that the reads use.
 type Source interface {
 	// Admit waits at the gate, on the caller's goroutine.
-	Admit(ctx context.Context, mayRide bool) (*gate.Lease, error)
+	Admit(ctx context.Context, sql string, args []any) (*gate.Lease, error)
+	// AdmitRider does the same for a read that may be grouped.
+	AdmitRider(ctx context.Context) (*gate.Lease, error)
 	// Connect gets the connection of a lease. On an error the lease is released.
 	Connect(ctx context.Context, lease *gate.Lease) (Conn, error)
 }
@@ -38,7 +41,7 @@ type Conn interface {
 // Sender sends the reads of one pool. It is safe for concurrent use.
 type Sender struct {
 	source   Source
-	grouping bool
+	grouping atomic.Bool
 	profiles profiles
 	trip     roundTrip
 	groups   atomic.Int32 // under way
@@ -46,21 +49,23 @@ type Sender struct {
 
 // NewSender returns a sender, which runs every read alone unless grouping is set.
 func NewSender(source Source, grouping bool) *Sender {
-	return &Sender{source: source, grouping: grouping}
+	s := &Sender{source: source}
+	s.grouping.Store(grouping)
+	return s
 }
 
 // Query runs a read. Any error is that of the rows.
 func (s *Sender) Query(ctx context.Context, sql string, args []any) pgx.Rows {
 	r := newRead(ctx, sql, args)
 	r.profile = s.profiles.of(sql)
-	if s.grouping && r.keepsItsText() && r.profile.mayRide() && !r.profile.overdue(s.trip.get()) {
+	if s.grouping.Load() && r.keepsItsText() && r.profile.mayRide() && !r.profile.overdue(s.trip.get()) {
 		if rows := s.ride(&r); rows != nil {
 			return rows
 		}
 		r.profile.again.Add(1)
 		defer r.profile.again.Add(-1)
 	}
-	lease, err := s.source.Admit(ctx, false)
+	lease, err := s.source.Admit(ctx, sql, args)
 	if err != nil {
 		return failedRows(err)
 	}
@@ -74,7 +79,7 @@ func (s *Sender) Query(ctx context.Context, sql string, args []any) pgx.Rows {
 // ride runs a read that may be grouped. It returns nil if a group has handed it back.
 func (s *Sender) ride(r *read) pgx.Rows {
 	own := newSeat(r)
-	lease, err := s.source.Admit(own, true)
+	lease, err := s.source.AdmitRider(own)
 	if err != nil {
 		return failedRows(err)
 	}
@@ -84,6 +89,14 @@ func (s *Sender) ride(r *read) pgx.Rows {
 	conn, err := s.source.Connect(r.ctx, lease)
 	if err != nil {
 		return failedRows(err)
+	}
+	if !lease.Waited() || !s.grouping.Load() {
+		return s.runAlone(conn, r)
+	}
+	// Callers that a group has just answered may be ready to ask again. If the cores are full, they get
+	// their turn first, which makes groups a third larger. With a core to spare this takes no time.
+	if s.groups.Load() > 0 {
+		runtime.Gosched()
 	}
 	seats := own.gather(lease, conn.Session())
 	if seats == nil {

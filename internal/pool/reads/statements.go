@@ -7,6 +7,7 @@ import (
 	"encoding/hex"
 	"fmt"
 	"slices"
+	"time"
 
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgconn"
@@ -86,13 +87,14 @@ func (s *statements) forgetAll() {
 
 // describe gives each query its description or its error, in one round trip at most
 // unless one fails. The error that it returns is the connection's.
-func (s *Session) describe(ctx context.Context, queries ...*query) error {
+func (s *Session) describe(ctx context.Context, trip time.Duration, queries ...*query) error {
 	for {
 		missing := s.lookUp(queries)
 		if len(missing) == 0 {
 			return nil
 		}
 		done, err := s.fetch(ctx, missing)
+		s.settle(ctx, trip)
 		for _, d := range missing[:done] {
 			s.store(d, queries)
 		}
@@ -183,7 +185,10 @@ func (s *Session) fetch(ctx context.Context, missing []*description) (done int, 
 		if d.Name != "" {
 			p.SendDeallocate(d.Name) // an earlier try may have left it
 		}
+		// Parsing can run the user's functions, such as the check of a domain in a literal.
+		p.SendQueryParams(controlSQL[begin], nil, nil, nil, nil)
 		p.SendPrepare(d.Name, d.SQL, nil)
+		p.SendQueryParams(controlSQL[rollback], nil, nil, nil, nil)
 	}
 	if err := p.Sync(); err != nil {
 		return 0, err
@@ -195,7 +200,7 @@ func (s *Session) fetch(ctx context.Context, missing []*description) (done int, 
 			return done, err
 		}
 		switch result := result.(type) {
-		case *pgconn.CloseComplete:
+		case *pgconn.CloseComplete, *pgconn.ResultReader:
 		case *pgconn.StatementDescription:
 			missing[done].ParamOIDs, missing[done].Fields = result.ParamOIDs, result.Fields
 			done++
