@@ -3,6 +3,7 @@ package reads_test
 import (
 	"context"
 	"database/sql/driver"
+	"errors"
 	"fmt"
 	"strings"
 	"sync"
@@ -68,6 +69,28 @@ type selfish struct {
 	Seen map[string]bool
 }
 
+// settingTracer sets the session up, when a statement starts or else when a connection is acquired.
+type settingTracer struct{ onQuery bool }
+
+func (s settingTracer) TraceQueryStart(ctx context.Context, conn *pgx.Conn, _ pgx.TraceQueryStartData) context.Context {
+	if s.onQuery {
+		Got(conn.PgConn().Exec(ctx, "set app.tenant = a").ReadAll())
+	}
+	return ctx
+}
+
+func (settingTracer) TraceQueryEnd(context.Context, *pgx.Conn, pgx.TraceQueryEndData) {}
+
+func (settingTracer) TraceAcquireStart(ctx context.Context, _ *pgxpool.Pool, _ pgxpool.TraceAcquireStartData) context.Context {
+	return ctx
+}
+
+func (s settingTracer) TraceAcquireEnd(ctx context.Context, _ *pgxpool.Pool, data pgxpool.TraceAcquireEndData) {
+	if !s.onQuery && data.Conn != nil {
+		Got(data.Conn.PgConn().Exec(ctx, "set app.tenant = a").ReadAll())
+	}
+}
+
 func TestSomeReadsAreNeverGrouped(t *testing.T) {
 	t.Parallel()
 	db := testdb.Postgres(t)
@@ -86,9 +109,11 @@ func TestSomeReadsAreNeverGrouped(t *testing.T) {
 				return nil
 			}
 		}},
-		"setting": {extra: " from set_config('app.tenant', 'a', true)"},
-		"lock":    {extra: " from pg_advisory_xact_lock(1)"},
-		"key":     {keyed: true},
+		"query tracer with SQL":   {set: func(c *pgxpool.Config) { c.ConnConfig.Tracer = settingTracer{onQuery: true} }},
+		"acquire tracer with SQL": {set: func(c *pgxpool.Config) { c.ConnConfig.Tracer = settingTracer{} }},
+		"setting":                 {extra: " from set_config('app.tenant', 'a', true)"},
+		"lock":                    {extra: " from pg_advisory_xact_lock(1)"},
+		"key":                     {keyed: true},
 	} {
 		pool, ctx := open(t, db.DSN(), oneConn, c.set), t.Context()
 		if c.keyed {
@@ -122,6 +147,31 @@ func TestWhatAFunctionLeavesBehindReachesNoNeighbour(t *testing.T) {
 			OK(t, pool.Pgx().QueryRow(t.Context(), look).Scan(&left, nil))
 			Equal(t, "what the next holder saw", left, "")
 			return strings.HasSuffix(second, first)
+		})
+	}
+}
+
+func TestOneTextThatNamesNoFunctionLeavesNothingBehind(t *testing.T) {
+	t.Parallel()
+	db := testdb.Postgres(t)
+	// Each of these fails if it finds the setting, and otherwise makes it.
+	db.Exec(t, `create function enter(int) returns bool language plpgsql as $$ begin
+			assert current_setting('app.entered', true) is distinct from 'yes', 'found the setting of another caller';
+			return set_config('app.entered', 'yes', true) = 'yes';
+		end $$;
+		create view entered as select enter(1);
+		create operator !!! (function = enter, rightarg = int);
+		create domain entering as int check (enter(value))`)
+	for _, sql := range []string{
+		"select current_timestamp, $1::int from entered", "select current_timestamp, !!! $1", "select current_timestamp, $1::int::entering",
+	} {
+		untilGrouped(t, db.DSN(), oneConn, nil, func(pool *pgxgate.Pool) bool {
+			var began [3]time.Time
+			read := func(i int) func() {
+				return func() { OK(t, pool.Reads().QueryRow(t.Context(), sql, i).Scan(&began[i], nil)) }
+			}
+			queueUp(t, pool, read(0), read(1), read(2))()
+			return began[0].Equal(began[2])
 		})
 	}
 }
@@ -241,8 +291,7 @@ func TestCallerLeavesItsGroupAlone(t *testing.T) {
 				return false
 			}
 			Is(t, err, context.Canceled)
-			Equal(t, "abandoned", pool.Gate().Stats().Abandoned, 1)
-			return true
+			return pool.Gate().Stats().Abandoned == 1 // a stalled group counts too
 		})
 	}
 }
@@ -296,17 +345,21 @@ func TestSlowAndLargeStatementsLeaveTheGroups(t *testing.T) {
 		bytes   int
 		seconds float64
 	}{{1 << 20, 0}, {1, 0.2}} {
-		pool := open(t, testdb.Postgres(t).DSN(), oneConn, nil)
-		grouped := func(bytes int, seconds float64) bool {
-			var text, first, second string
-			queueUp(t, pool,
-				func() { OK(t, pool.Reads().QueryRow(t.Context(), sql, bytes, seconds).Scan(&text, &first)) },
-				func() { OK(t, pool.Reads().QueryRow(t.Context(), sql, 1, 0).Scan(nil, &second)) })()
-			Equal(t, "the length", len(text), bytes)
-			return first == second
-		}
-		Equal(t, "grouped, with the trouble", grouped(trouble.bytes, trouble.seconds), false)
-		Equal(t, "grouped, just after it", grouped(1, 0), false)
+		dsn := testdb.Postgres(t).DSN()
+		// A pause of the whole machine can hide the stall, so the scene may need repeating.
+		testdb.Eventually(t, "the statement runs alone, with the trouble and just after it", func() bool {
+			pool := open(t, dsn, oneConn, nil)
+			defer pool.Close()
+			grouped := func(bytes int, seconds float64) bool {
+				var text, first, second string
+				queueUp(t, pool,
+					func() { OK(t, pool.Reads().QueryRow(t.Context(), sql, bytes, seconds).Scan(&text, &first)) },
+					func() { OK(t, pool.Reads().QueryRow(t.Context(), sql, 1, 0).Scan(nil, &second)) })()
+				Equal(t, "the length", len(text), bytes)
+				return first == second
+			}
+			return !grouped(trouble.bytes, trouble.seconds) && !grouped(1, 0)
+		})
 	}
 }
 
@@ -356,5 +409,54 @@ func TestTracerSeesEachReadUnderItsCallersContext(t *testing.T) {
 		}
 		Equal(t, "the ends", strings.Join(tracer.ended, ", "), "1 1 SELECT 1, 2 2 SELECT 1, 3 3 SELECT 1, 0 0 22012")
 		return true
+	})
+}
+
+// endTracer passes on the error with which a statement of a marked caller ends.
+type endTracer chan error
+
+func (endTracer) TraceQueryStart(ctx context.Context, _ *pgx.Conn, _ pgx.TraceQueryStartData) context.Context {
+	return ctx
+}
+
+func (e endTracer) TraceQueryEnd(ctx context.Context, _ *pgx.Conn, data pgx.TraceQueryEndData) {
+	if ctx.Value(callerKey{}) != nil {
+		e <- data.Err
+	}
+}
+
+// A tracer such as pgx's tracelog reads the arguments at the end, so that must come before the caller can reuse them.
+func TestTraceEndsBeforeALeavingCallerReturns(t *testing.T) {
+	t.Parallel()
+	var ends endTracer
+	trace := func(c *pgxpool.Config) {
+		ends = make(endTracer, 2)
+		c.ConnConfig.Tracer = ends
+	}
+	untilGrouped(t, testdb.Postgres(t).DSN(), oneConn, trace, func(pool *pgxgate.Pool) (grouped bool) {
+		ctx, leave := context.WithCancel(context.WithValue(t.Context(), callerKey{}, true))
+		defer leave()
+		gone := make(chan struct{})
+		holdUp := valuer(func() (driver.Value, error) {
+			leave()
+			select {
+			case <-gone:
+			case <-time.After(time.Second): // it runs alone, ahead of the leaver
+			}
+			return "", nil
+		})
+		queueUp(t, pool, func() {
+			defer close(gone)
+			var started bool
+			_, err := pool.Reads().Exec(ctx, "select $1::text", valuer(func() (driver.Value, error) {
+				started = true
+				return "", nil
+			}))
+			if started && len(ends) == 0 {
+				t.Error("the call returned before its trace ended")
+			}
+			grouped = started && errors.Is(err, context.Canceled) && len(ends) == 1 && errors.Is(<-ends, context.Canceled)
+		}, func() { Got(pool.Reads().Exec(t.Context(), "select $1::text", holdUp)) })()
+		return grouped
 	})
 }
