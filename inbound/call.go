@@ -148,9 +148,13 @@ func MarkRepeatable(ctx context.Context) {
 }
 
 // MarkStarted says that the request is about to have an effect outside the database.
-// The gate then does not shed it, and [MarkRepeatable] no longer counts for it.
+// The gate then does not shed it, and [MarkRepeatable] no longer counts for it. If ctx
+// belongs to no request, it marks the one whose handler runs on this goroutine.
 func MarkStarted(ctx context.Context) {
 	c := callOf(ctx)
+	if v := engine.CurrentVisit(); c == nil && v != nil {
+		c = callOf(v.Handler)
+	}
 	if c != nil {
 		c.tags.Request.CountLease() // the gate does not shed a request that has had one
 		c.tags.Request.Committed.Store(true)

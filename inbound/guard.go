@@ -120,7 +120,7 @@ func (g *Guard) Enter(ctx context.Context, w Work, r Request) (_ context.Context
 		c.Context, c.cancel = context.WithDeadline(ctx, c.expires)
 	}
 	v := &c.visit
-	v.Tags, v.Class, v.Client, v.Deadline = &c.tags, c.given, ctx, c.tags.Deadline(c.Context)
+	v.Tags, v.Class, v.Client, v.Handler, v.Deadline = &c.tags, c.given, ctx, c, c.tags.Deadline(c.Context)
 	g.gate.Begin(v, outerVisit)
 
 	var err error

@@ -74,7 +74,7 @@ func (d *door) judge(now sched.Time, v *Visit) (sched.Why, bool) {
 	if due == sched.Never || b.admits(due-now, r.span, v.Tags.Request.Repeat) {
 		return sched.Why{}, false
 	}
-	b.pressedUntil, r.lastUsed = now+overloadLasts, now
+	b.pressedUntil = now + overloadLasts
 	return sched.Why{Bound: b.bound, Wait: b.clears(b.owed), Hold: r.cost}, true
 }
 

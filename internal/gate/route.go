@@ -22,8 +22,11 @@ const (
 	// A route's patience is believed once this many more clients have left than have
 	// outstayed it. Fewer are users who went to another page.
 	leaversToBelieve, mostVotes = 4, 16
-	// It is forgotten this long after it was last seen or acted on.
-	patienceLasts = 10 * time.Minute
+	// A client that leaves sooner than this never meant to wait, so it has no vote.
+	leastPatience = 100 * time.Millisecond
+	// Patience is forgotten once no client has left for this long, and for this many times itself. Refusals
+	// do not renew it: they keep waits too short to show that it is wrong. Learning it again takes about two times itself.
+	patienceLasts, patiencesLast = time.Minute, 30
 )
 
 // route is what requests of one kind cost, and how long their clients wait.
@@ -34,14 +37,21 @@ type route struct {
 	span     sched.Time // how long one takes with no queue
 	first    *sched.Op  // of the first call of the latest
 
-	patience           sched.Time
-	votes              int
-	believed, lastUsed sched.Time
+	patience            sched.Time
+	votes               int
+	believed, forgotten sched.Time
+	answered            bool // some client has stayed for its answer, as that of a beacon never does
 
 	children int // routes whose path has one more segment
 }
 
-func (r *route) learn(s *stay, took sched.Time) {
+// learn notes that a request has ended, and whether its client was still there.
+func (r *route) learn(now sched.Time, s *stay, answered bool) {
+	if answered {
+		r.answered = true
+		r.watch(now, s, false)
+	}
+	took := now - s.began
 	if r.finished++; took < requestLasts { // or it is a stream, which says nothing of the next request
 		r.cost, r.span = mean(r.cost, s.used), mean(r.span, max(0, took-s.inGate)+s.used)
 	}
@@ -54,15 +64,18 @@ func mean(old, sample sched.Time) sched.Time {
 	return old + (sample-old)/routeMemory
 }
 
-// watch notes that the client of a waiting request has left at this age, or is still there.
+// watch notes that the client of a request has left at this age, or is still there.
 func (r *route) watch(now sched.Time, s *stay, left bool) {
 	switch age := now - s.began; {
 	case s.voted:
+	case left && age < leastPatience:
+		s.voted = true
 	case left:
-		if r.votes == 0 || now-r.lastUsed > patienceLasts {
+		if r.votes == 0 || now > r.forgotten {
 			r.patience, r.votes = 0, 0
 		}
-		r.patience, r.lastUsed, s.voted = mean(r.patience, age), now, true
+		r.patience, s.voted = mean(r.patience, age), true
+		r.forgotten = now + max(patienceLasts, patiencesLast*r.patience)
 		if r.votes = min(r.votes+1, mostVotes); r.votes == leaversToBelieve {
 			r.believed = now + r.patience/4 // by then, those who came with them have had their say
 		}
@@ -73,7 +86,7 @@ func (r *route) watch(now sched.Time, s *stay, left bool) {
 
 // due returns when the client of v wants its answer by.
 func (r *route) due(now sched.Time, v *Visit) sched.Time {
-	if r.votes < leaversToBelieve || now < r.believed || now-r.lastUsed > patienceLasts {
+	if r.votes < leaversToBelieve || !r.answered || now < r.believed || now > r.forgotten {
 		return v.due
 	}
 	return min(v.due, v.stay.began+r.patience)

@@ -23,6 +23,8 @@ type Visit struct {
 	Class string
 	// Client ends when the client leaves.
 	Client context.Context
+	// Handler is the context that the handler is given.
+	Handler context.Context
 	// Deadline is zero for none.
 	Deadline time.Time
 	// Mount is set if Tags.Operation may stand for several routes.
@@ -104,11 +106,15 @@ func (v *Visit) End() {
 		v.Mount.Pattern = nil // whatever keeps the context need not keep the request too
 	}
 	if g, s := v.gate, &v.own; s.leased.Load() {
+		answered := v.Client.Err() == nil
 		g.mu.Lock()
-		s.route.learn(s, g.now()-s.began)
+		s.route.learn(g.now(), s, answered)
 		g.mu.Unlock()
 	}
 }
+
+// CurrentVisit returns the innermost visit on the calling goroutine, or nil.
+func CurrentVisit() *Visit { return visitOn(stack.Goroutine()) }
 
 func visitOn(goroutine uint64) *Visit {
 	b := bucketOf(goroutine)
