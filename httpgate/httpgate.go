@@ -131,6 +131,17 @@ func (g *guarded) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 // serveRouted stands in the call stack for the mux that picked h, so that the gate does not take h for that mux.
 func serveRouted(h http.Handler, w http.ResponseWriter, r *http.Request) { h.ServeHTTP(w, r) }
 
+// Pattern names a route, for an adapter to put in a request's Pattern field. A route may
+// take any method, so one that is not standard is left out, or clients could make up names.
+func Pattern(method, path string) string {
+	switch method {
+	case http.MethodGet, http.MethodHead, http.MethodPost, http.MethodPut, http.MethodPatch,
+		http.MethodDelete, http.MethodConnect, http.MethodOptions, http.MethodTrace:
+		return method + " " + path
+	}
+	return path
+}
+
 func readOnly(r *http.Request) bool {
 	return r.Method == http.MethodGet || r.Method == http.MethodHead || r.Method == http.MethodOptions
 }

@@ -10,6 +10,9 @@ import (
 	"github.com/poolgate/poolgate/httpgate"
 )
 
+// innermostKey holds the request as the last guard passed it on. Only that one knows all that was declared of it.
+const innermostKey = "poolgate.request"
+
 // Middleware is for the Use method of a server or a group, and names each request after its route.
 func Middleware(guard *httpgate.Middleware) echo.MiddlewareFunc { return Route(guard, httpgate.Work{}) }
 
@@ -24,12 +27,17 @@ func Route(guard *httpgate.Middleware, work httpgate.Work) echo.MiddlewareFunc {
 			}
 			outer := c.Request()
 			if c.Path() != "" {
-				outer.Pattern = outer.Method + " " + c.Path()
+				outer.Pattern = httpgate.Pattern(outer.Method, c.Path())
 			}
 			defer c.SetRequest(outer) // whose context has not ended
 			wrap(http.HandlerFunc(func(_ http.ResponseWriter, r *http.Request) {
 				// echo answers for an error only once all middleware has returned.
-				response.Before(func() { response.Status = httpgate.Status(r.Context(), response.Header(), response.Status, err) })
+				c.Set(innermostKey, r)
+				response.Before(func() {
+					if innermost, ok := c.Get(innermostKey).(*http.Request); ok {
+						response.Status = httpgate.Status(innermost.Context(), response.Header(), response.Status, err)
+					}
+				})
 				c.SetRequest(r)
 				err = next(c)
 			})).ServeHTTP(c.Response(), outer)

@@ -21,6 +21,7 @@ import (
 	gingate "github.com/poolgate/poolgate/contrib/gin"
 	"github.com/poolgate/poolgate/httpgate"
 	. "github.com/poolgate/poolgate/internal/testkit/expect"
+	"github.com/poolgate/poolgate/poolgatetest"
 )
 
 // pay is a handler's work. Each router would answer its error with a 500.
@@ -189,5 +190,68 @@ func TestOuterMiddlewareKeepsALiveContextAndSeesTheStatusThatWasSent(t *testing.
 		seen = 0
 		router.ServeHTTP(w, httptest.NewRequest(http.MethodGet, "/", nil))
 		Equal(t, name+": the statuses sent and seen", [2]int{w.Code, seen}, [2]int{503, 503})
+	}
+}
+
+// guardedTwice serves /pay under any method, with a guard on the router and another on the route.
+func guardedTwice(guard *httpgate.Middleware, work httpgate.Work, pay pay) map[string]http.Handler {
+	c := chi.NewRouter()
+	c.Use(chigate.Middleware(guard))
+	c.With(guard.Route(work)).Handle("/pay", plainHandler(pay))
+
+	gin.SetMode(gin.TestMode)
+	g := gin.New()
+	g.Use(gingate.Middleware(guard))
+	g.Any("/pay", gingate.Route(guard, work), gin.WrapF(plainHandler(pay)))
+
+	e := echo.New()
+	e.Use(echogate.Middleware(guard))
+	e.Any("/pay", func(c *echo.Context) error { return pay(c.Request().Context(), "") }, echogate.Route(guard, work))
+
+	e4 := echo4.New()
+	e4.Use(echo4gate.Middleware(guard))
+	e4.Any("/pay", func(c echo4.Context) error { return pay(c.Request().Context(), "") }, echo4gate.Route(guard, work))
+	return map[string]http.Handler{"chi": c, "gin": g, "echo": e, "echo 4": e4}
+}
+
+func TestGuardOfTheRouteSaysWhetherToRepeat(t *testing.T) {
+	gate := poolgatetest.NewPool(t).Gate()
+	poolgatetest.Refuse(t, gate, "pay", poolgate.ReasonShedding)
+	guard := Got(httpgate.New(gate, httpgate.Config{}))
+	nothing := func(context.Context) {}
+	for name, tc := range map[string]struct {
+		work httpgate.Work
+		mark func(context.Context)
+		want int
+	}{
+		"idempotent": {httpgate.Work{Idempotent: true}, nothing, 503},
+		"repeatable": {httpgate.Work{}, httpgate.MarkRepeatable, 503},
+		"neither":    {httpgate.Work{}, nothing, 500},
+	} {
+		for router, h := range guardedTwice(guard, tc.work, func(ctx context.Context, _ string) error {
+			tc.mark(ctx)
+			_, err := gate.Acquire(poolgate.WithOperation(ctx, "pay"))
+			return err
+		}) {
+			w := httptest.NewRecorder()
+			h.ServeHTTP(w, httptest.NewRequest(http.MethodPost, "/pay", nil))
+			Equal(t, router+", "+name, w.Code, tc.want)
+		}
+	}
+}
+
+func TestClientsCannotMakeUpOperations(t *testing.T) {
+	gate := poolgatetest.NewPool(t).Gate()
+	guard := Got(httpgate.New(gate, httpgate.Config{}))
+	routers := guardedTwice(guard, httpgate.Work{}, nil)
+	gate.Close() // so that each request is counted, as a refusal
+	for router, h := range routers {
+		h.ServeHTTP(httptest.NewRecorder(), httptest.NewRequest("MADEUP", "/pay", nil))
+		h.ServeHTTP(httptest.NewRecorder(), httptest.NewRequest(http.MethodGet, "/MADEUP", nil))
+		for _, op := range gate.Stats().Operations {
+			if strings.Contains(op.Name, "MADEUP") {
+				t.Fatalf("%s: an operation is named %q", router, op.Name)
+			}
+		}
 	}
 }
