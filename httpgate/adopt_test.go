@@ -147,6 +147,61 @@ func TestRoutesKeepTheirNamesBehindANestedMux(t *testing.T) {
 	}
 }
 
+// nest calls f from under many frames, as an ORM and its hooks do.
+//
+//go:noinline
+func nest(frames int, f func()) {
+	if frames == 0 {
+		f()
+		return
+	}
+	nest(frames-1, f)
+}
+
+func (f *feeds) note()                                    { f.operation = f.holder(context.Background()).Operation }
+func (f *feeds) list(http.ResponseWriter, *http.Request)  { nest(60, f.note) }
+func (f *feeds) count(http.ResponseWriter, *http.Request) { nest(60, f.note) }
+
+func TestHandlerNamesLastAndAreNeverAnothers(t *testing.T) {
+	f := &feeds{rig: newRig(t, httpgate.Config{})}
+	api, mux := http.NewServeMux(), http.NewServeMux()
+	api.HandleFunc("/v1/closure", func(http.ResponseWriter, *http.Request) { f.note() })
+	api.HandleFunc("/v1/list", f.list)
+	api.HandleFunc("/v1/count", f.count)
+	mux.HandleFunc("/v1/", func(w http.ResponseWriter, r *http.Request) { api.ServeHTTP(w, r.WithContext(r.Context())) })
+	send(f.Wrap(mux), "GET", "/v1/closure")
+	Equal(t, "a closure", f.operation, "httpgate_test."+t.Name())
+	for _, path := range []string{"/v1/list", "/v1/count"} {
+		send(f.Wrap(mux), "GET", path)
+		Equal(t, "far below "+path, f.operation, "/v1/")
+	}
+}
+
+func TestRedirectNamesNoOperationAfterItsPath(t *testing.T) {
+	f := &feeds{rig: newRig(t, httpgate.Config{})}
+	mux := http.NewServeMux()
+	mux.HandleFunc("/users/{name}/", f.get)
+	audited := f.Wrap(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		mux.ServeHTTP(w, r)
+		f.note()
+	}))
+	for _, method := range []string{"GET", "CONNECT"} {
+		if send(audited, method, "/users/secret"); strings.Contains(f.operation, "secret") {
+			t.Errorf("%s: the operation is %q", method, f.operation)
+		}
+	}
+}
+
+func TestMarkStartedNeedsNoContext(t *testing.T) {
+	r := newRig(t, httpgate.Config{})
+	w := send(r.Wrap(http.HandlerFunc(func(w http.ResponseWriter, req *http.Request) {
+		httpgate.MarkRepeatable(req.Context())
+		httpgate.MarkStarted(context.Background())
+		httpgate.Error(w, req, r.refused(context.Background()))
+	})), "POST", "/")
+	Equal(t, "the status", w.Code, 500)
+}
+
 func TestRouteBehindANestedMuxIsShedBeforeItsHandlerAndAlone(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		r := newRig(t, httpgate.Config{Timeout: 500 * ms})

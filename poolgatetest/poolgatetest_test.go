@@ -68,6 +68,14 @@ func TestOperationIsRefusedUntilItsTestEnds(t *testing.T) {
 	}
 }
 
+func TestClosureIsRefusedByTheNameOfItsFunction(t *testing.T) {
+	pool := poolgatetest.NewPool(t)
+	poolgatetest.Refuse(t, pool.Gate(), "poolgatetest_test."+t.Name(), poolgate.ReasonShedding)
+	func() {
+		Is(t, pool.DB().PingContext(poolgate.WithOperation(t.Context(), "/orders")), poolgate.ErrOverloaded)
+	}()
+}
+
 func TestErrorOfAMockIsAnsweredAsARefusal(t *testing.T) {
 	guard := Got(httpgate.New(poolgatetest.NewPool(t).Gate(), httpgate.Config{}))
 	for _, err := range []error{poolgate.ErrOverloaded, poolgatetest.Refusal(poolgate.ReasonShedding)} {

@@ -1,9 +1,10 @@
 package gate
 
 import (
-	"path"
 	"slices"
 	"strings"
+
+	"github.com/poolgate/poolgate/internal/gate/stack"
 )
 
 // Mount describes an HTTP request whose route is not yet known, because the
@@ -28,7 +29,8 @@ func IsMount(pattern string) bool {
 func (l *Lease) routeNameLocked() (name string, shared bool) {
 	m, name := l.visit.Mount, l.tags.Operation
 	known := 0 // the muxes on the stack that the name accounts for
-	if l.goroutine == l.visit.goroutine && m.Pattern != nil {
+	// A ServeMux that redirects a CONNECT gives the client's path as the pattern.
+	if l.goroutine == l.visit.goroutine && m.Pattern != nil && m.Method != "CONNECT" {
 		// Entered may be the same pattern with a method before it.
 		if method, same := strings.CutSuffix(m.Entered, *m.Pattern); *m.Pattern != "" && (!same || method != "" && !strings.HasSuffix(method, " ")) {
 			name, known = *m.Pattern, 1
@@ -56,13 +58,14 @@ func (d *door) handlerOf(s *site) handler {
 		if len(d.handlers) >= maxSites || d.handlers == nil {
 			d.handlers = map[*site]handler{}
 		}
-		h = findHandler(s.Functions)
+		h = findHandler(s.Functions, s.Certain)
 		d.handlers[s] = h
 	}
 	return h
 }
 
-func findHandler(functions []string) (h handler) {
+// findHandler takes a name only from the nearest functions, of which this many are certain.
+func findHandler(functions []string, certain int) (h handler) {
 	const serveMux = "net/http.(*ServeMux).ServeHTTP"
 	if i := slices.IndexFunc(functions, func(f string) bool { return strings.HasSuffix(f, "/httpgate.(*guarded).ServeHTTP") }); i >= 0 {
 		// The middleware has asked a mux that it calls itself for the route.
@@ -75,8 +78,8 @@ func findHandler(functions []string) (h handler) {
 		if isMux {
 			h.muxes++
 		}
-		if (isMux || f == "net/http.HandlerFunc.ServeHTTP") && h.function == "" && i > 0 {
-			h.function = strings.TrimSuffix(path.Base(functions[i-1]), "-fm")
+		if (isMux || f == "net/http.HandlerFunc.ServeHTTP") && h.function == "" && i > 0 && i <= certain {
+			h.function = stack.NameOf(strings.TrimSuffix(functions[i-1], "-fm"))
 		}
 	}
 	return h

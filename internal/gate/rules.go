@@ -42,6 +42,11 @@ type limits struct {
 	class   *Class // under, with the operation's time limits in place of its own
 }
 
+// names lists what a rule may call a call from s that has this name, the most exact first.
+func (s *site) names(name string) []string {
+	return []string{name, s.Short, s.Function, path.Base(s.Function), s.Outer, s.Name}
+}
+
 // limitsUnder needs mu. Each limit comes from the most exact rule that sets it,
 // so that an override of one does not lift another.
 func (s *site) limitsUnder(p *policy, name string, class *Class) *limits {
@@ -51,7 +56,7 @@ func (s *site) limitsUnder(p *policy, name string, class *Class) *limits {
 	}
 	*l = limits{name: name, under: class, class: class}
 	var wait, statement time.Duration
-	for _, name := range [...]string{name, s.Short, s.Function, path.Base(s.Function), s.Outer, s.Name} {
+	for _, name := range s.names(name) {
 		rule, ok := p.Operations[name]
 		if !ok {
 			continue

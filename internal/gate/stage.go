@@ -1,7 +1,6 @@
 package gate
 
 import (
-	"path"
 	"slices"
 
 	"github.com/poolgate/poolgate/internal/gate/sched"
@@ -31,8 +30,7 @@ func (g *Gate) Stage(s *Staged) (undo func() int) {
 
 func (g *Gate) stagedLocked(l *Lease) sched.Reason {
 	for _, s := range g.staged {
-		names := []string{l.name(), l.site.Function, path.Base(l.site.Function)}
-		if s.Operation == "" && s.refused == 0 || slices.Contains(names, s.Operation) {
+		if s.Operation == "" && s.refused == 0 || slices.Contains(l.site.names(l.name()), s.Operation) {
 			s.refused++
 			return s.Reason
 		}

@@ -54,7 +54,9 @@ type Site struct {
 	Path uint32
 	// Functions names every function on the stack, nearest first.
 	Functions []string
-	Entry     Entry
+	// Certain is how many of them the [Fingerprint] covers. The rest may be another caller's.
+	Certain int
+	Entry   Entry
 }
 
 // Resolve describes the caller's call stack. It is slow: keep its result under
@@ -68,7 +70,12 @@ func Resolve() Site {
 		f, more = iter.Next()
 		frames = append(frames, f)
 	}
-	return describe(frames)
+	site := describe(frames)
+	var covered [depth]uintptr
+	for _, pc := range covered[:walk(&covered)] {
+		site.Certain = max(site.Certain, 1+slices.Index(pcs[:], pc))
+	}
+	return site
 }
 
 func describe(frames []runtime.Frame) Site {
@@ -101,6 +108,9 @@ func describe(frames []runtime.Frame) Site {
 // numbered matches what the compiler adds for a closure, a go or defer statement,
 // the body of a loop over a function, or one of several init functions.
 var numbered = regexp.MustCompile(`(\.(func|gowrap|deferwrap)?|-range)\d+\b`)
+
+// NameOf returns a function's name in the form of [Site.Name].
+func NameOf(function string) string { return path.Base(outerOf(runtime.Frame{Function: function})) }
 
 func outerOf(f runtime.Frame) string {
 	pkg := packageOf(f) + "."
