@@ -95,12 +95,15 @@ func (g *guarded) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		writer  writer
 		request http.Request
 	})
-	inner := &x.request
+	inner, picked := &x.request, &x.request.Pattern
+	if r.Method == http.MethodConnect {
+		picked = nil // a mux that redirects one gives the client's path as the pattern
+	}
 	ctx, end, err := g.middleware.guard.Enter(r.Context(), work, inbound.Request{
 		Route:    r.Pattern,
 		Method:   r.Method,
 		Path:     r.URL.Path,
-		Pattern:  &inner.Pattern,
+		Pattern:  picked,
 		Header:   func(name string) []string { return r.Header[name] },
 		ReadOnly: readOnly(r),
 		Forwards: forwards,

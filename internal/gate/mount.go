@@ -29,8 +29,7 @@ func IsMount(pattern string) bool {
 func (l *Lease) routeNameLocked() (name string, shared bool) {
 	m, name := l.visit.Mount, l.tags.Operation
 	known := 0 // the muxes on the stack that the name accounts for
-	// A ServeMux that redirects a CONNECT gives the client's path as the pattern.
-	if l.goroutine == l.visit.goroutine && m.Pattern != nil && m.Method != "CONNECT" {
+	if l.goroutine == l.visit.goroutine && m.Pattern != nil {
 		// Entered may be the same pattern with a method before it.
 		if method, same := strings.CutSuffix(m.Entered, *m.Pattern); *m.Pattern != "" && (!same || method != "" && !strings.HasSuffix(method, " ")) {
 			name, known = *m.Pattern, 1
