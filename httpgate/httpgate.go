@@ -95,12 +95,15 @@ func (g *guarded) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		writer  writer
 		request http.Request
 	})
-	inner := &x.request
+	inner, picked := &x.request, &x.request.Pattern
+	if r.Method == http.MethodConnect {
+		picked = nil // a mux that redirects one gives the client's path as the pattern
+	}
 	ctx, end, err := g.middleware.guard.Enter(r.Context(), work, inbound.Request{
 		Route:    r.Pattern,
 		Method:   r.Method,
 		Path:     r.URL.Path,
-		Pattern:  &inner.Pattern,
+		Pattern:  picked,
 		Header:   func(name string) []string { return r.Header[name] },
 		ReadOnly: readOnly(r),
 		Forwards: forwards,
@@ -130,6 +133,17 @@ func (g *guarded) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 
 // serveRouted stands in the call stack for the mux that picked h, so that the gate does not take h for that mux.
 func serveRouted(h http.Handler, w http.ResponseWriter, r *http.Request) { h.ServeHTTP(w, r) }
+
+// Pattern names a route, for an adapter to put in a request's Pattern field. A route may
+// take any method, so one that is not standard is left out, or clients could make up names.
+func Pattern(method, path string) string {
+	switch method {
+	case http.MethodGet, http.MethodHead, http.MethodPost, http.MethodPut, http.MethodPatch,
+		http.MethodDelete, http.MethodConnect, http.MethodOptions, http.MethodTrace:
+		return method + " " + path
+	}
+	return path
+}
 
 func readOnly(r *http.Request) bool {
 	return r.Method == http.MethodGet || r.Method == http.MethodHead || r.Method == http.MethodOptions

@@ -42,6 +42,11 @@ type limits struct {
 	class   *Class // under, with the operation's time limits in place of its own
 }
 
+// names lists what a rule may call a call from s that has this name.
+func (s *site) names(name string) []string {
+	return []string{name, s.Short, s.Function, path.Base(s.Function), s.Outer, s.Name}
+}
+
 // limitsUnder needs mu. Each limit comes from the rule with the name that the
 // work was given, or else is the tightest among the spellings of its function,
 // so that neither a broader rule nor an older spelling hides one.
@@ -53,7 +58,7 @@ func (s *site) limitsUnder(p *policy, name string, class *Class) *limits {
 	*l = limits{name: name, under: class, class: class}
 	var wait, statement time.Duration
 	var given OperationConfig
-	for _, key := range [...]string{name, s.Short, s.Function, path.Base(s.Function), s.Outer, s.Name} {
+	for _, key := range s.names(name) {
 		rule, ok := p.Operations[key]
 		if !ok {
 			continue
