@@ -7,6 +7,7 @@ import (
 	"net/http/httptest"
 	"strings"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/gin-gonic/gin"
@@ -100,57 +101,61 @@ var setups = map[string]func(*httpgate.Middleware, pay) http.Handler{
 func TestEveryRouterGivesTheSameAnswers(t *testing.T) {
 	for name, setup := range setups {
 		t.Run(name, func(t *testing.T) {
-			gate, err := poolgate.New(poolgate.Config{MaxConns: 1, MaxWait: time.Millisecond})
-			Must(t, err)
-			defer gate.Close()
-			guard, err := httpgate.New(gate, httpgate.Config{Classify: func(r *http.Request) (work httpgate.Work) {
-				if strings.HasSuffix(r.URL.Path, "/slow") {
-					work.Timeout = time.Nanosecond
-				}
-				return work
-			}})
-			Must(t, err)
-			runs := 0
-			router := setup(guard, func(ctx context.Context, id string) error {
-				runs++
-				if id == "slow" {
-					<-ctx.Done()
-					return errors.New("the driver stopped the statement")
-				}
-				lease, err := gate.Acquire(context.Background())
-				if err != nil {
-					httpgate.MarkRepeatable(ctx)
-					return err
-				}
-				defer lease.Release()
-				if id == "twice" {
-					_, err = gate.Acquire(ctx)
-				}
-				return err
-			})
-			expect := func(id string, status, wantRuns int) {
-				t.Helper()
-				w := httptest.NewRecorder()
-				router.ServeHTTP(w, httptest.NewRequest(http.MethodPost, "/orders/"+id, nil))
-				if invited := w.Header().Get("Retry-After") != ""; w.Code != status || invited != (status == 503) || runs != wantRuns {
-					t.Errorf("%s: got %d with %v after %d runs, want %d after %d", id, w.Code, w.Header(), runs, status, wantRuns)
-				}
-			}
-			expect("served", 200, 1)
-			expect("a%2Fb", 200, 2) // one segment to every router
-			expect("twice", 500, 3)
-			if ops := gate.Stats().Operations; len(ops) != 1 || !strings.Contains(ops[0].Name, "/orders/") || !strings.Contains(ops[0].Name, "id") {
-				t.Errorf("want one operation named after the route, got %d, the first %q", len(ops), ops[0].Name)
-			}
-			held, err := gate.Acquire(t.Context())
-			Must(t, err)
-			expect("refused", 503, 4)
-			held.Release()
-			expect("slow", 504, 5)
-			gate.Close()
-			expect("early", 503, 5)
+			synctest.Test(t, func(t *testing.T) { checkAnswers(t, setup) })
 		})
 	}
+}
+
+func checkAnswers(t *testing.T, setup func(*httpgate.Middleware, pay) http.Handler) {
+	gate, err := poolgate.New(poolgate.Config{MaxConns: 1, MaxWait: time.Millisecond})
+	Must(t, err)
+	defer gate.Close()
+	guard, err := httpgate.New(gate, httpgate.Config{Classify: func(r *http.Request) (work httpgate.Work) {
+		if strings.HasSuffix(r.URL.Path, "/slow") {
+			work.Timeout = time.Second
+		}
+		return work
+	}})
+	Must(t, err)
+	runs := 0
+	router := setup(guard, func(ctx context.Context, id string) error {
+		runs++
+		if id == "slow" {
+			<-ctx.Done()
+			return errors.New("the driver stopped the statement")
+		}
+		lease, err := gate.Acquire(context.Background())
+		if err != nil {
+			httpgate.MarkRepeatable(ctx)
+			return err
+		}
+		defer lease.Release()
+		if id == "twice" {
+			_, err = gate.Acquire(ctx)
+		}
+		return err
+	})
+	expect := func(id string, status, wantRuns int) {
+		t.Helper()
+		w := httptest.NewRecorder()
+		router.ServeHTTP(w, httptest.NewRequest(http.MethodPost, "/orders/"+id, nil))
+		if invited := w.Header().Get("Retry-After") != ""; w.Code != status || invited != (status == 503) || runs != wantRuns {
+			t.Errorf("%s: got %d with %v after %d runs, want %d after %d", id, w.Code, w.Header(), runs, status, wantRuns)
+		}
+	}
+	expect("served", 200, 1)
+	expect("a%2Fb", 200, 2) // one segment to every router
+	expect("twice", 500, 3)
+	if ops := gate.Stats().Operations; len(ops) != 1 || !strings.Contains(ops[0].Name, "/orders/") || !strings.Contains(ops[0].Name, "id") {
+		t.Errorf("want one operation named after the route, got %d, the first %q", len(ops), ops[0].Name)
+	}
+	held, err := gate.Acquire(t.Context())
+	Must(t, err)
+	expect("refused", 503, 4)
+	held.Release()
+	expect("slow", 504, 5)
+	gate.Close()
+	expect("early", 503, 5)
 }
 
 func TestOuterMiddlewareKeepsALiveContextAndSeesTheStatusThatWasSent(t *testing.T) {
