@@ -85,6 +85,8 @@ func (s *Site) New(t testing.TB) *Stage {
 	stage := &Stage{Site: s, T: t}
 	t.Cleanup(func() {
 		stage.running.Wait()
+		// The sessions that filled a server take a moment to exit.
+		testdb.Eventually(t, "a free slot", func() bool { return s.Observer.PingContext(context.Background()) == nil })
 		s.Terminate(t)
 	})
 	return stage
