@@ -3,7 +3,7 @@ module github.com/poolgate/poolgate/contrib/etcd
 go 1.26.0
 
 require (
-	github.com/poolgate/poolgate v0.0.0-20270104173020-d68d9ce060e6
+	github.com/poolgate/poolgate v0.0.0-20270104180228-54c6c2ceae5a
 	go.etcd.io/etcd/api/v3 v3.7.4
 	go.etcd.io/etcd/client/v3 v3.7.4
 	google.golang.org/grpc v1.83.2
