@@ -24,7 +24,8 @@ func (e *exam) crowded(states ...inspect.State) (mean float64, ok bool) {
 
 func (e *exam) lockChain() *finding {
 	mean, hot := e.crowded(inspect.Locked)
-	roots := slices.DeleteFunc(e.window.Roots(), func(root inspect.Root) bool { return !hot && root.Lasted < e.tooLong })
+	// MySQL counts whole seconds, so a wait that has only just reached the limit may be a second short of it.
+	roots := slices.DeleteFunc(e.window.Roots(), func(root inspect.Root) bool { return !hot && root.Lasted <= e.tooLong })
 	// The last sample of a hot lock may fall between two of its brief holders.
 	for n := len(e.window) - 1; hot && len(roots) == 0 && n > 0; n-- {
 		if roots = e.window[:n].Roots(); len(roots) > 0 && roots[0].Watched >= e.tooLong/4 {

@@ -421,6 +421,19 @@ func TestRedialsBehindALockAreNoOtherClientsStorm(t *testing.T) {
 	})
 }
 
+func TestAWaitThatWasRoundedUpToTheLimitIsNoLockChain(t *testing.T) {
+	for wait, want := range map[inspect.Seconds]bool{1: false, 2: true} {
+		holder, waiter := &inspect.Backend{ID: 1}, &inspect.Backend{ID: 2, State: inspect.Locked}
+		seen := &inspect.Server{
+			Backends: []*inspect.Backend{holder, waiter},
+			Locks:    []*inspect.Lock{{Backend: holder, Behind: []*inspect.Backend{waiter}, Blocks: 1, LongestWait: wait}},
+		}
+		if got := newExam(inspect.Window{{Server: &inspect.Server{}}, {Server: seen}}, time.Second).lockChain() != nil; got != want {
+			t.Errorf("a wait of %v: a lock chain is %v, want %v", wait, got, want)
+		}
+	}
+}
+
 func TestDialsAreTracedToTheirCause(t *testing.T) {
 	// Twenty sessions come, wait for a lock or not, and go, in a second.
 	advice := func(state inspect.State, connects float64, flow inspect.Flow) (next string) {
