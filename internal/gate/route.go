@@ -16,8 +16,8 @@ const (
 	segmentValues = 64
 	segmentsRead  = 8
 
-	// A route's means look back over about this many requests.
-	routeMemory = 16
+	// A route's means have settled after this many requests.
+	routeSettled = 16
 
 	// A route's patience is believed once this many more clients have left than have
 	// outstayed it. Fewer are users who went to another page.
@@ -53,15 +53,8 @@ func (r *route) learn(now sched.Time, s *stay, answered bool) {
 	}
 	took := now - s.began
 	if r.finished++; took < requestLasts { // or it is a stream, which says nothing of the next request
-		r.cost, r.span = mean(r.cost, s.used), mean(r.span, max(0, took-s.inGate)+s.used)
+		r.cost, r.span = sched.Average(r.cost, s.used), sched.Average(r.span, max(0, took-s.inGate)+s.used)
 	}
-}
-
-func mean(old, sample sched.Time) sched.Time {
-	if old == 0 {
-		return sample
-	}
-	return old + (sample-old)/routeMemory
 }
 
 // watch notes that the client of a request has left at this age, or is still there.
@@ -74,7 +67,7 @@ func (r *route) watch(now sched.Time, s *stay, left bool) {
 		if r.votes == 0 || now > r.forgotten {
 			r.patience, r.votes = 0, 0
 		}
-		r.patience, s.voted = mean(r.patience, age), true
+		r.patience, s.voted = sched.Average(r.patience, age), true
 		r.forgotten = now + max(patienceLasts, patiencesLast*r.patience)
 		if r.votes = min(r.votes+1, mostVotes); r.votes == leaversToBelieve {
 			r.believed = now + r.patience/4 // by then, those who came with them have had their say

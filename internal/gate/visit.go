@@ -188,7 +188,7 @@ func (l *Lease) joinVisitLocked(now sched.Time) {
 	}
 	// Routes that share a call, such as a login lookup, must not share its queue.
 	if s := l.stay(); shared && s != nil {
-		if r := l.gate.door.routes.of(s, now); r != nil && r.finished >= routeMemory {
+		if r := l.gate.door.routes.of(s, now); r != nil && r.finished >= routeSettled {
 			l.path = r.id
 		}
 	}

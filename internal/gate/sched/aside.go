@@ -4,7 +4,7 @@ package sched
 // until [Scheduler.Resume]. It still counts as waiting, and may Leave. SetAside
 // reports false for a ticket with a key, since others may be waiting for that.
 func (s *Scheduler) SetAside(t *Ticket) bool {
-	if t.queue == nil || t.Keys[0].Limit+t.Keys[1].Limit > 0 {
+	if t.queue == nil || t.keyed() {
 		return false
 	}
 	t.queue.drop(t)

@@ -1,8 +1,5 @@
 package sched
 
-// Carried is the last state of a ticket whose work is done on another's connection.
-const Carried = Done + 1
-
 // carrySteps bounds the queues and waiters that one Carry looks at, and so its time.
 const carrySteps = 1024
 
@@ -39,7 +36,7 @@ func (s *Scheduler) carryFrom(now Time, q *queue, steps *int, take func(*Ticket)
 		if next = w.links[inQueue].next; l.newestFirst {
 			next = w.links[inQueue].prev
 		}
-		if w.Keys[0].Limit > 0 || w.Keys[1].Limit > 0 || s.doomed(now, w) {
+		if w.keyed() || s.doomed(now, w) {
 			continue
 		}
 		taken, more := take(w)

@@ -15,7 +15,7 @@ func (s *Scheduler) dispatch(now Time) {
 			continue
 		}
 		l := t.queue.lane
-		l.pace, l.moved = average(l.pace, now-max(l.moved, t.queue.head.Arrived)), now
+		l.pace, l.moved = Average(l.pace, now-max(l.moved, t.queue.head.Arrived)), now
 		s.grant(now, t, l)
 	}
 }

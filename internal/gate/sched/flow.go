@@ -129,7 +129,7 @@ func (at *site) newFlow(statement uint64, mark Mark) *flow {
 // see notes that a call has come for f.
 func (s *Scheduler) see(now Time, f *flow, t *Ticket) {
 	if f.patience = t.patience(); f.active {
-		f.gap = average(f.gap, now-f.lastSeen)
+		f.gap = Average(f.gap, now-f.lastSeen)
 	} else {
 		f.active, f.firstSeen, f.gap, f.rate = true, now, 0, 0
 		f.arrivals += firstArrival - 1

@@ -78,9 +78,9 @@ func (s *Scheduler) giveWay(now Time, c *Class, fast, rest *part, usable int) {
 		losing = losing || l.strikes > 0
 		c.reversed = c.reversed || l.newestFirst
 		for q := l.first; q != nil; q = q.next {
-			t := q.head
-			slowAged = slowAged || t.aged(now) && l.tier != quick
-			if t.aged(now) && t.Deadline != Never {
+			t, aged := q.head, q.head.aged(now)
+			slowAged = slowAged || aged && l.tier != quick
+			if aged && t.Deadline != Never {
 				backlog += Time(q.len) * q.flow.expected()
 				longest, slowDue = max(longest, t.patience()), slowDue || l.tier != quick
 			}

@@ -119,7 +119,7 @@ func (s *Scheduler) Arrive(now Time, t *Ticket) {
 			s.Leave(now, victim, QueueFull)
 		}
 	}
-	if t.Keys[0].Limit+t.Keys[1].Limit > 0 {
+	if t.keyed() {
 		s.dispatch(now)
 	}
 }
@@ -225,10 +225,10 @@ func (s *Scheduler) learn(now Time, t *Ticket, hold Time, outcome Outcome) {
 		if f.rising() {
 			c.lateUntil = now + pressureLasts
 		}
-	} else if s.meanHold = average(s.meanHold, hold); t.lane.tier != quick && !f.rising() {
+	} else if s.meanHold = Average(s.meanHold, hold); t.lane.tier != quick && !f.rising() {
 		c.lend()
 	}
-	t.lane.meanHold = average(t.lane.meanHold, s.price(t, hold))
+	t.lane.meanHold = Average(t.lane.meanHold, s.price(t, hold))
 	s.alarm.learn(f)
 	t.endRequest(hold)
 	f.record(now, t, hold, outcome)
@@ -367,7 +367,8 @@ func (s *Scheduler) RetryAfter() Time {
 // and more make them slow to follow a change.
 const memory = 16
 
-func average(mean, sample Time) Time {
+// Average returns a running mean after one more sample. A zero mean has had none.
+func Average(mean, sample Time) Time {
 	if mean == 0 {
 		return sample
 	}

@@ -75,9 +75,10 @@ func (l *lane) arrive(now Time, room int) {
 func (l *lane) lose(now Time) {
 	if !l.class.Paused {
 		l.list()
-		l.class.lostUntil = max(l.class.lostUntil, now+max(pressureLasts, 2*l.meanHold))
+		until := now + max(pressureLasts, 2*l.meanHold)
+		l.class.lostUntil = max(l.class.lostUntil, until)
 		if l.lost++; l.shedding {
-			l.pressedUntil = now + max(pressureLasts, 2*l.meanHold)
+			l.pressedUntil = until
 		}
 	}
 }

@@ -33,12 +33,14 @@ const (
 // State is where a ticket stands.
 type State uint8
 
-// A ticket goes from Waiting to Refused, or to Running and then Done.
+// A ticket goes from Waiting to Refused, to Running and then Done, or to Carried if
+// its work is done on another's connection.
 const (
 	Waiting State = iota
 	Running
 	Refused
 	Done
+	Carried
 )
 
 // Outcome is how a lease ended.
@@ -120,6 +122,8 @@ type Ticket struct {
 	band    uint8
 	parked  bool
 }
+
+func (t *Ticket) keyed() bool { return t.Keys[0].Limit > 0 || t.Keys[1].Limit > 0 }
 
 // UsualHold returns how long leases like t are held.
 func (t *Ticket) UsualHold() Time { return t.flow.mean }
