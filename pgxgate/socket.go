@@ -31,12 +31,12 @@ func (s *socket) NetConn() net.Conn { return s.Conn }
 
 func (s *socket) Read(b []byte) (int, error) {
 	l := s.link
-	holder := l.holder.Load()
-	if holder != nil && l.statement.Load() != nil {
+	if holder := l.holder.Load(); holder != nil && l.statement.Load() != nil {
 		holder.ticket.Lease.SetState(gate.InSQL)
 	}
 	n, err := s.Conn.Read(b)
-	switch {
+	// After a slow write pgx leaves a read waiting, which may end under a later holder.
+	switch holder := l.holder.Load(); {
 	case holder == nil:
 	case l.statement.Load() != nil:
 		holder.ticket.Lease.SetState(gate.RowsUnread)

@@ -2,9 +2,12 @@ package pgxgate_test
 
 import (
 	"context"
+	"net"
 	"testing"
+	"time"
 
 	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgxpool"
 
 	"github.com/poolgate/poolgate"
 	. "github.com/poolgate/poolgate/e2e/handletest"
@@ -56,6 +59,34 @@ func TestACallOnPgConnIsSQLAndNoLeak(t *testing.T) {
 		Equal(t, "the state during the call", pool.Gate().Holders()[0].State, poolgate.StateInSQL)
 		Must(t, conn.Conn().PgConn().CancelRequest(t.Context()))
 		Fails(t, "the cancelled call", <-done)
+		if state := pool.Gate().Holders()[0].State; state == poolgate.StateInSQL {
+			t.Errorf("after the call the state is %s", state)
+		}
+	})
+}
+
+// slowWrites returns from a write so late that pgx starts to read in the background.
+type slowWrites struct{ net.Conn }
+
+func (c slowWrites) Write(b []byte) (int, error) {
+	defer time.Sleep(100 * time.Millisecond)
+	return c.Conn.Write(b)
+}
+
+func TestAReadLeftWaitingByAnEarlierHolderCountsForThePresentOne(t *testing.T) {
+	each(t, poolgate.Config{MaxConns: 1}, func(t *testing.T, _ *testdb.DB, open opener) {
+		pool := open(func(c *pgxpool.Config) {
+			c.ConnConfig.DialFunc = func(ctx context.Context, network, addr string) (net.Conn, error) {
+				conn, err := new(net.Dialer).DialContext(ctx, network, addr)
+				return slowWrites{conn}, err
+			}
+		})
+		_, err := pool.Pgx().Exec(t.Context(), "select 1")
+		Must(t, err)
+		conn, err := pool.Pgx().Acquire(t.Context())
+		Must(t, err)
+		defer conn.Release()
+		Must(t, conn.Conn().PgConn().Exec(t.Context(), "select pg_sleep(0.2)").Close())
 		if state := pool.Gate().Holders()[0].State; state == poolgate.StateInSQL {
 			t.Errorf("after the call the state is %s", state)
 		}
