@@ -37,6 +37,7 @@ type mySQL struct {
 	version string
 	admin   bool
 	rested  time.Time
+	busyAt  map[uint64]time.Time // when each session was last seen in a statement
 }
 
 func newMySQL(config *mysql.Config, timeout time.Duration) (*mySQL, error) {
@@ -208,6 +209,7 @@ func (m *mySQL) sample(ctx context.Context) (*Server, error) {
 			running++
 		}
 	}
+	m.correctIdleness(ctx, byID)
 	const erSpecificAccessDenied = 1227
 	if waits := min(all.int("innodb_row_lock_current_waits"), running); waits > mostRowWaits {
 		s.UnreadWaits = waits

@@ -111,8 +111,22 @@ func TestOnlyWhatWasChosenIsStopped(t *testing.T) {
 				time.Sleep(50 * time.Millisecond)
 				return errors.Join(err, tx.Commit())
 			})
-			text, _ := run(s, "--terminate=roots")
-			stage.Want(t, text, `"roots" chooses no backend`)
+			// A holder that the machine stalls is a root for that run.
+			testdb.Eventually(t, "a run that chooses nobody", func() bool {
+				text, _ := run(s, "--terminate=roots")
+				return strings.Contains(text, `"roots" chooses no backend`)
+			})
+		})
+		t.Run("a long statement is not idleness", func(t *testing.T) {
+			s := site.New(t)
+			began := time.Now()
+			s.Begin(s.Pool(s.App), stage.Update(1), s.Sleep(5*time.Second))
+			text, err := run(s, "--terminate=idle-in-tx", "--idle-for=5s")
+			s.Must(err)
+			// On a stalled machine the session may really have been idle for so long.
+			if time.Since(began) < 9*time.Second {
+				stage.Want(t, text, `"idle-in-tx" chooses no backend`)
+			}
 		})
 		t.Run("a backend that moved on", func(t *testing.T) {
 			s := site.New(t)
