@@ -153,3 +153,11 @@ func TestAnIDAloneTiesOnlyWhenItIsUnique(t *testing.T) {
 		t.Errorf("an id that two leases have: got %+v", h)
 	}
 }
+
+func TestAnUnlistedDatabaseHasTheDefaultPoolSize(t *testing.T) {
+	p := newPooler("", map[string][]row{
+		"config": {{"key": "default_pool_size", "value": "7"}},
+		"pools":  {{"database": "shop", "user": "app"}},
+	})
+	Equal(t, "the size", p.Pools[0].Size, 7)
+}

@@ -80,10 +80,11 @@ func newPooler(addr string, shown map[string][]row) *Pooler {
 	}
 	pools := map[[2]string]*Pool{}
 	for _, r := range shown["pools"] {
+		// A database made by the "*" entry is unlisted if it looked unused while its clients logged in.
 		database := databases[r["database"]]
 		pool := &Pool{
 			Database: r["database"], User: r["user"], Mode: r["pool_mode"], Paused: database.bool("paused"),
-			Size:    int(parseID(cmp.Or(userSizes[r["user"]], database["pool_size"]))),
+			Size:    int(parseID(cmp.Or(userSizes[r["user"]], database["pool_size"], config["default_pool_size"]))),
 			Running: r.int("sv_active"), Waiting: r.int("cl_waiting"), LongestWait: r.seconds("maxwait") + r.seconds("maxwait_us")/1e6,
 			links: map[uint64]string{},
 		}
