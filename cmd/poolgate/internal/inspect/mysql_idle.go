@@ -5,7 +5,7 @@ import (
 	"time"
 )
 
-const myIdleness = `select processlist_id as id, processlist_time - timer_wait / 1e12 as idle
+const myIdleness = `select processlist_id as id, processlist_time - round(timer_wait / 1e12) as idle
 	from performance_schema.threads join performance_schema.events_statements_current using (thread_id) where nesting_event_level = 0`
 
 // correctIdleness takes the last statement out of each idle session's time.
