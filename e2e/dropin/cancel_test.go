@@ -202,11 +202,12 @@ func TestCancelDuringTheAcquirePingKeepsTheConnection(t *testing.T) {
 // holdsCap has a pool of two give up twelve times on a call that a lock blocks.
 func holdsCap(t *testing.T, db *testdb.DB, h *Handle, blocked func(context.Context) error) {
 	h.Warm(t, 2)
-	peak := db.PeakBackends(t)
+	peak, control := db.PeakBackends(t), 0
 	for range 12 {
 		Fails(t, "the blocked call", blocked(Within(t, 400*time.Millisecond)))
+		control = max(control, h.Gate.Stats().Conns.Control) // one that answers slowly is closed
 	}
-	AtMost(t, "backends", peak()-h.Gate.Stats().Conns.Control, 2)
+	AtMost(t, "backends", peak()-control, 2)
 }
 
 func TestCapHoldsWhenLargeCopiesTimeOut(t *testing.T) {

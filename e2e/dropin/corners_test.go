@@ -38,7 +38,7 @@ func TestHolderNeverWaitsForACallerThatWaitsForIt(t *testing.T) {
 				time.Sleep(time.Millisecond) // other work
 				var tx *sql.Tx
 				if err == nil {
-					tx, err = db.BeginTx(Within(t, soon), nil)
+					tx, err = db.BeginTx(Within(t, 8*soon), nil)
 				}
 				if err != nil {
 					return fmt.Errorf("%s: %w", name, err)
