@@ -306,7 +306,12 @@ func (s *soaker) audit(t *testing.T) {
 	share := float64(told[acknowledged]) / float64(len(s.outcomes))
 	t.Logf("%s, seed %d: %d writes, %.1f%% acknowledged, %d refused, %d failed",
 		s.Name, *soakSeed, len(s.outcomes), 100*share, told[refused], told[unknown])
-	if share < 0.7 {
-		t.Errorf("%s: want at least 70%% acknowledged", s.Name)
+	// The share depends on the machine's speed, so one round asks only for enough writes to audit.
+	least := 0.25
+	if *soakFor > 0 {
+		least = 0.7
+	}
+	if share < least {
+		t.Errorf("%s: want at least %.0f%% acknowledged", s.Name, 100*least)
 	}
 }

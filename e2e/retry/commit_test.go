@@ -6,6 +6,7 @@ import (
 	"database/sql"
 	"errors"
 	"slices"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -68,9 +69,10 @@ func deadlineBounds[T any](t *testing.T, e *Env[T]) {
 		Must(t, e.DB.Tx(t.Context(), func(context.Context, T) error { return nil })) // dials
 		ctx, cancel := context.WithTimeout(t.Context(), deadline)
 		start := time.Now()
+		var over atomic.Bool // a trap that nothing sprang must not catch the next round
 		Is(t, e.DB.Tx(ctx, func(context.Context, T) error {
 			e.Relay.WithholdRequest(func(request []byte) bool {
-				return relay.Commit(request) || bytes.Contains(bytes.ToUpper(request), []byte("ROLLBACK"))
+				return !over.Load() && (relay.Commit(request) || bytes.Contains(bytes.ToUpper(request), []byte("ROLLBACK")))
 			})
 			return result
 		}), want)
@@ -80,6 +82,7 @@ func deadlineBounds[T any](t *testing.T, e *Env[T]) {
 		}
 		cancel()
 		e.Relay.Cut()
+		over.Store(true)
 	}
 }
 
