@@ -110,6 +110,40 @@ func TestAHiccupLetsNoStuckWorkIntoTheRoom(t *testing.T) {
 	}
 }
 
+// Widely varying holds make healthy work look stuck, and stuck work look healthy for longer.
+func TestStuckWorkLeavesRoomWhenHoldsVaryWidely(t *testing.T) {
+	const seeds, quiet = 40, 3 * time.Second
+	for _, name := range []string{"table-lock-no-context", "rare-sites"} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			s := find(t, name).Later(quiet)
+			s.Lock.From, s.Window.Until = s.Window.From, s.Window.From+2*time.Second
+			for i := range s.Streams {
+				s.Streams[i].Spread = scenario.HeavyTail
+			}
+			for seed := range uint64(seeds) {
+				if served := Run(s, loopback(seed)).Figures.Stream("web").ServedShare(); served < 0.8 {
+					t.Errorf("seed %d: %.0f%% of web was served", seed, 100*served)
+				}
+			}
+		})
+	}
+}
+
+func TestFalseAlarmsLeaveAnOverloadedPoolBusy(t *testing.T) {
+	s := scenario.Scenario{Pool: 4, Window: scenario.Span{From: 15 * time.Second, Until: 50 * time.Second}, Tail: 3 * time.Second, Streams: []scenario.Stream{{
+		Name: "web", Sites: 400, Spread: scenario.HeavyTail, Rate: scenario.Steady(200.0), Hold: scenario.Steady(120 * ms), Deadline: 3 * time.Second,
+	}}}
+	const seeds = 8
+	useful := 0.0
+	for seed := range uint64(seeds) {
+		useful += Run(s, Options{Seed: seed}).Figures.Total.UsefulBusy / seeds
+	}
+	if useful < 0.88 {
+		t.Errorf("%.0f%% useful work", 100*useful)
+	}
+}
+
 func TestWorkersRecoverWhateverTheirPause(t *testing.T) {
 	const surgeEnds = 3 * time.Second
 	for pause, within := range map[time.Duration]time.Duration{ms: 3 * time.Second, 20 * ms: 9 * time.Second, 100 * ms: 3 * time.Second} {

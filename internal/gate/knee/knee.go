@@ -37,7 +37,8 @@ const (
 
 // Finder is ready as its zero value.
 type Finder struct {
-	level int // the limit in force, or zero for none
+	level   int // the limit in force, or zero for none
+	ceiling int // when the level first fell below it
 	sample
 
 	// These describe the limit that a trial is compared with. kept is zero outside one.
@@ -64,7 +65,8 @@ func (f *Finder) Cap(limit int) int {
 
 // Revise lets time pass. The finder acts only while pressed, and lets go at once after.
 func (f *Finder) Revise(now time.Duration, pressed bool, running, ceiling int) {
-	if !pressed {
+	// A ceiling that has doubled is for other work than the limit was found for.
+	if !pressed || f.level > 0 && ceiling >= 2*f.ceiling {
 		if f.level > 0 || f.measuring {
 			*f = Finder{nextSearch: f.nextSearch, searched: f.searched}
 		}
@@ -90,6 +92,9 @@ func (f *Finder) Revise(now time.Duration, pressed bool, running, ceiling int) {
 		f.changed = now
 	} else {
 		f.kept = 0
+	}
+	if f.level == 0 {
+		f.ceiling = ceiling
 	}
 	if f.level = next; next == ceiling {
 		f.level = 0

@@ -85,7 +85,7 @@ type history struct {
 	outlive     int     // above zero if its deadlines cover only the wait
 	lastStart   Time    // of the latest-started lease that was no surprise
 	lastEnd     Time
-	finished    Time // when a lease last ended without being cut
+	proved      Time // when the latest lease began that ended without being cut
 
 	// A sharp rise counts only once a lease that began after it bears it out,
 	// so that a stall passes without a trace.
@@ -156,7 +156,7 @@ func (f *flow) record(now Time, t *Ticket, hold Time, outcome Outcome) {
 		f.outlive = 4 * memory
 	}
 	if outcome != Cut {
-		f.finished = now
+		f.proved = max(f.proved, t.Granted)
 	} else {
 		hold = max(hold+hold/2, f.expected()) // all that is known is that it needed longer
 	}

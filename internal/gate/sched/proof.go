@@ -3,13 +3,17 @@ package sched
 import "time"
 
 // Proof: once a quarter of the pool is stuck, work must prove itself. Whatever has
-// not finished since then is held to the slow work's limit, which now leaves at
-// least the last quarter free. So a locked table cannot take the pool, however
-// many call sites use it. One call at a time may try beyond that limit, unless
+// not begun and finished since then is held to the slow work's limit, which now
+// leaves at least the last quarter free. So a locked table cannot take the pool,
+// however many call sites use it. One call at a time may try beyond that limit, unless
 // it does the same to a table as the stuck work of several sites. Nobody is refused.
 
-// No lease is stuck before this age, which a busy machine's scheduler can add to any.
-const youngestStuck = 10 * time.Millisecond
+const (
+	// No lease is stuck before this age, which a busy machine's scheduler can add to any.
+	youngestStuck = 10 * time.Millisecond
+	// A false alarm gives leases this much more time, and this many that end in time take it back.
+	allowanceStep, allowanceLasts = 0.25, 300
+)
 
 type alarm struct {
 	on       bool
@@ -19,6 +23,23 @@ type alarm struct {
 	cleared  int     // tries in a row that went well
 	suspects uint64  // tables, as in Statement
 	spare    *Ticket // the try that is beyond the limit
+
+	allowance float64 // the share by which a lease may be overdue and not stuck
+	misled    Time    // when it last grew
+}
+
+func (a *alarm) stuckAfter(f *flow) Time { return scale(f.overdueAfter(), 1+a.allowance) }
+
+// calibrate takes a lease that ended by itself. Where holds vary widely, some always
+// look stuck. Only an alarm that kept callers waiting counts as false, since the
+// allowance delays a true one, and leases that were stuck together count once.
+func (a *alarm) calibrate(now Time, t *Ticket, waiting bool) {
+	switch step := (1 + a.allowance) * allowanceStep; {
+	case now-t.Granted <= a.stuckAfter(t.flow):
+		a.allowance = max(0, a.allowance-step/allowanceLasts)
+	case a.on && waiting && t.Granted > a.misled:
+		a.allowance, a.misled = a.allowance+step, now
+	}
 }
 
 // reviseAge finds the leases of f that its history does not explain. One that a
@@ -33,7 +54,7 @@ func (s *Scheduler) reviseAge(now Time, f *flow) {
 		if f.age == 0 && t.Granted >= f.lastStart {
 			f.age = now - t.Granted
 		}
-		if f.mean > 0 && now-t.Granted > f.overdueAfter() {
+		if f.mean > 0 && now-t.Granted > s.alarm.stuckAfter(f) {
 			f.overdue++
 			newest = t
 		}
@@ -53,27 +74,42 @@ func (f *flow) stuck() bool { return f.overdue > 0 }
 
 // learn counts a try by work that had yet to prove itself.
 func (a *alarm) learn(f *flow) {
-	if a.on && f.finished <= a.since {
+	if a.on && f.proved <= a.since {
 		if a.cleared++; f.stuck() {
 			a.cleared = 0
 		}
 	}
 }
 
+// silentTables returns when the latest work got stuck, and those tables of the stuck work
+// on which nothing later has finished. Leases on them need not be overdue to count as stuck.
+func (s *Scheduler) silentTables() (tables uint64, began Time) {
+	for _, f := range s.flows {
+		if f.stuck() && f.held > 0 {
+			tables, began = tables|f.tables, max(began, f.running.head.Granted)
+		}
+	}
+	for _, f := range s.flows {
+		if f.proved > began {
+			tables &^= f.tables
+		}
+	}
+	return tables, began
+}
+
 func (s *Scheduler) reviseAlarm() {
-	a, stuck, began := &s.alarm, 0, Time(0)
+	a, stuck := &s.alarm, 0
+	silent, began := s.silentTables()
 	once, untried, proven := uint64(0), false, false
 	a.suspects, a.blocked = 0, false
 	for _, f := range s.flows {
-		if !f.stuck() {
-			untried = untried || f.waiting > 0 && f.finished <= a.since
-			proven = proven || f.finished > a.since
+		proven = proven || f.proved > a.since
+		if !f.stuck() && (f.held == 0 || f.tables&silent == 0) {
+			untried = untried || f.waiting > 0 && f.proved <= a.since
 			continue
 		}
-		if stuck += f.held; f.held > 0 {
-			began = max(began, f.running.head.Granted)
-			a.blocked = a.blocked || f.running.head.Owner.InSQL()
-		}
+		stuck += f.held
+		a.blocked = a.blocked || f.stuck() && f.held > 0 && f.running.head.Owner.InSQL()
 		a.suspects |= once & f.tables
 		once |= f.tables
 	}
@@ -82,13 +118,16 @@ func (s *Scheduler) reviseAlarm() {
 		a.on = false
 	case 4*stuck >= s.limit && stuck >= 2 && !a.on:
 		a.on, a.since, a.cleared = true, began, 0
+		for _, c := range s.classes {
+			c.lent = 0
+		}
 	}
 }
 
 // judge returns the tier of a flow that looks quick.
 func (a *alarm) judge(f *flow) tier {
 	switch {
-	case !a.on || f.finished > a.since:
+	case !a.on || f.proved > a.since:
 		return quick
 	case f.tables&a.suspects != 0, a.lastOne && f.count < holdsToJudge && f.patience > Never/2: // it can wait
 		return slow

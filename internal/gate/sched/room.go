@@ -96,8 +96,8 @@ func (s *Scheduler) ratio(f *flow) float64 {
 		return quickRatioKept
 	case f.count == 0:
 		return quickRatio
-	case s.alarm.on && f.finished > s.alarm.since: // the stuck leases will only get older
-		return quickRatioKept * f.doubt()
+	case s.alarm.on && f.proved > s.alarm.since: // the stuck leases will only get older
+		return min(quickRatioKept*f.doubt(), 2*quickRatio)
 	}
 	return quickRatio * f.doubt()
 }

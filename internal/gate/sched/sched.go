@@ -225,11 +225,13 @@ func (s *Scheduler) learn(now Time, t *Ticket, hold Time, outcome Outcome) {
 		if f.rising() {
 			c.lateUntil = now + pressureLasts
 		}
-	} else if s.meanHold = Average(s.meanHold, hold); t.lane.tier != quick && !f.rising() {
+	} else if s.meanHold = Average(s.meanHold, hold); t.lane.tier != quick && f.tier == slow && !f.rising() {
 		c.lend()
 	}
 	t.lane.meanHold = Average(t.lane.meanHold, s.price(t, hold))
-	s.alarm.learn(f)
+	if s.alarm.learn(f); outcome != Cut && f.mean > 0 {
+		s.alarm.calibrate(now, t, s.waiting > 0)
+	}
 	t.endRequest(hold)
 	f.record(now, t, hold, outcome)
 }

@@ -65,11 +65,15 @@ func (s *Scheduler) Declare(now Time, t *Ticket, st *Statement, most Recourse) R
 		return Run
 	}
 	c, f := t.Class, s.flowFor(t.flow.site, st)
-	if f == t.flow {
+	switch f.tables |= st.Tables; {
+	case f != t.flow:
+		s.move(now, t, f)
+	case s.alarm.spare == t && f.tables&s.alarm.suspects != 0: // it would only get stuck too
+		s.setTier(now, f, slow)
+		c.regroup()
+	default:
 		return Run
 	}
-	f.tables |= st.Tables
-	s.move(now, t, f)
 	t.lane = t.wantedLane()
 	if s.passive || t.lane.tier == quick || c.running <= c.Reserve || s.slowBound(c).room() >= 0 {
 		t.lane.arrive(now, 0)
