@@ -117,6 +117,7 @@ func holderOf(h gate.Holder) Holder {
 	return Holder{
 		Site: h.Site, Operation: h.Operation, Class: Class(h.Class), Tenant: h.Tenant, Labels: h.Labels,
 		State: leaseStates[h.State], Age: h.Age, Leaked: h.Leaked, Backend: Backend(h.Backend),
+		Statement: h.Statement, Lock: h.Lock, Blocker: (*Blocker)(h.Blocker), Unseen: h.Unseen,
 	}
 }
 

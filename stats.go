@@ -143,6 +143,31 @@ type Holder struct {
 	Leaked bool
 	// Backend is zero until the lease has its connection, and for [Gate.Acquire].
 	Backend Backend
+
+	// The rest is zero unless the lease is stuck and the pool has asked the server why.
+
+	// Statement is the SQL that the holder is running, with ? for each value.
+	Statement string
+	// Lock is what the statement waits for, such as "a row lock". It is empty if there is no such wait.
+	Lock string
+	// Blocker is the session at the root of the chain of waits, or nil if none was found.
+	Blocker *Blocker
+	// Unseen says what the server did not show, and why.
+	Unseen string
+}
+
+// Blocker is a session on the server that holds a lock which a lease waits for.
+// What the server did not show is zero.
+type Blocker struct {
+	// ID is PostgreSQL's backend pid or MySQL's connection id.
+	ID                uint64
+	User, Application string
+	// State is "running", "idle", "idle in transaction" or the like.
+	State string
+	// TxAge is how long its transaction had been open when the server was asked.
+	TxAge time.Duration
+	// Operation and Site are set if the session is a lease of the same pool.
+	Operation, Site string
 }
 
 // Backend identifies a connection's session on the server.

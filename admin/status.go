@@ -103,6 +103,13 @@ func holders(live []poolgate.Holder) (listed []adminapi.Holder, leaks int) {
 			Site: h.Site, Operation: h.Operation, Class: h.Class, Tenant: h.Tenant, Labels: map[string]string{},
 			State: h.State, Age: adminapi.SecondsOf(h.Age), Leaked: h.Leaked,
 			Backend: h.Backend.ID, ClientAddr: h.Backend.ClientAddr,
+			Statement: h.Statement, Lock: h.Lock, Unseen: h.Unseen,
+		}
+		if b := h.Blocker; b != nil {
+			listed[i].Blocker = &adminapi.Blocker{
+				ID: b.ID, User: b.User, Application: b.Application, State: b.State, TxAge: adminapi.SecondsOf(b.TxAge),
+				Operation: b.Operation, Site: b.Site,
+			}
 		}
 		for _, label := range h.Labels {
 			listed[i].Labels[label.Key] = fmt.Sprintf("%.*s", labelShown, resolved(label.Value))

@@ -22,6 +22,23 @@ type Holder struct {
 	Age                            time.Duration
 	Leaked                         bool
 	Backend                        Backend
+	Cause
+}
+
+// Cause is the server's account of why a lease is stuck.
+type Cause struct {
+	Statement, Lock string
+	Blocker         *Blocker
+	Unseen          string
+}
+
+// Blocker converts to poolgate.Blocker.
+type Blocker struct {
+	ID                uint64
+	User, Application string
+	State             string
+	TxAge             time.Duration
+	Operation, Site   string
 }
 
 // holders keeps the live leases, oldest first.

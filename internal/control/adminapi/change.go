@@ -27,6 +27,14 @@ type ClearRequest struct {
 	config.Author
 }
 
+// CancelRequest is the body of POST operations/cancel, which stops what an
+// operation is running now and rolls back its open transactions.
+type CancelRequest struct {
+	// Operation is named as in an override's target.
+	Operation string `json:"operation"`
+	config.Author
+}
+
 // PhaseRequest is the body of POST phase.
 type PhaseRequest struct {
 	Phase string `json:"phase"`
@@ -57,6 +65,8 @@ type Change struct {
 	Pool     string `json:"pool"`
 	// ID is the override's, or else that of the version in force or on trial.
 	ID string `json:"id"`
+	// Cancelled answers POST operations/cancel, which gives no ID. It is how many leases were stopped.
+	Cancelled int `json:"cancelled,omitempty"`
 	// Warning is a reason to doubt that the change does what was meant.
 	Warning string `json:"warning,omitempty"`
 }

@@ -204,6 +204,22 @@ type Holder struct {
 	// Backend and ClientAddr are those of poolgate.Backend.
 	Backend    uint64 `json:"backend,omitempty"`
 	ClientAddr string `json:"client_addr,omitempty"`
+	// The rest is set only for a stuck lease that the pool has asked the server about.
+	Statement string   `json:"statement,omitempty"`
+	Lock      string   `json:"lock,omitempty"`
+	Blocker   *Blocker `json:"blocker,omitempty"`
+	Unseen    string   `json:"unseen,omitempty"`
+}
+
+// Blocker is poolgate.Blocker.
+type Blocker struct {
+	ID          uint64  `json:"id"`
+	User        string  `json:"user,omitempty"`
+	Application string  `json:"application,omitempty"`
+	State       string  `json:"state,omitempty"`
+	TxAge       Seconds `json:"tx_age_seconds,omitempty"`
+	Operation   string  `json:"operation,omitempty"`
+	Site        string  `json:"site,omitempty"`
 }
 
 // Conns is poolgate.ConnStats.
