@@ -11,6 +11,11 @@ var (
 	// ErrHoldLimit means that the connection was taken from its holder, past the
 	// class's MaxHold. An open transaction has rolled back.
 	ErrHoldLimit = errors.New("poolgate: connection taken back: it was held past its class's MaxHold")
+	// ErrCancelled means that an operator took the connection from its holder, as
+	// with poolgate ctl cancel. An open transaction rolls back: a Commit that
+	// returns this error was not sent. A statement outside one may have taken effect.
+	ErrCancelled = errors.New("poolgate: an operator cancelled this operation; a transaction is rolled back, " +
+		"and a statement outside one may have taken effect")
 	// ErrStatementLimit means that a statement on a *sql.DB ran past its class's or operation's
 	// MaxStatement, into its Margin, or past its budget. It matches
 	// [context.DeadlineExceeded], which is what a pgxpool returns in its place.

@@ -77,6 +77,8 @@ type dialedPool uint64
 
 func (dialedPool) Changed() {}
 
+func (dialedPool) Cancel(map[*gate.Lease]bool, *gate.Cancellation) {}
+
 func (p dialedPool) Status() gate.PoolStatus { return gate.PoolStatus{Open: 1, Dials: uint64(p)} }
 
 func TestTotalsOutliveTheirPool(t *testing.T) {

@@ -107,17 +107,18 @@ type call struct {
 }
 
 var routes = map[string]func(*poolAPI, call){
-	"GET status":            (*poolAPI).serveStatus,
-	"GET history":           (*poolAPI).serveHistory,
-	"GET report":            (*poolAPI).serveReport,
-	"GET config":            (*poolAPI).serveConfig,
-	"POST overrides":        change((*poolAPI).override),
-	"POST overrides/clear":  change((*poolAPI).clear),
-	"POST phase":            change((*poolAPI).enterPhase),
-	"POST config":           change((*poolAPI).apply),
-	"POST config/rollback":  change((*poolAPI).rollback),
-	"POST config/end-trial": change((*poolAPI).endTrial),
-	"POST config/reload":    change((*poolAPI).reload),
+	"GET status":             (*poolAPI).serveStatus,
+	"GET history":            (*poolAPI).serveHistory,
+	"GET report":             (*poolAPI).serveReport,
+	"GET config":             (*poolAPI).serveConfig,
+	"POST overrides":         change((*poolAPI).override),
+	"POST overrides/clear":   change((*poolAPI).clear),
+	"POST operations/cancel": change((*poolAPI).cancel),
+	"POST phase":             change((*poolAPI).enterPhase),
+	"POST config":            change((*poolAPI).apply),
+	"POST config/rollback":   change((*poolAPI).rollback),
+	"POST config/end-trial":  change((*poolAPI).endTrial),
+	"POST config/reload":     change((*poolAPI).reload),
 }
 
 // ServeHTTP serves the API beneath any path that has /api/v1/ in it, and the

@@ -92,15 +92,22 @@ func (h *poolAPI) override(c call, r adminapi.OverrideRequest) (adminapi.Change,
 	if err != nil {
 		return adminapi.Change{}, err
 	}
-	warning := h.warning(o)
-	if c.pool == "" && len(h.names) > 1 {
-		scope := fmt.Sprintf("it applies to the pool %s, and not to %s", h.names[0], strings.Join(h.names[1:], " or "))
-		if r.Publish { // the other pools may be in that fleet too
-			scope = "it applies to the fleet of the pool " + h.names[0]
-		}
-		warning = strings.TrimSuffix(scope+"; "+warning, "; ")
+	return adminapi.Change{ID: o.ID, Warning: warnings(h.scope(c, r.Publish), h.warning(o))}, nil
+}
+
+func warnings(all ...string) string {
+	return strings.Join(slices.DeleteFunc(all, func(w string) bool { return w == "" }), "; ")
+}
+
+// scope warns a caller who named none of several pools.
+func (h *poolAPI) scope(c call, published bool) string {
+	switch {
+	case c.pool != "" || len(h.names) == 1:
+		return ""
+	case published: // the other pools may be in that fleet too
+		return "it applies to the fleet of the pool " + h.names[0]
 	}
-	return adminapi.Change{ID: o.ID, Warning: warning}, nil
+	return fmt.Sprintf("it applies to the pool %s, and not to %s", h.names[0], strings.Join(h.names[1:], " or "))
 }
 
 // warning says why o may not do what its owner expects.
@@ -112,20 +119,43 @@ func (h *poolAPI) warning(o config.Override) string {
 	if !slices.Contains([]config.Kind{config.BlockOperation, config.CapOperation, config.LimitWait, config.LimitStatement}, o.Kind) {
 		return ""
 	}
+	return h.unknownOperation(o.Target)
+}
+
+// unknownOperation warns of a name that no operation has had.
+func (h *poolAPI) unknownOperation(name string) string {
 	var names []string
-	for _, op := range g.Stats().Operations {
+	for _, op := range h.manager.Gate().Stats().Operations {
 		function, _, _ := strings.Cut(op.Site, " ")
-		target, _, _ := strings.Cut(o.Target, " (") // it may have a file and line
-		if op.Name == o.Target || op.Name == path.Base(target) || path.Base(function) == path.Base(target) {
+		target, _, _ := strings.Cut(name, " (") // it may have a file and line
+		if op.Name == name || op.Name == path.Base(target) || path.Base(function) == path.Base(target) {
 			return ""
 		}
 		names = append(names, op.Name)
 	}
-	warning := fmt.Sprintf("no operation named %q has run here yet", o.Target)
-	if near := strictyaml.Nearest(o.Target, names); near != "" {
+	warning := fmt.Sprintf("no operation named %q has run here yet", name)
+	if near := strictyaml.Nearest(name, names); near != "" {
 		warning += fmt.Sprintf("; did you mean %q?", near)
 	}
 	return warning
+}
+
+func (h *poolAPI) cancel(c call, r adminapi.CancelRequest) (adminapi.Change, error) {
+	done, err := h.manager.Cancel(r.Operation, c.author(r.Author))
+	if err != nil {
+		return adminapi.Change{}, err
+	}
+	notes := []string{h.scope(c, false)}
+	if done == (config.Cancellation{}) {
+		notes = append(notes, cmp.Or(h.unknownOperation(r.Operation), "no call of that operation holds a connection now"))
+	}
+	if done.Committing > 0 {
+		notes = append(notes, fmt.Sprintf("%d left to finish a COMMIT", done.Committing))
+	}
+	if done.Unstoppable > 0 {
+		notes = append(notes, fmt.Sprintf("%d cannot be interrupted", done.Unstoppable))
+	}
+	return adminapi.Change{Cancelled: done.Stopped, Warning: warnings(notes...)}, nil
 }
 
 func (h *poolAPI) clear(c call, r adminapi.ClearRequest) (adminapi.Change, error) {

@@ -91,7 +91,13 @@ func (s *statement) limit() {
 		ctx, by = context.WithoutCancel(ctx), time.Now().Add(conns.RollbackTimeout)
 		left, late = false, false
 	}
+	var seized error
+	if s.sql == "commit" {
+		seized = l.BeginCommit(s.lease)
+	}
 	switch {
+	case seized != nil:
+		s.Context = &failed{ctx, seized}
 	case s.lease.Refused() != nil && !isRollback(s.sql):
 		s.Context = &failed{ctx, s.lease.Refused()}
 	case late && l.Cause() != nil:
@@ -133,6 +139,9 @@ func (s *statement) end(tag pgconn.CommandTag, err error) {
 	}
 	if s.lease == nil {
 		return
+	}
+	if s.sql == "commit" {
+		l.EndCommit(s.lease)
 	}
 	pg := l.conn.PgConn()
 	if err != nil {

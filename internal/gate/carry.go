@@ -33,7 +33,7 @@ func (l *Lease) Carry(take func(tags.Rider, *Lease) (more bool)) {
 	})
 	if len(g.wake) > 0 {
 		*g.holders.counter(l.goroutine)--
-		l.goroutine = 0
+		l.goroutine, l.carries = 0, true
 		*g.holders.counter(l.goroutine)++
 	}
 	g.wake = slices.DeleteFunc(g.wake, func(w *Lease) bool {

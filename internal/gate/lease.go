@@ -50,6 +50,7 @@ type Lease struct {
 	leaked     bool
 	reported   bool
 	counted    bool // in WouldRefuse
+	carries    bool // the work of other calls
 }
 
 // Backend converts to poolgate.Backend.

@@ -13,6 +13,9 @@ type Pool interface {
 	Changed()
 	// Status must not block or use a connection.
 	Status() PoolStatus
+	// Cancel takes back the connections of those of the leases that it has
+	// lent, and adds them to count. It must not wait for a server or a holder.
+	Cancel(leases map[*Lease]bool, count *Cancellation)
 }
 
 // PoolStatus is a pool's part of poolgate.ConnStats, which explains the fields.

@@ -34,9 +34,9 @@ func (l *Lease) state() (State, sched.Time) {
 	return state, max(since, l.ticket.Granted)
 }
 
-// InSQL is called by the scheduler, under mu.
+// InSQL reports whether the holder is waiting for the server. It takes no lock.
 func (l *Lease) InSQL() bool {
-	state, _ := l.state()
+	state, _ := unmark(l.mark.Load())
 	return state == InSQL
 }
 

@@ -30,7 +30,7 @@ type ClearRequest struct {
 // CancelRequest is the body of POST operations/cancel, which stops what an
 // operation is running now and rolls back its open transactions.
 type CancelRequest struct {
-	// Operation is named as in an override's target.
+	// Operation is named as in the status.
 	Operation string `json:"operation"`
 	config.Author
 }

@@ -101,8 +101,9 @@ type Conn struct {
 
 	session session // used by the holder alone
 
-	cause     atomic.Pointer[error] // why it was seized
-	abandoned atomic.Bool           // a statement may still be running
+	cause     atomic.Pointer[error]      // why it was seized
+	committer atomic.Pointer[gate.Lease] // see BeginCommit
+	abandoned atomic.Bool                // a statement may still be running
 	tapped    atomic.Bool
 
 	mu     sync.Mutex
@@ -289,16 +290,24 @@ func (c *Conn) Forget() {
 
 // seize takes the connection from its holder, if that is still lease.
 func (c *Conn) seize(lease *gate.Lease, cause error) {
-	p := c.pool
-	p.mu.Lock()
+	c.pool.mu.Lock()
+	claimed := c.claimLocked(lease, cause)
+	c.pool.mu.Unlock()
+	if claimed {
+		c.takeFrom(lease)
+	}
+}
+
+// claimLocked is the first half of seize. If it returns true, takeFrom must follow.
+func (c *Conn) claimLocked(lease *gate.Lease, cause error) bool {
 	held := c.lease == lease && c.phase == busy && c.cause.CompareAndSwap(nil, &cause)
 	if held && c.Cuttable() {
 		c.fate = broken // so that a Put from now on does not store it
 	}
-	p.mu.Unlock()
-	if !held {
-		return
-	}
+	return held
+}
+
+func (c *Conn) takeFrom(lease *gate.Lease) {
 	lease.Abandon()
 	if !c.Cuttable() {
 		c.link.Sever()

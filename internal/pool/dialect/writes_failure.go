@@ -38,7 +38,7 @@ var ErrConnecting = errors.New("connecting")
 
 // FailureOf classes an error of any supported driver.
 func FailureOf(err error) Failure {
-	if err == nil {
+	if err == nil || errors.Is(err, poolgate.ErrCancelled) { // another try would undo the operator's work
 		return FailurePermanent
 	}
 	if number := MySQLNumber(err); number != 0 {

@@ -113,6 +113,10 @@ func (t *tx) Commit() error {
 		_ = t.rollbackLocked() // if it fails, so does the connection
 		return t.ended
 	}
+	if v.real.BeginCommit(lease) != nil {
+		return v.usableLocked()
+	}
+	defer v.real.EndCommit(lease)
 	err := t.runLocked(by, t.real.Commit)
 	if err != nil {
 		lease.RolledBack()

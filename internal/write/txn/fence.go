@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 
+	"github.com/poolgate/poolgate"
 	"github.com/poolgate/poolgate/internal/pool/dialect"
 )
 
@@ -48,7 +49,7 @@ func (f fence) end(ctx context.Context, tx *sql.Tx, commit bool) error {
 	switch {
 	case broken == nil, errors.Is(broken, sql.ErrTxDone):
 		return err
-	case dialect.FailureOf(broken) == dialect.FailurePermanent:
+	case dialect.FailureOf(broken) == dialect.FailurePermanent && !errors.Is(broken, poolgate.ErrCancelled):
 		return Unsent{fmt.Errorf("%w by the server, after an error that the function ignored: %w", ErrRolledBack, broken)}
 	}
 	return Unsent{broken}

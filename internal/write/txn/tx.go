@@ -153,6 +153,8 @@ func (s *session[T]) commit() verdict {
 	switch {
 	case errors.Is(err, poolgate.ErrOverloaded): // a statement was refused, so no COMMIT was sent
 		return classify(err, true)
+	case errors.Is(err, poolgate.ErrCancelled): // a cancel spares a COMMIT that has been sent
+		return verdict{err: err}
 	case dialect.CommitOfFailedTx(err):
 		return verdict{err: fmt.Errorf("%w by the server, after an error that the function ignored: %w", ErrRolledBack, err)}
 	case dialect.CommitRefused(err):

@@ -70,6 +70,9 @@ func Clear(r adminapi.ClearRequest) Call {
 	}
 }
 
+// Cancel takes back the connections that an operation holds.
+func Cancel(r adminapi.CancelRequest) Call { return post("operations/cancel", r) }
+
 // EnterPhase switches the phase.
 func EnterPhase(r adminapi.PhaseRequest) Call { return post("phase", r) }
 

@@ -33,7 +33,7 @@ Name the instances with --admin or $POOLGATE_ADMIN, and put the token in
 $POOLGATE_TOKEN or a --token-file.
 
 An instance may have several pools. Without --pool, a look covers them all and
-an override is for the main one. A config or a phase is always for all.
+an override or a cancel is for the main one. A config or a phase is always for all.
 
 Exit codes:
   0  every instance answered, or took the change
@@ -69,6 +69,7 @@ func Command() *cobra.Command {
 	}
 	group("Look:", c.status(), c.holders(), c.overrides(), c.log(), c.fleet(), c.report())
 	group("Override for a while:", append(c.overrideCommands(), c.clear())...)
+	group("Stop running work:", c.cancel())
 	group("Phases and config:", c.phase(), c.config(), c.rollback(), c.canary())
 	return root
 }
