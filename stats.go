@@ -148,7 +148,8 @@ type Holder struct {
 
 	// Statement is the SQL that the holder is running, with ? for each value.
 	Statement string
-	// Lock is what the statement waits for, such as "a row lock". It is empty if there is no such wait.
+	// Lock is what the statement waits for, such as "row" or "table metadata lock".
+	// It is empty if the server showed no such wait.
 	Lock string
 	// Blocker is the session at the root of the chain of waits, or nil if none was found.
 	Blocker *Blocker
@@ -162,7 +163,7 @@ type Blocker struct {
 	// ID is PostgreSQL's backend pid or MySQL's connection id.
 	ID                uint64
 	User, Application string
-	// State is "running", "idle", "idle in transaction" or the like.
+	// State is "running", "idle", "idle in tx", "aborted tx", or "hidden" if the pool's role may not see it.
 	State string
 	// TxAge is how long its transaction had been open when the server was asked.
 	TxAge time.Duration

@@ -74,6 +74,9 @@ func (l *link) begin(ctx context.Context, sql string, k kind, outer *statement) 
 	s := &statement{Context: ctx, caller: ctx, link: l, outer: l.statement.Load(), sql: sql, kind: k}
 	if holder != nil {
 		s.lease = holder.ticket.Lease
+		if outer == nil {
+			l.Sending(s.lease, sql)
+		}
 		s.lease.SetState(gate.InSQL)
 		s.limit()
 	}

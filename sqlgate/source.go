@@ -50,7 +50,9 @@ func (s *source) Dial(ctx context.Context, c *conns.Conn) error {
 		}
 	}
 	if traits.Dialect.Database == dialect.MySQL {
-		traits.ID, traits.Kill, err = dialect.IdentifyMySQL(ctx, l, s.pool.Peer(inside))
+		var own dialect.Identity
+		own, err = dialect.IdentifyMySQL(ctx, l, s.pool.Peer(inside))
+		traits.ID, traits.Client, traits.Kill = own.ID, own.Client, own.Kill
 		if dialect.Refused(err) {
 			s.pool.Warn("mark", "poolgate: the server refused GET_LOCK, so abandoned statements cannot be stopped", slog.Any("error", err))
 			err = nil

@@ -10,7 +10,7 @@ import (
 
 // declared is what a holder has said of its statements. It writes this without the gate's lock.
 type declared struct {
-	// These are set with the grant.
+	// These are set with the grant. Under the lock, expects is later corrected to first.
 	expects uint64
 	watched bool
 
@@ -66,7 +66,7 @@ func (l *Lease) judge(ctx context.Context, st sched.Statement, recourse sched.Re
 		recourse = sched.Run
 	}
 	g.mu.Lock()
-	if l.ticket.State == sched.Running {
+	if d.expects = st.ID; l.ticket.State == sched.Running {
 		verdict = g.sched.Declare(g.now(), &l.ticket, &st, recourse)
 	}
 	if d.withdrawn = verdict != sched.Run; verdict == sched.Refuse {

@@ -49,6 +49,9 @@ type holders struct {
 	named   []Holder
 	namedAt sched.Time
 
+	refusedAt sched.Time // when a caller was last refused for want of a connection
+	causes    map[*Lease]explained
+
 	// byGoroutine counts leases by their goroutine's id, modulo its length,
 	// which spares nearly every call a search.
 	byGoroutine [2048]int32
@@ -106,7 +109,7 @@ func (l *Lease) holder(now sched.Time) Holder {
 	}
 	return Holder{
 		Site: l.site.Long, Operation: l.name(), Class: l.class.Name, Tenant: l.tags.Tenant, Labels: l.tags.Labels,
-		State: state, Age: now - l.ticket.Granted, Leaked: l.leaked, Backend: backend,
+		State: state, Age: now - l.ticket.Granted, Leaked: l.leaked, Backend: backend, Cause: l.cause(),
 	}
 }
 

@@ -38,6 +38,7 @@ type Lease struct {
 	backend    atomic.Pointer[Backend]
 	abandoned  atomic.Bool
 	rolledBack atomic.Bool
+	timedOut   atomic.Bool
 	bound      atomic.Bool // a statement ran under the deadline of the wait
 	unbound    atomic.Bool // one ran under a later deadline, or none
 	declared   declared
@@ -189,6 +190,7 @@ func (l *Lease) Release() {
 		op.Repeats++
 	}
 	outcome := l.outcome(now)
+	op.symptoms.note(now, l, outcome, inSQL)
 	if outcome == sched.Cut {
 		op.Abandoned++
 	} else if outcome != sched.Unused {

@@ -44,10 +44,11 @@ type operationKey struct{ name, class string }
 // operation holds the totals of one operation in one class.
 type operation struct {
 	operationKey
-	site    string
-	sched   sched.Op
-	retired bool
-	used    sched.Time
+	site     string
+	sched    sched.Op
+	retired  bool
+	used     sched.Time
+	symptoms symptoms
 	Totals
 }
 

@@ -56,7 +56,7 @@ func (g *Gate) refuseLocked(l *Lease, code sched.Reason) {
 		l.refusal.RetryAfter = max(l.refusal.RetryAfter, lastingRetryAfter)
 	}
 	if code < sched.Other || code == CodeDeadlock {
-		l.refusal.Why = l.ticket.Why
+		l.refusal.Why, g.holders.refusedAt = l.ticket.Why, now
 	}
 	l.refusal.Holders = g.holders.oldest(now)
 }

@@ -33,6 +33,8 @@ type Traits struct {
 	Socket  net.Conn
 	// ID is that of the session on the server.
 	ID uint64
+	// Client is our address as the server showed it at the dial.
+	Client string
 	// Cancel or Kill stops a statement that its caller has left.
 	Cancel func(context.Context)
 	Kill   dialect.Killer
@@ -89,6 +91,7 @@ type Conn struct {
 	jitter  float64
 	closer  sync.Once
 	closed  chan struct{} // closed with the driver's side
+	dialed  time.Duration // when its dial began; set with born, and then never again
 
 	// Guarded by shared.mu.
 	phase       phase
@@ -106,10 +109,11 @@ type Conn struct {
 	abandoned atomic.Bool                // a statement may still be running
 	tapped    atomic.Bool
 
-	mu     sync.Mutex
-	graces *Grace // the open ones, as a list
-	tap    tap
-	ending bool // endTap has run, so no new tap may open
+	mu        sync.Mutex
+	graces    *Grace // the open ones, as a list
+	tap       tap
+	statement statement
+	ending    bool // endTap has run, so no new tap may open
 }
 
 // Attach completes a dial.

@@ -24,6 +24,7 @@ const (
 // control is the one connection outside the cap.
 type control struct {
 	connector *controlConnector
+	way       rightOfWay
 
 	mu     sync.Mutex
 	db     *sql.DB
@@ -123,6 +124,7 @@ func (p *Pool) Kill(ctx context.Context, kill dialect.Killer, insist bool) {
 	if err != nil {
 		return
 	}
+	defer p.control.way.beginKill()()
 	for timeout := killTimeout; ctx.Err() == nil; timeout = min(2*timeout, stopEffort) {
 		try, cancel := context.WithTimeout(ctx, timeout)
 		err := kill(try, db)

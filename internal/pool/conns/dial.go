@@ -222,7 +222,7 @@ func (a *attempt) end(err error, failed phase) {
 	}
 	switch {
 	case err == nil:
-		c.born, c.since = now, now
+		c.dialed, c.born, c.since = a.began, now, now
 		p.moveLocked(c, checking)
 		p.succeedLocked(now)
 	case cutShort, p.closed:

@@ -57,6 +57,9 @@ func (c *Conn) Observe(err error, readOnly bool) {
 		// lib/pq drops the text of a fatal error, so the next dial must find out.
 		c.pool.poolerDown.Store(true)
 	}
+	if dialect.FailureOf(err) == dialect.FailureTimeout {
+		c.timedOut()
+	}
 	switch dialect.KindOf(err) {
 	case dialect.ReadOnly:
 		// Only the server can say whether it or the session is read-only.
@@ -67,5 +70,13 @@ func (c *Conn) Observe(err error, readOnly bool) {
 		c.pool.Warn("prepared", "poolgate: prepared statements are mixed up between sessions, as behind PgBouncer in transaction mode; "+
 			"add default_query_exec_mode=exec to the DSN (binary_parameters=yes for lib/pq), or set max_prepared_statements in PgBouncer 1.21 or later")
 	case dialect.Other, dialect.Cancelled, dialect.TxEnded, dialect.TxMayHaveEnded:
+	}
+}
+
+func (c *Conn) timedOut() {
+	c.pool.mu.Lock()
+	defer c.pool.mu.Unlock()
+	if c.lease != nil {
+		c.lease.TimedOut()
 	}
 }

@@ -96,6 +96,7 @@ type Pool struct {
 	policy     atomic.Pointer[policy]
 	control    control
 	warned     warnings
+	inquiries  inquiries
 	detach     func()
 	bindsDials bool
 

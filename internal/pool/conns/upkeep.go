@@ -28,10 +28,13 @@ func (s *shared) tend() {
 	s.mu.Lock()
 	pools := slices.Clone(s.pools)
 	s.mu.Unlock()
+	stuck := s.engine.Stuck()
 	for _, p := range pools {
-		for _, lease := range p.held() {
+		held := p.held()
+		for _, lease := range held {
 			lease.Sample()
 		}
+		p.inquire(stuck, held)
 		p.findOverdue()
 		p.source.Tend()
 	}

@@ -50,8 +50,8 @@ func (d *Dialect) MarkControl(ctx context.Context, s Session, peer Peer) (Killer
 	if d.Database == PostgreSQL {
 		return markPostgres(ctx, s, peer.PID)
 	}
-	_, kill, err := IdentifyMySQL(ctx, s, peer)
-	return kill, err
+	own, err := IdentifyMySQL(ctx, s, peer)
+	return own.Kill, err
 }
 
 // Peer is what the client's side knows of a session.

@@ -12,7 +12,15 @@ import (
 
 const firstPoll, slowestPoll = time.Millisecond, 100 * time.Millisecond
 
-// IdentifyMySQL returns the id of a new session, and a Killer for it. A
+// Identity tells a session from all others.
+type Identity struct {
+	ID uint64
+	// Client is the address that the server shows for it.
+	Client string
+	Kill   Killer
+}
+
+// IdentifyMySQL returns the identity of a new session, with a Killer for it. A
 // connection id alone could be a stranger's behind a proxy or after a failover,
 // so the Killer has the server confirm the session:
 //
@@ -21,32 +29,35 @@ const firstPoll, slowestPoll = time.Millisecond, 100 * time.Millisecond
 //
 // A proxy that shares sessions would have to stop doing so for that lock, and
 // stops abandoned statements itself. Behind one there is no id and no Killer.
-func IdentifyMySQL(ctx context.Context, s Session, peer Peer) (id uint64, _ Killer, _ error) {
+func IdentifyMySQL(ctx context.Context, s Session, peer Peer) (own Identity, _ error) {
 	if peer.Multiplexed || isRDSProxy(peer.Server) {
-		return 0, nil, nil
+		return Identity{}, nil
 	}
 	row, err := s.Ask(ctx, "select id, host from information_schema.processlist where id = connection_id()")
 	if err == nil && len(row) == 2 {
-		id, _ = strconv.ParseUint(row[0], 10, 64)
+		id, _ := strconv.ParseUint(row[0], 10, 64)
+		own.ID, own.Client = id, row[1]
 		// Only the ports are compared, since the host may be shown by name. Behind a
 		// proxy they match only by rare chance.
 		if port := portOf(row[1]); id != 0 && port != "" && port == portOf(peer.Local) {
 			victim := fmt.Sprint("@poolgate_", id)
 			find := fmt.Sprintf("SET %s = (SELECT id FROM information_schema.processlist WHERE id = %d AND hex(host) = '%X')", victim, id, row[1])
-			return id, killer(id, find, victim), nil
+			own.Kill = killer(id, find, victim)
+			return own, nil
 		}
 	}
 	if row, err = s.Ask(ctx, versionCommentQuery); err != nil {
-		return id, nil, err
+		return own, err
 	}
 	if comment := strings.ToLower(strings.Join(row, "")); strings.Contains(comment, "proxysql") || strings.Contains(comment, "git revision") {
-		return 0, nil, nil
+		return Identity{}, nil
 	}
 	name := "'poolgate:" + rand.Text() + "'"
 	if err := s.Exec(ctx, "DO GET_LOCK("+name+", 0)"); err != nil {
-		return id, nil, err
+		return own, err
 	}
-	return id, killer(id, "", "IS_USED_LOCK("+name+")"), nil
+	own.Kill = killer(own.ID, "", "IS_USED_LOCK("+name+")")
+	return own, nil
 }
 
 func portOf(address string) string {

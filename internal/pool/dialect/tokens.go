@@ -36,24 +36,34 @@ func (d *Dialect) tokens(s string) []token {
 }
 
 func (d *Dialect) skipBlank(s string) string {
-	my := d.Database == MySQL
-	for s != "" {
-		switch {
-		case s[0] <= ' ':
+	for more := true; more && s != "" && s[0] <= '/'; {
+		if s[0] <= ' ' {
 			s = s[1:]
-		case s[0] > '/':
-			return s
-		case strings.HasPrefix(s, "--") && (!my || len(s) == 2 || s[2] <= ' '), my && s[0] == '#':
-			_, s, _ = strings.Cut(s, "\n")
-		case my && (strings.HasPrefix(s, "/*!") || strings.HasPrefix(s, "/*M!")): // the server runs these
-			s = strings.TrimLeft(s[3:], "!0123456789")
-		case strings.HasPrefix(s, "/*"):
-			s = afterComment(s[2:], d.Database == PostgreSQL)
-		default:
-			return s
+		} else {
+			s, more = d.skipComment(s)
 		}
 	}
 	return s
+}
+
+// skipComment returns what follows the comment with which s starts, if it starts with one.
+func (d *Dialect) skipComment(s string) (rest string, ok bool) {
+	switch my := d.Database == MySQL; {
+	case strings.HasPrefix(s, "--") && (!my || len(s) == 2 || s[2] <= ' '), my && s[0] == '#':
+		ends := "\n"
+		if d.Database == PostgreSQL {
+			ends = "\r\n"
+		}
+		if end := strings.IndexAny(s, ends); end >= 0 {
+			rest = s[end+1:]
+		}
+		return rest, true
+	case my && (strings.HasPrefix(s, "/*!") || strings.HasPrefix(s, "/*M!")): // the server runs these
+		return strings.TrimLeft(s[3:], "!0123456789"), true
+	case strings.HasPrefix(s, "/*"):
+		return afterComment(s[2:], d.Database == PostgreSQL), true
+	}
+	return s, false
 }
 
 func afterComment(s string, nests bool) string {
@@ -62,7 +72,7 @@ func afterComment(s string, nests bool) string {
 		if end < 0 {
 			return ""
 		}
-		if start := strings.Index(s[:end], "/*"); nests && start >= 0 {
+		if start := strings.Index(s[:end+1], "/*"); nests && start >= 0 {
 			s, depth = s[start+2:], depth+1
 		} else {
 			s, depth = s[end+2:], depth-1

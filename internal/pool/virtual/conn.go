@@ -87,11 +87,13 @@ func (v *conn) checkLocked(ctx context.Context) (by time.Time, err error) {
 
 func passed(by time.Time) bool { return !by.IsZero() && time.Until(by) <= 0 }
 
-func (v *conn) beginLocked(ctx context.Context) (call, error) {
+// beginLocked starts a call, whose query is empty if it has none.
+func (v *conn) beginLocked(ctx context.Context, query string) (call, error) {
 	by, err := v.checkLocked(ctx)
 	if err != nil {
 		return call{}, err
 	}
+	v.real.Sending(v.lease, query)
 	return v.sendLocked(ctx, by), nil
 }
 
@@ -226,7 +228,7 @@ func (v *conn) CheckNamedValue(arg *driver.NamedValue) (err error) {
 func (v *conn) Ping(ctx context.Context) error {
 	v.mu.Lock()
 	defer v.mu.Unlock()
-	c, err := v.beginLocked(ctx)
+	c, err := v.beginLocked(ctx, "")
 	if err != nil {
 		return err
 	}
@@ -243,7 +245,7 @@ func (v *conn) ExecContext(ctx context.Context, query string, args []driver.Name
 	if err := v.declareLocked(ctx, query, args); err != nil {
 		return nil, err
 	}
-	c, err := v.beginLocked(ctx)
+	c, err := v.beginLocked(ctx, query)
 	if err != nil {
 		return nil, err
 	}
@@ -263,7 +265,7 @@ func (v *conn) QueryContext(ctx context.Context, query string, args []driver.Nam
 	if err := v.declareLocked(ctx, query, args); err != nil {
 		return nil, err
 	}
-	c, err := v.beginLocked(ctx)
+	c, err := v.beginLocked(ctx, query)
 	if err != nil {
 		return nil, err
 	}
@@ -284,7 +286,7 @@ func Raw(driverConn driver.Conn, f func(driver.Conn) error) (bool, error) {
 	}
 	v.mu.Lock()
 	defer v.mu.Unlock()
-	c, err := v.beginLocked(context.Background())
+	c, err := v.beginLocked(context.Background(), "")
 	if err != nil {
 		return true, err
 	}

@@ -89,7 +89,7 @@ func (v *conn) Prepare(query string) (driver.Stmt, error) {
 func (v *conn) PrepareContext(ctx context.Context, query string) (driver.Stmt, error) {
 	v.mu.Lock()
 	defer v.mu.Unlock()
-	c, err := v.beginLocked(ctx)
+	c, err := v.beginLocked(ctx, query)
 	if err != nil {
 		return nil, err
 	}
@@ -198,7 +198,7 @@ func (s *stmt) beginLocked(ctx context.Context, args []driver.NamedValue) (c cal
 	if err = v.declareLocked(ctx, s.text.query, args); err != nil {
 		return c, nil, nil, err
 	}
-	if c, err = v.beginLocked(ctx); err != nil {
+	if c, err = v.beginLocked(ctx, s.text.query); err != nil {
 		return c, nil, nil, err
 	}
 	if b, err = s.bindLocked(c.ctx); err == nil {

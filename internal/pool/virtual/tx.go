@@ -66,7 +66,7 @@ func (v *conn) BeginTx(ctx context.Context, opts driver.TxOptions) (driver.Tx, e
 	t := &tx{conn: v, ctx: ctx, readOnly: opts.ReadOnly}
 	driverCtx, grace := v.real.WithGrace(ctx, time.Time{})
 	t.grace = grace.Lasting()
-	if err := t.runLocked(by, func() (err error) {
+	if err := t.runLocked("begin", by, func() (err error) {
 		if t.real, err = sqlcall.Begin(driverCtx, v.real.Driver, opts); err == nil {
 			v.tx = t
 		}
@@ -79,9 +79,10 @@ func (v *conn) BeginTx(ctx context.Context, opts driver.TxOptions) (driver.Tx, e
 
 // runLocked runs the step that begins or ends the transaction. Only taking the
 // connection away can make it end by a time of our own.
-func (t *tx) runLocked(by time.Time, step func() error) error {
+func (t *tx) runLocked(query string, by time.Time, step func() error) error {
 	v := t.conn
 	v.tx = nil
+	v.real.Sending(v.lease, query)
 	v.lease.SetState(gate.InSQL)
 	stop := v.real.SeizeAt(v.lease, by)
 	defer func() {
@@ -117,7 +118,7 @@ func (t *tx) Commit() error {
 		return v.usableLocked()
 	}
 	defer v.real.EndCommit(lease)
-	err := t.runLocked(by, t.real.Commit)
+	err := t.runLocked("commit", by, t.real.Commit)
 	if err != nil {
 		lease.RolledBack()
 	}
@@ -150,5 +151,5 @@ func (t *tx) rollbackLocked() error {
 		v.bad, v.spent = true, true
 	}
 	v.lease.RolledBack()
-	return t.runLocked(by, t.real.Rollback)
+	return t.runLocked("rollback", by, t.real.Rollback)
 }

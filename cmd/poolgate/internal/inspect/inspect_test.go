@@ -7,55 +7,13 @@ import (
 	"testing"
 	"time"
 
-	"pgregory.net/rapid"
-
 	"github.com/poolgate/poolgate/internal/control/adminapi"
+	"github.com/poolgate/poolgate/internal/pool/activity"
 	. "github.com/poolgate/poolgate/internal/testkit/expect"
 )
 
-func TestStatementsLoseTheirValues(t *testing.T) {
-	for _, c := range []struct {
-		postgres    bool
-		query, want string
-	}{
-		{true, "update t2 set a = 'it''s',\n\tb = -1.5e3 where \"c 1\" = $1", `update t2 set a = ?, b = -? where "c 1" = $1`},
-		{true, "select 1 /* user=7 */ -- 'x\nfrom t", "select ? from t"},
-		{true, `select 'C:\', 'secret'`, "select …"},
-		{true, "select $a$secret$a$", "select …"},
-		{true, "select /* a /* b */ secret */ 1", "select …"},
-		{true, "alter role r password 'cut sho", "alter role r password …"},
-		{false, "select \"secret\", 0xBEEF, `a'b` # secret\nfrom t", "select ?, ?, `a'b` from t"},
-		{false, "select 1--'a\nsecret'", "select ?--?"},
-		{false, "select --\n'a\nsecret'", "select …"},
-		{false, "select /**/ 'a*/secret', $$ secret $$", "select ?, …"},
-		{true, `select 'a\_b', E'{\"c\": 1}\\' from t`, "select ?, E? from t"},
-		{true, `SET LOCAL app.tenant TO secret`, "SET LOCAL app.tenant TO ?"},
-		{true, `set app.token="secret"`, "set app.token=?"},
-		{false, "select /*! '*/ secret' */", "select …"},
-	} {
-		Equal(t, c.query, redact(c.query, c.postgres), c.want)
-	}
-}
-
-func TestNoValueSurvivesWhereverAStatementIsCut(t *testing.T) {
-	rapid.Check(t, func(t *rapid.T) {
-		postgres := rapid.Bool().Draw(t, "postgres")
-		parts := []string{"a", ",", "'Z'", "'Z''Z'", "'/*Z'", "'-- Z\nZ'", `'Z"Z'`, "/* ' Z */", "-- ' Z\n", "77", "/**/", "'*/Z'", `'Z\\'`}
-		if postgres {
-			parts = append(parts, `'Z\'`, `E'Z\'Z'`, "$$Z'Z$$", "$q$Z$$Z$q$", `"a'b"`, "/* /* Z */ Z */")
-		} else {
-			parts = append(parts, `'Z\'Z'`, `"Z'Z"`, `"Z\"Z"`, "`a'b`", "# ' Z\n", "--\n")
-		}
-		query := strings.Join(rapid.SliceOf(rapid.SampledFrom(parts)).Draw(t, "parts"), " ")
-		query = query[:rapid.IntRange(0, len(query)).Draw(t, "cut")]
-		if got := redact(query, postgres); strings.ContainsAny(got, "Z7") {
-			t.Fatalf("%q became %q", query, got)
-		}
-	})
-}
-
 func TestLockTreeShowsEveryWaiterOnce(t *testing.T) {
-	waits := map[uint64][]uint64{1: nil, 2: {1}, 3: {2, 1}, 4: {3, 5}, 5: nil, 6: {7}, 7: {6}, 8: {6}, 9: {unknownBlocker}}
+	waits := map[uint64][]uint64{1: nil, 2: {1}, 3: {2, 1}, 4: {3, 5}, 5: nil, 6: {7}, 7: {6}, 8: {6}, 9: {activity.UnknownBlocker}}
 	var sessions []*Backend
 	for id, blockers := range waits {
 		sessions = append(sessions, &Backend{ID: id, blockers: blockers})
@@ -98,7 +56,7 @@ func TestTheRootIsStoppedWhereNoBarrierCanBe(t *testing.T) {
 
 func TestAUsersPoolSizeReplacesTheDatabases(t *testing.T) {
 	// PgBouncer pads the number, and leaves it empty for a user who has none.
-	p := newPooler("", map[string][]row{
+	p := newPooler("", map[string][]activity.Row{
 		"databases": {{"name": "shop", "pool_size": "20"}},
 		"users":     {{"name": "App", "pool_size": "        3"}, {"name": "app", "pool_size": ""}, {"name": "old"}},
 		"pools":     {{"database": "shop", "user": "App"}, {"database": "shop", "user": "app"}, {"database": "shop", "user": "old"}},

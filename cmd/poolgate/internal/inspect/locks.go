@@ -5,11 +5,9 @@ import (
 	"maps"
 	"slices"
 	"time"
-)
 
-// unknownBlocker stands for a holder with no session that we can see, such as
-// a prepared transaction.
-const unknownBlocker = 0
+	"github.com/poolgate/poolgate/internal/pool/activity"
+)
 
 // Lock is a backend in the lock tree.
 type Lock struct {
@@ -55,8 +53,8 @@ func lockTree(sessions []*Backend) (roots []*Lock) {
 	for _, id := range slices.Sorted(maps.Keys(waitersOf)) {
 		b := byID[id]
 		if b == nil {
-			b = &Backend{ID: id, State: Hidden, Unseen: "it began or ended while the sessions were read"}
-			if id == unknownBlocker {
+			b = &Backend{ID: id, State: Hidden, Unseen: activity.MovedOn}
+			if id == activity.UnknownBlocker {
 				b.Unseen = waitersOf[id][0].whyUnseen
 			}
 		}

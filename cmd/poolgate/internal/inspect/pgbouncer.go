@@ -8,6 +8,8 @@ import (
 	"slices"
 	"strings"
 	"time"
+
+	"github.com/poolgate/poolgate/internal/pool/activity"
 )
 
 const consoleDatabase = "pgbouncer"
@@ -24,7 +26,7 @@ type Pooler struct {
 
 	at time.Time
 	// transactions is a total for each database.
-	transactions row
+	transactions activity.Row
 }
 
 // Pool is PgBouncer's connections for one database and user.
@@ -46,23 +48,23 @@ type Pool struct {
 func (p *Pool) Name() string { return p.Database + "/" + p.User }
 
 func samplePooler(ctx context.Context, console *pgSession) (*Pooler, error) {
-	shown := map[string][]row{}
+	shown := map[string][]activity.Row{}
 	for _, what := range []string{"config", "databases", "users", "pools", "stats", "clients", "servers"} {
 		sets, err := console.exec(ctx, "show "+what)
 		if err != nil {
 			return nil, fmt.Errorf("show %s: %w", what, err)
 		}
-		shown[what] = slices.DeleteFunc(slices.Concat(sets...), func(r row) bool { return r["database"] == consoleDatabase })
+		shown[what] = slices.DeleteFunc(slices.Concat(sets...), func(r activity.Row) bool { return r["database"] == consoleDatabase })
 	}
 	return newPooler(console.address(), shown), nil
 }
 
 // newPooler takes the rows of each SHOW command.
-func newPooler(addr string, shown map[string][]row) *Pooler {
-	config := pivot(shown["config"], "key", "value")
+func newPooler(addr string, shown map[string][]activity.Row) *Pooler {
+	config := activity.Pivot(shown["config"], "key", "value")
 	p := &Pooler{
-		Addr: addr, MaxClients: config.int("max_client_conn"), TracksPrepared: config.int("max_prepared_statements") > 0,
-		at: time.Now(), transactions: pivot(shown["stats"], "database", "total_xact_count"),
+		Addr: addr, MaxClients: config.Int("max_client_conn"), TracksPrepared: config.Int("max_prepared_statements") > 0,
+		at: time.Now(), transactions: activity.Pivot(shown["stats"], "database", "total_xact_count"),
 	}
 	clients := map[string]string{}
 	for _, r := range shown["clients"] {
@@ -74,7 +76,7 @@ func newPooler(addr string, shown map[string][]row) *Pooler {
 	for _, r := range shown["users"] {
 		userSizes[r["name"]] = strings.TrimSpace(r["pool_size"])
 	}
-	databases := map[string]row{}
+	databases := map[string]activity.Row{}
 	for _, r := range shown["databases"] {
 		databases[r["name"]] = r
 	}
@@ -82,9 +84,9 @@ func newPooler(addr string, shown map[string][]row) *Pooler {
 	for _, r := range shown["pools"] {
 		database := databases[r["database"]]
 		pool := &Pool{
-			Database: r["database"], User: r["user"], Mode: r["pool_mode"], Paused: database.bool("paused"),
-			Size:    int(parseID(cmp.Or(userSizes[r["user"]], database["pool_size"]))),
-			Running: r.int("sv_active"), Waiting: r.int("cl_waiting"), LongestWait: r.seconds("maxwait") + r.seconds("maxwait_us")/1e6,
+			Database: r["database"], User: r["user"], Mode: r["pool_mode"], Paused: database.Bool("paused"),
+			Size:    int(activity.ParseID(cmp.Or(userSizes[r["user"]], database["pool_size"]))),
+			Running: r.Int("sv_active"), Waiting: r.Int("cl_waiting"), LongestWait: Seconds(r.Float("maxwait")) + Seconds(r.Float("maxwait_us"))/1e6,
 			links: map[uint64]string{},
 		}
 		p.Pools, pools[[2]string{pool.Database, pool.User}] = append(p.Pools, pool), pool
@@ -92,7 +94,7 @@ func newPooler(addr string, shown map[string][]row) *Pooler {
 	for _, r := range shown["servers"] {
 		if pool := pools[[2]string{r["database"], r["user"]}]; pool != nil {
 			pool.Servers++
-			pool.links[r.id("remote_pid")] = clients[r["link"]]
+			pool.links[r.ID("remote_pid")] = clients[r["link"]]
 		}
 	}
 	return p

@@ -1,10 +1,8 @@
 package inspect
 
 import (
-	"cmp"
 	"context"
 	"fmt"
-	"net"
 	"regexp"
 	"slices"
 	"strings"
@@ -13,6 +11,7 @@ import (
 	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/jackc/pgx/v5/pgxpool"
 
+	"github.com/poolgate/poolgate/internal/pool/activity"
 	"github.com/poolgate/poolgate/internal/pool/dialect"
 )
 
@@ -39,7 +38,7 @@ func (s *pgSession) address() string {
 }
 
 // exec returns the rows of each statement that has any to return.
-func (s *pgSession) exec(ctx context.Context, sql string) (sets [][]row, err error) {
+func (s *pgSession) exec(ctx context.Context, sql string) (sets [][]activity.Row, err error) {
 	if s.conn == nil || s.conn.IsClosed() {
 		login, cancel := context.WithTimeout(ctx, s.timeout)
 		defer cancel()
@@ -52,10 +51,10 @@ func (s *pgSession) exec(ctx context.Context, sql string) (sets [][]row, err err
 	defer cancel()
 	results := s.conn.Exec(ctx, sql)
 	for results.NextResult() {
-		result, rows := results.ResultReader(), []row{}
+		result, rows := results.ResultReader(), []activity.Row{}
 		fields := result.FieldDescriptions()
 		for result.NextRow() {
-			r := make(row, len(fields))
+			r := make(activity.Row, len(fields))
 			for i, value := range result.Values() {
 				r[fields[i].Name] = string(value)
 			}
@@ -82,7 +81,7 @@ type postgres struct {
 }
 
 // query runs the statements as one transaction, which the settings do not outlive.
-func (p *postgres) query(ctx context.Context, statements ...string) ([][]row, error) {
+func (p *postgres) query(ctx context.Context, statements ...string) ([][]activity.Row, error) {
 	sets, err := p.exec(ctx, fmt.Sprintf("set local statement_timeout = %d; set local search_path = pg_catalog; %s",
 		p.timeout.Milliseconds(), strings.Join(statements, ";")))
 	if err == nil && len(sets) != len(statements) {
@@ -103,95 +102,34 @@ const (
 	pgTotals = `select sum(xact_commit) as commits, sum(xact_rollback) as rollbacks, sum(deadlocks) as deadlocks,
 		sum(temp_files) as spills, sum(blks_read) as reads, sum((to_jsonb(d) ->> 'sessions')::bigint) as sessions
 		from pg_stat_database d`
-	pgAdvisoryKey = `case when locktype = 'advisory' then concat_ws('.', database, classid, objid, objsubid) end`
-	// pg_blocking_pids holds up the lock manager, and lists everyone ahead in a
-	// queue. So it is called for the first eight waiters for each lock only, and
-	// the eighth stands in for the rest.
-	pgActivity = `with locks as (select *, (to_jsonb(l) ->> 'waitstart')::timestamptz as since, ` + pgAdvisoryKey + ` as advisory
-				from pg_locks l where not granted or locktype = 'advisory'),
-			held as (select pid, string_agg(advisory, ' ') as holds from locks where granted group by pid),
-			waits as (select distinct on (pid) pid, since, advisory as wants, coalesce(nth_value(pid, 8) over queue, pid) as stand_in,
-			locktype = 'relation' and mode in ('ShareLock', 'ShareRowExclusiveLock', 'ExclusiveLock', 'AccessExclusiveLock') as barrier,
-			case when locktype in ('transactionid', 'tuple') then 'row'
-				when locktype = 'relation' and database = (select oid from pg_database where datname = current_database())
-					then mode || ' on ' || relation::regclass
-				else locktype end as lock
-			from locks where not granted
-			window queue as (partition by locktype, database, relation, page, tuple, virtualxid, transactionid::text, classid, objid, objsubid, mode
-				order by since, pid))
-		select a.pid, usename, datname, application_name, host(client_addr) as host, client_port, backend_type, rolsuper,
-			state, query, wait_event_type, wait_event, lock, stand_in, wants, holds, barrier,
-			case when stand_in = a.pid then array_to_string(pg_blocking_pids(a.pid), ',') end as blockers,
-			extract(epoch from backend_start) as session, extract(epoch from xact_start) as tx, extract(epoch from query_start) as statement,
-			extract(epoch from clock_timestamp() - xact_start) as in_tx,
-			extract(epoch from clock_timestamp() - coalesce(since, case state when 'active' then query_start else state_change end)) as in_state
-		from pg_stat_activity a left join waits using (pid) left join held using (pid) left join pg_roles r on r.oid = usesysid
-		where a.pid <> pg_backend_pid()`
 )
 
-var pgStates = map[string]State{
-	"active": Running, "fastpath function call": Running, "starting": Running, "idle": Idle,
-	"idle in transaction": IdleInTx, "idle in transaction (aborted)": Aborted,
-}
-
 func (p *postgres) sample(ctx context.Context) (*Server, error) {
-	sets, err := p.query(ctx, pgSelf, limitsQuery(dialect.PostgresSQL), pgTotals, pgActivity)
+	sets, err := p.query(ctx, pgSelf, limitsQuery(dialect.PostgresSQL), pgTotals, activity.PostgresQuery)
 	if err != nil {
 		return nil, err
 	}
-	self, totals := first(sets[0]), first(sets[2])
+	self, totals := activity.First(sets[0]), activity.First(sets[2])
 	version, _, _ := strings.Cut(self["version"], " ")
-	commits := totals.float("commits") - p.commits
+	commits := totals.Float("commits") - p.commits
 	s := &Server{
 		Product: productPostgres, Version: version, Addr: p.address(), Database: self["database"], login: p.logins,
-		MayCancel: self.bool("may_cancel"), MayUseReserved: self.bool("may_use_reserved"),
-		Pooled: self.id("pid") != uint64(p.conn.PID()), Prepared: self.int("prepared"),
+		MayCancel: self.Bool("may_cancel"), MayUseReserved: self.Bool("may_use_reserved"),
+		Pooled: self.ID("pid") != uint64(p.conn.PID()), Prepared: self.Int("prepared"),
 		Totals: Totals{
-			Connects: totals.float("sessions"), Completed: commits, Commits: commits, Rollbacks: totals.float("rollbacks"),
-			Conflicts: totals.float("deadlocks"), Spills: totals.float("spills"), DiskReads: totals.float("reads"),
+			Connects: totals.Float("sessions"), Completed: commits, Commits: commits, Rollbacks: totals.Float("rollbacks"),
+			Conflicts: totals.Float("deadlocks"), Spills: totals.Float("spills"), DiskReads: totals.Float("reads"),
 		},
 	}
-	s.setLimits(first(sets[1]))
-	sessions, blockers := make([]*Backend, len(sets[3])), pivot(sets[3], "pid", "blockers")
-	for i, r := range sets[3] {
-		sessions[i] = pgBackend(r, blockers.ids(r["stand_in"]))
-	}
-	s.finish(sessions)
+	s.setLimits(activity.First(sets[1]))
+	listing := activity.OfPostgres(sets[3])
+	s.unseen = listing.Unseen
+	s.finish(backendsOf(listing.Sessions))
 	s.Connections = len(s.Backends)
-	if slices.ContainsFunc(s.Backends, func(b *Backend) bool { return b.State == Hidden || b.Query == "" && b.State == Locked }) {
-		s.unseen = append(s.unseen, "what other roles' sessions are doing: grant pg_monitor to this role, and keep track_activities on")
-	}
 	if totals["sessions"] == "" {
 		s.unseen = append(s.unseen, "connections that come and go between samples: PostgreSQL counts them from version 14")
 	}
 	return s, nil
-}
-
-func pgBackend(r row, blockers []uint64) *Backend {
-	b := &Backend{
-		ID: r.id("pid"), User: r["usename"], Database: r["datname"], Application: r["application_name"], Superuser: r.bool("rolsuper"),
-		State: cmp.Or(pgStates[r["state"]], Hidden), InState: r.seconds("in_state"), InTx: r.seconds("in_tx"),
-		session: r["session"], tx: r["tx"], statement: r["statement"], holds: strings.Fields(r["holds"]),
-		whyUnseen: "it is a prepared transaction, which pg_prepared_xacts lists",
-	}
-	b.waitFor(blockers)
-	if b.State != Hidden {
-		b.Query = r["query"]
-	}
-	if r["host"] != "" {
-		b.Client = net.JoinHostPort(r["host"], r["client_port"])
-	}
-	// The type of a hidden session is null, but only a client has a user and a database.
-	if kind := r["backend_type"]; kind != "client backend" && (kind != "" || b.User == "" || b.Database == "") {
-		b.Internal = cmp.Or(kind, "background worker")
-	}
-	switch {
-	case len(b.blockers) > 0:
-		b.State, b.Wait, b.wants, b.barrier = Locked, r["lock"], r["wants"], r.bool("barrier")
-	case b.State == Running && r["wait_event"] != "":
-		b.Wait = r["wait_event_type"] + ":" + r["wait_event"]
-	}
-	return b
 }
 
 // signal checks and signals in one statement, which leaves the backend
@@ -204,7 +142,7 @@ func (p *postgres) signal(ctx context.Context, stop Stop) (bool, error) {
 	query := fmt.Sprintf("select pg_%s_backend(pid) as sent from pg_stat_activity where pid = %d", how, b.ID) + same("backend_start", b.session)
 	switch lock := b.lockOf(stop.Ref); {
 	case how == Terminate && lock != "" && !stop.WhileIdle:
-		query += fmt.Sprintf(" and exists (select from pg_locks l where l.pid = %d and granted and %s = '%s')", b.ID, pgAdvisoryKey, notNumeric.ReplaceAllString(lock, ""))
+		query += fmt.Sprintf(" and exists (select from pg_locks l where l.pid = %d and granted and %s = '%s')", b.ID, activity.AdvisoryKey, notNumeric.ReplaceAllString(lock, ""))
 	case how == Terminate && b.tx != "" && !stop.WhileIdle:
 		query += same("xact_start", b.tx)
 	default:
@@ -217,7 +155,7 @@ func (p *postgres) signal(ctx context.Context, stop Stop) (bool, error) {
 	if err != nil {
 		return false, err
 	}
-	return first(sets[0]).bool("sent"), nil
+	return activity.First(sets[0]).Bool("sent"), nil
 }
 
 var notNumeric = regexp.MustCompile(`[^\d.]`)
@@ -240,17 +178,17 @@ func (p *postgres) memory(ctx context.Context) (m Memory, err error) {
 	if err != nil {
 		return m, err
 	}
-	m.PerStatement = uint64(first(sets[0]).float("bytes"))
-	if !first(sets[0]).bool("may_read") {
+	m.PerStatement = uint64(activity.First(sets[0]).Float("bytes"))
+	if !activity.First(sets[0]).Bool("may_read") {
 		return m, nil
 	}
 	if sets, err = p.query(ctx, pgHostMemory, pgProcesses); err != nil {
 		return m, err
 	}
 	const kB = 1024
-	host := first(sets[0])
+	host := activity.First(sets[0])
 	m.Free = kB * sumFields(host["meminfo"], "MemAvailable:")
-	if limit := parseID(strings.TrimSpace(host["cap"])); limit > 0 {
+	if limit := activity.ParseID(strings.TrimSpace(host["cap"])); limit > 0 {
 		m.Free = min(m.Free, max(1, limit-min(limit, sumFields(host["stat"], "anon", "rss", "shmem"))))
 	}
 	var sum, n uint64
@@ -268,7 +206,7 @@ func sumFields(text string, names ...string) (sum uint64) {
 	words := strings.Fields(text)
 	for _, name := range names {
 		if i := slices.Index(words, name); i >= 0 && i+1 < len(words) {
-			sum += parseID(words[i+1])
+			sum += activity.ParseID(words[i+1])
 		}
 	}
 	return sum

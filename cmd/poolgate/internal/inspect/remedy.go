@@ -2,9 +2,10 @@ package inspect
 
 import (
 	"fmt"
-	"regexp"
 	"slices"
 	"strings"
+
+	"github.com/poolgate/poolgate/internal/pool/activity"
 )
 
 // Signal is a way to stop a backend.
@@ -47,13 +48,10 @@ func Flags(stops []Stop) string {
 	return strings.Join(flags, " ")
 }
 
-// A client may send several statements as one text.
-var maintenance = regexp.MustCompile(`(?i)(^|; ?)(alter|drop|create (\w+ ){0,2}(index|trigger)|reindex|cluster|truncate|lock|optimize|repair|rename|vacuum|refresh|flush)\b`)
-
 // Migrates reports whether the backend is busy with DDL or maintenance. A
 // function or a long script shows that only by the lock that it asks for.
 func (b *Backend) Migrates() bool {
-	return b.Is(Running, Locked) && (b.barrier || maintenance.MatchString(b.Query))
+	return b.Is(Running, Locked) && (b.barrier || activity.Maintenance.MatchString(b.Query))
 }
 
 // IsBarrier reports whether the backend is a barrier: it waits for a lock that shuts reads or
@@ -87,7 +85,7 @@ func (r Root) Remedy() (stops []Stop) {
 			barriers = append(barriers, b)
 		}
 		// Once a flush has begun, its tables stay shut until their old users end.
-		rootNeeded = rootNeeded || (!b.barrier || b.Wait == flushWait) && slices.Contains(b.blockers, r.ID)
+		rootNeeded = rootNeeded || (!b.barrier || b.Wait == activity.FlushWait) && slices.Contains(b.blockers, r.ID)
 	}
 	working := r.Is(Running) || r.State != Hidden && r.InState < settled
 	// A standby's replay is a barrier too, and nobody can cancel that.
@@ -97,7 +95,7 @@ func (r Root) Remedy() (stops []Stop) {
 			stop := b.Stop(Cancel)
 			stop.Why = "other work queues behind its request for a lock"
 			// MySQL lets a cancelled flush go on to take its lock.
-			if b.Wait == flushWait {
+			if b.Wait == activity.FlushWait {
 				stop.How = Terminate
 			}
 			stops = append(stops, stop)

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/poolgate/poolgate/cmd/poolgate/internal/adminclient"
+	"github.com/poolgate/poolgate/internal/pool/activity"
 	"github.com/poolgate/poolgate/internal/pool/dialect"
 )
 
@@ -69,7 +70,7 @@ func (s *Sampler) sample(ctx context.Context, clients []*adminclient.Client) *Sn
 
 	silent := func(source string, err error) {
 		snap.Silent++
-		snap.Unseen = append(snap.Unseen, source+": "+explain(err))
+		snap.Unseen = append(snap.Unseen, source+": "+activity.Explain(err))
 	}
 	switch {
 	case s.db == nil:
@@ -107,15 +108,6 @@ func (s *Sampler) sample(ctx context.Context, clients []*adminclient.Client) *Sn
 	}
 	tie(&snap)
 	return &snap
-}
-
-// explain puts a source's error on one line.
-func explain(err error) string {
-	text := strings.Join(strings.Fields(err.Error()), " ")
-	if errors.Is(err, context.DeadlineExceeded) {
-		return "no answer in time: " + text
-	}
-	return text
 }
 
 // Collect samples for about d. It asks the instances, whose totals cover the
@@ -170,10 +162,13 @@ func (s *Sampler) Signal(ctx context.Context, stop Stop) error {
 // finish sorts sessions into clients and the lock tree.
 func (s *Server) finish(sessions []*Backend) {
 	s.at, s.Locks = time.Now(), lockTree(sessions)
-	redacted := map[string]string{}
+	redacted, database := map[string]string{}, dialect.MySQL
+	if s.IsPostgres() {
+		database = dialect.PostgreSQL
+	}
 	for _, b := range sessions {
 		if _, ok := redacted[b.Query]; !ok {
-			redacted[b.Query] = redact(b.Query, s.IsPostgres())
+			redacted[b.Query] = dialect.Redact(database, b.Query)
 		}
 		b.Query, b.Digest, b.at = redacted[b.Query], digest(b.Query, s.IsPostgres()), s.at
 		if b.Internal == "" {
@@ -190,6 +185,6 @@ func limitsQuery(f *dialect.Flavor) string {
 	return "with limits (max_connections, reserved, user_limit) as (" + f.ConnectionLimits() + ") select * from limits"
 }
 
-func (s *Server) setLimits(r row) {
-	s.MaxConnections, s.Reserved, s.UserLimit = r.int("max_connections"), r.int("reserved"), r.int("user_limit")
+func (s *Server) setLimits(r activity.Row) {
+	s.MaxConnections, s.Reserved, s.UserLimit = r.Int("max_connections"), r.Int("reserved"), r.Int("user_limit")
 }

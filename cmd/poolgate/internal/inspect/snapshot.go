@@ -12,6 +12,7 @@ import (
 
 	"github.com/poolgate/poolgate/cmd/poolgate/internal/adminclient"
 	"github.com/poolgate/poolgate/internal/control/adminapi"
+	"github.com/poolgate/poolgate/internal/pool/activity"
 )
 
 // FormatVersion is that of the commands' JSON. Later releases only add keys.
@@ -142,16 +143,16 @@ type Totals struct {
 }
 
 // State is what a backend is doing.
-type State string
+type State = activity.State
 
 // The states of a backend.
 const (
-	Running  State = "running"
-	Locked   State = "lock wait"
-	IdleInTx State = "idle in tx"
-	Aborted  State = "aborted tx"
-	Idle     State = "idle"
-	Hidden   State = "hidden" // our role may not see it
+	Running  = activity.Running
+	Locked   = activity.Locked
+	IdleInTx = activity.IdleInTx
+	Aborted  = activity.Aborted
+	Idle     = activity.Idle
+	Hidden   = activity.Hidden
 )
 
 // Backend is one session on the server.
@@ -188,27 +189,31 @@ type Backend struct {
 	session, tx, statement string
 	at                     time.Time
 
-	blockers []uint64
-	// whyUnseen is the reason to give if a waiter's blockers are not known.
-	whyUnseen string
-	barrier   bool
-	// wants is the lock that it waits for, and holds are those of its own that may
-	// outlive a transaction. contested is one of the latter that another wants.
-	wants, contested string
-	holds            []string
-	// keepsLocks is true if its transaction would survive a cancel.
-	keepsLocks bool
-	// txUnread is true if it may be in a transaction although it shows none.
-	txUnread bool
+	// These are explained in activity.Session.
+	blockers                      []uint64
+	whyUnseen, wants              string
+	holds                         []string
+	barrier, keepsLocks, txUnread bool
+
+	// contested is one of holds that another wants.
+	contested string
+}
+
+func backendsOf(sessions []*activity.Session) []*Backend {
+	backends := make([]*Backend, len(sessions))
+	for i, s := range sessions {
+		backends[i] = &Backend{
+			ID: s.ID, User: s.User, Database: s.Database, Application: s.Application, Client: s.Client, Superuser: s.Superuser, Internal: s.Internal,
+			State: s.State, Wait: s.Wait, InState: adminapi.SecondsOf(s.InState), InTx: adminapi.SecondsOf(s.InTx), Query: s.Query,
+			session: s.Login, tx: s.Tx, statement: s.Statement, blockers: s.Blockers, whyUnseen: s.WhyUnseen, barrier: s.Barrier,
+			wants: s.Wants, holds: s.Holds, keepsLocks: s.KeepsLocks, txUnread: s.TxUnread,
+		}
+	}
+	return backends
 }
 
 // Is reports whether the backend is in one of the states.
 func (b *Backend) Is(states ...State) bool { return slices.Contains(states, b.State) }
-
-// waitFor takes the blockers of a queue that the backend is in.
-func (b *Backend) waitFor(blockers []uint64) {
-	b.blockers = slices.DeleteFunc(slices.Compact(slices.Sorted(slices.Values(blockers))), func(id uint64) bool { return id == b.ID })
-}
 
 // WaitsForName reports whether the backend waits for an advisory or named lock,
 // as a standby does for as long as its leader is well.

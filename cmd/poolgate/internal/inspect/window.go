@@ -92,7 +92,7 @@ func (w Window) Transactions(addr, database string) (rate float64, known bool) {
 		return 0, false
 	}
 	key := strings.ToLower(database)
-	return max(0, samples[len(samples)-1].transactions.float(key)-samples[0].transactions.float(key)) / seconds, true
+	return max(0, samples[len(samples)-1].transactions.Float(key)-samples[0].transactions.Float(key)) / seconds, true
 }
 
 // Flow is calls per second at instances, and the calls that wait or run now.

@@ -1,4 +1,4 @@
-package inspect
+package activity
 
 import (
 	"context"
@@ -14,8 +14,6 @@ import (
 // the waits, which follow from the rules in their sql/mdl.cc.
 
 const (
-	rowWait    = "row"
-	flushWait  = "table flush"
 	engineWait = "table level lock"
 	namedLock  = "USER LEVEL LOCK"
 
@@ -89,7 +87,7 @@ type claim struct {
 	pending    bool
 }
 
-func claimOf(r row) claim {
+func claimOf(r Row) claim {
 	c := claim{kind: r["object_type"], name: r["object_schema"] + "." + r["object_name"], mode: modes[r["lock_type"]], pending: r["lock_status"] == "PENDING"}
 	if _, backup, ok := strings.Cut(r["lock_type"], "BACKUP_"); ok {
 		c.mode = mode(backup)
@@ -108,11 +106,11 @@ func (c claim) ofSession() bool {
 	return c.kind == namedLock || c.stopsServer() || slices.Contains(sessionModes, c.mode)
 }
 
-// addMetadataLocks gives each backend its session locks, and its blockers unless it waits for a row.
-func (m *mySQL) addMetadataLocks(ctx context.Context, byID map[uint64]*Backend) {
-	var waiters []*Backend
+// addMetadataLocks gives each session its session locks, and its blockers unless it waits for a row.
+func (m MySQL) addMetadataLocks(ctx context.Context, byID map[uint64]*Session) {
+	var waiters []*Session
 	for _, b := range byID {
-		if b.State == Locked && b.Wait != rowWait {
+		if b.State == Locked && b.Wait != RowWait {
 			waiters = append(waiters, b)
 		}
 	}
@@ -120,13 +118,13 @@ func (m *mySQL) addMetadataLocks(ctx context.Context, byID map[uint64]*Backend) 
 	if len(waiters) == 0 {
 		query += myRareLocks
 	}
-	rows, err := m.query(ctx, query)
+	rows, err := m.Query(ctx, query)
 	owners, claims := map[claim][]uint64{}, map[uint64][]claim{}
 	for _, r := range rows {
-		c, id := claimOf(r), r.id("id")
+		c, id := claimOf(r), r.ID("id")
 		owners[c], claims[id] = append(owners[c], id), append(claims[id], c)
 		if b := byID[id]; b != nil && !c.pending && c.ofSession() {
-			b.holds = append(b.holds, c.object())
+			b.Holds = append(b.Holds, c.object())
 		}
 	}
 	if len(waiters) == 0 {
@@ -141,19 +139,19 @@ func (m *mySQL) addMetadataLocks(ctx context.Context, byID map[uint64]*Backend) 
 		switch {
 		case at >= 0:
 			b.request(claims[b.ID][at], owners)
-			b.whyUnseen = "the lock is older than the instrument wait/lock/metadata/sql/mdl, or a prepared XA transaction has it"
-		case b.Wait == flushWait:
+			b.WhyUnseen = "the lock is older than the instrument wait/lock/metadata/sql/mdl, or a prepared XA transaction has it"
+		case b.Wait == FlushWait:
 			b.awaitFlush(claims, byID)
-			b.whyUnseen = "the server does not say which table is being flushed"
+			b.WhyUnseen = "the server does not say which table is being flushed"
 		case b.Wait == engineWait:
-			b.whyUnseen = "the server does not list the table locks of engines such as MyISAM"
+			b.WhyUnseen = "the server does not list the table locks of engines such as MyISAM"
 		default:
 			b.State = Running // it has got its lock since the sessions were listed
 		}
 	}
 }
 
-func (b *Backend) request(c claim, owners map[claim][]uint64) {
+func (b *Session) request(c claim, owners map[claim][]uint64) {
 	r := rules[c.mode]
 	var blockers []uint64
 	for _, held := range r.granted {
@@ -163,7 +161,7 @@ func (b *Backend) request(c claim, owners map[claim][]uint64) {
 		blockers = append(blockers, owners[claim{c.kind, c.name, ahead, true}]...)
 	}
 	b.waitFor(blockers)
-	b.wants, b.barrier = c.object(), r.barrier && c.kind != namedLock || c.stopsServer()
+	b.Wants, b.Barrier = c.object(), r.barrier && c.kind != namedLock || c.stopsServer()
 }
 
 var (
@@ -172,22 +170,22 @@ var (
 )
 
 // awaitFlush finds the statements that had a table open before it was flushed.
-func (b *Backend) awaitFlush(claims map[uint64][]claim, byID map[uint64]*Backend) {
-	text := redact(b.Query, false)
+func (b *Session) awaitFlush(claims map[uint64][]claim, byID map[uint64]*Session) {
+	text := dialect.Redact(dialect.MySQL, b.Query)
 	all := flushesAll.MatchString(text)
 	needed := func(c claim) bool {
 		return c.kind == "TABLE" && !c.pending && (all || slices.ContainsFunc(claims[b.ID], func(own claim) bool { return own.object() == c.object() }))
 	}
 	for id, other := range byID {
-		if other.Wait == flushWait || other.InState < b.InState {
+		if other.Wait == FlushWait || other.InState < b.InState {
 			continue
 		}
 		// A transaction closes its tables between statements, and LOCK TABLES does not.
-		if slices.ContainsFunc(claims[id], func(c claim) bool { return needed(c) && (other.Is(Running, Locked) || c.ofSession()) }) {
-			b.blockers = append(b.blockers, id)
+		if slices.ContainsFunc(claims[id], func(c claim) bool { return needed(c) && (other.is(Running, Locked) || c.ofSession()) }) {
+			b.Blockers = append(b.Blockers, id)
 		}
 	}
-	b.barrier = locksAll.MatchString(text)
+	b.Barrier = locksAll.MatchString(text)
 }
 
 var (
@@ -196,32 +194,32 @@ var (
 )
 
 // inferQueues is for a server that lists no metadata locks. Their holders stay
-// unknown, but the statements show which waiters are behind a barrier: those
+// unknown, but the statements show which waiters are behind a Barrier: those
 // that came after it, and name its table or need the whole server.
-func inferQueues(waiters []*Backend, why string) {
-	texts := map[*Backend]string{}
-	var barriers []*Backend
+func inferQueues(waiters []*Session, why string) {
+	texts := map[*Session]string{}
+	var barriers []*Session
 	for _, b := range waiters {
-		texts[b], b.whyUnseen = redact(b.Query, false), why
-		if b.barrier = maintenance.MatchString(texts[b]); b.barrier {
+		texts[b], b.WhyUnseen = dialect.Redact(dialect.MySQL, b.Query), why
+		if b.Barrier = Maintenance.MatchString(texts[b]); b.Barrier {
 			barriers = append(barriers, b)
 		}
 	}
 	for _, barrier := range barriers {
 		table := changedTable.FindStringSubmatch(texts[barrier])
-		behind := func(b *Backend) bool { return slices.Contains(serverWaits, b.Wait) }
+		behind := func(b *Session) bool { return slices.Contains(serverWaits, b.Wait) }
 		if !locksAll.MatchString(texts[barrier]) {
 			if table == nil || barrier.Wait != "table metadata lock" {
 				continue
 			}
-			behind = func(b *Backend) bool {
+			behind = func(b *Session) bool {
 				names := strings.FieldsFunc(texts[b], func(r rune) bool { return strings.ContainsRune(" `.,;()", r) })
 				return b.Wait == barrier.Wait && b.Database == barrier.Database && slices.Contains(names, table[1])
 			}
 		}
 		for _, b := range waiters {
-			if !b.barrier && b.InState <= barrier.InState && behind(b) {
-				b.blockers = append(b.blockers, barrier.ID)
+			if !b.Barrier && b.InState <= barrier.InState && behind(b) {
+				b.Blockers = append(b.Blockers, barrier.ID)
 			}
 		}
 	}
@@ -229,20 +227,20 @@ func inferQueues(waiters []*Backend, why string) {
 
 // whyUnlisted says why performance_schema does not list row locks or metadata
 // locks, after a query that ended with err. It returns "" if it does list them.
-func (m *mySQL) whyUnlisted(ctx context.Context, err error, metadata bool) string {
-	if rows, _ := m.query(ctx, "select @@performance_schema as enabled"); len(rows) > 0 && !first(rows).bool("enabled") {
+func (m MySQL) whyUnlisted(ctx context.Context, err error, metadata bool) string {
+	if rows, _ := m.Query(ctx, "select @@performance_schema as enabled"); len(rows) > 0 && !First(rows).Bool("enabled") {
 		return "performance_schema is off, and turning it on takes a restart"
 	}
-	var rows []row
+	var rows []Row
 	if err == nil && metadata {
-		rows, err = m.query(ctx, "select enabled from performance_schema.setup_instruments where name = 'wait/lock/metadata/sql/mdl'")
+		rows, err = m.Query(ctx, "select enabled from performance_schema.setup_instruments where name = 'wait/lock/metadata/sql/mdl'")
 	}
 	switch {
 	case dialect.AccessDenied(err):
 		return "that needs SELECT on performance_schema"
 	case err != nil:
-		return explain(err)
-	case metadata && first(rows)["enabled"] != "YES":
+		return Explain(err)
+	case metadata && First(rows)["enabled"] != "YES":
 		return "the instrument wait/lock/metadata/sql/mdl is off in performance_schema.setup_instruments"
 	}
 	return ""

@@ -1,0 +1,112 @@
+package conns
+
+import (
+	"context"
+	"database/sql"
+	"database/sql/driver"
+	"errors"
+	"sync"
+	"time"
+
+	"github.com/poolgate/poolgate/internal/pool/activity"
+	"github.com/poolgate/poolgate/internal/pool/peek"
+)
+
+const (
+	// A question that is under way gets this long to finish once a kill wants the
+	// connection. Cutting it off at once would cost the kill a dial, which takes longer.
+	killPatience = 20 * time.Millisecond
+	askPoll      = time.Millisecond
+)
+
+var errGaveWay = errors.New("the control connection was needed to stop a statement")
+
+// rightOfWay puts kills before questions on the control connection.
+type rightOfWay struct {
+	mu    sync.Mutex
+	kills int
+	yield func() // of the question that is under way
+}
+
+// beginKill makes questions wait, or end, until end is called.
+func (r *rightOfWay) beginKill() (end func()) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.kills++; r.yield != nil {
+		time.AfterFunc(killPatience, r.yield)
+		r.yield = nil
+	}
+	return func() {
+		r.mu.Lock()
+		defer r.mu.Unlock()
+		r.kills--
+	}
+}
+
+// beginQuestion waits until there is no kill. The next one ends the context.
+func (r *rightOfWay) beginQuestion(ctx context.Context) (_ context.Context, end func(), _ error) {
+	ctx, cancel := context.WithCancelCause(ctx)
+	for {
+		r.mu.Lock()
+		free := r.kills == 0
+		if free {
+			r.yield = func() { cancel(errGaveWay) }
+		}
+		r.mu.Unlock()
+		if free {
+			return ctx, func() { cancel(nil) }, nil
+		}
+		select {
+		case <-time.After(askPoll):
+		case <-ctx.Done():
+			cancel(nil)
+			return nil, nil, errGaveWay
+		}
+	}
+}
+
+// ask runs one query, and gives way to kills. A prelude runs before it in the same transaction.
+func (c *control) ask(ctx context.Context, prelude, query string) ([]activity.Row, error) {
+	db, err := c.get()
+	if err != nil {
+		return nil, err
+	}
+	ctx, end, err := c.way.beginQuestion(ctx)
+	if err != nil {
+		return nil, err
+	}
+	defer end()
+	rows, err := askOn(ctx, db, prelude, query)
+	if err != nil && ctx.Err() != nil {
+		err = context.Cause(ctx)
+	}
+	return rows, err
+}
+
+func askOn(ctx context.Context, db *sql.DB, prelude, query string) ([]activity.Row, error) {
+	conn, err := db.Conn(ctx)
+	if err != nil {
+		return nil, err
+	}
+	defer conn.Close()
+	var inside peek.Inside
+	_ = conn.Raw(func(driverConn any) error { // it fails only once conn is closed
+		inside = peek.Conn(driverConn.(driver.Conn))
+		return nil
+	})
+	if inside.Socket != nil { // on a silent network, lib/pq would wait for ever
+		defer context.AfterFunc(ctx, func() { _ = innermost(inside.Socket).Close() })()
+	}
+	if prelude == "" {
+		return activity.ScanAll(conn.QueryContext(ctx, query))
+	}
+	tx, err := conn.BeginTx(ctx, &sql.TxOptions{ReadOnly: true})
+	if err != nil {
+		return nil, err
+	}
+	defer func() { _ = tx.Rollback() }() // it wrote nothing
+	if _, err := tx.ExecContext(ctx, prelude); err != nil {
+		return nil, err
+	}
+	return activity.ScanAll(tx.QueryContext(ctx, query))
+}
