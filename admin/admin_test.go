@@ -74,7 +74,7 @@ func get[T any](r *rig, path string) (reply T) {
 	return reply
 }
 
-var changes = []string{"overrides", "overrides/clear", "phase", "config", "config/rollback", "config/end-trial", "config/reload"}
+var changes = []string{"overrides", "overrides/clear", "operations/cancel", "phase", "config", "config/rollback", "config/end-trial", "config/reload"}
 
 func TestNobodyIsAnsweredWithoutAToken(t *testing.T) {
 	r := newRig(t, poolgate.Config{})
@@ -129,6 +129,8 @@ func TestChangesThatMustFailChangeNothing(t *testing.T) {
 		{"POST overrides", strings.Replace(pauseBatch, "test", "", 1), nil, 400, "needs a reason"},
 		{"POST overrides", strings.Repeat(" ", adminapi.MaxRequestSize) + pauseBatch, nil, 413, "2 MiB"},
 		{"POST overrides/clear", `{"id":"x","owner":"o","reason":"r"}`, nil, 404, "not found"},
+		{"POST operations/cancel", `{"operation":"export","owner":"o"}`, nil, 400, "needs a reason"},
+		{"POST operations/cancel", `{"operation":" ","owner":"o","reason":"r"}`, nil, 400, "needs the name of an operation"},
 		{"POST config", `{"text":"\nmax_wait: 3","owner":"o","reason":"r"}`, nil, 400, "config:2: max_wait"},
 		{"POST config", `{"owner":"o","reason":"r"}`, nil, 400, "is empty"},
 	} {

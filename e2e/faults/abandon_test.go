@@ -64,7 +64,7 @@ func TestAbandonedStatementsAreStoppedWithinTheCap(t *testing.T) {
 			t.Error("no update reached the server")
 		}
 		testdb.Within(t, time.Second+slack, "the updates to stop", func() bool { return r.db.Running(t) == 0 })
-		AtMost(t, "backends", peak(), 4+r.controls())
+		AtMost(t, "backends", peak(), 4+controls)
 		unlock()
 		Equal(t, "abandoned updates that took effect", h.MustInt(t, "select n from account for update"), 0)
 	})

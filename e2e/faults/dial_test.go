@@ -67,7 +67,7 @@ func TestRestartCausesNoConnectionStorm(t *testing.T) {
 		if gap := back[1].Sub(back[0]); gap < handshake {
 			t.Errorf("a second dial came %v after the probe; want it to wait for the probe's answer", gap)
 		}
-		AtMost(t, "backends", peak(), 8+r.controls())
+		AtMost(t, "backends", peak(), 8+controls)
 	})
 }
 
@@ -274,5 +274,5 @@ func TestRolesAndDriversOnOneGateShareItsCapThroughFaults(t *testing.T) {
 	for _, h := range handles {
 		Must(t, pinAll(h, size))
 	}
-	AtMost(t, "backends", peak(), size)
+	AtMost(t, "backends", peak()-gate.Stats().Conns.Control, size)
 }

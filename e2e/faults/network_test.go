@@ -85,7 +85,7 @@ func TestSilentNetworkHoldsNoCallAndNoSlot(t *testing.T) {
 
 				r.relay.Thaw()
 				testdb.Eventually(t, "the frozen backends to go", func() bool {
-					return h.Gate.Stats().Conns.WrittenOff == 0 && r.db.Backends(t) <= size+r.controls()
+					return h.Gate.Stats().Conns.WrittenOff == 0 && r.db.Backends(t) <= size+controls
 				})
 			})
 		})

@@ -134,13 +134,8 @@ func (r *rig) asUser(t *testing.T) server.Endpoint {
 	return user
 }
 
-// controls is how many control connections r's faults can call for.
-func (r *rig) controls() int {
-	if r.Kind == MySQL {
-		return 1
-	}
-	return 0
-}
+// controls is how many control connections a pool can open for a fault: to kill a statement, or to ask why one is stuck.
+const controls = 1
 
 const bump = "update account set n = n + 1 where id = 1"
 

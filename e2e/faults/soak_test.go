@@ -140,7 +140,7 @@ func (s *soaker) watchCap(ctx context.Context, t *testing.T, backends func() (in
 		if err != nil || !calm || time.Now().UnixNano() < s.calmAt.Load() {
 			continue
 		}
-		if samples++; n > limit+s.controls()+max(before.WrittenOff, after.WrittenOff) {
+		if samples++; n > limit+controls+max(before.WrittenOff, after.WrittenOff) {
 			t.Errorf("%s: %d backends under a cap of %d; %+v", s.Name, n, limit, after)
 		}
 	}

@@ -152,7 +152,7 @@ func TestHooksThatRejectConnectionsKeepTheCap(t *testing.T) {
 			}
 			return nil
 		})
-		AtMost(t, "backends", peak(), 2)
+		AtMost(t, "backends", peak()-pool.Gate().Stats().Conns.Control, 2)
 		testdb.Eventually(t, "every lease to end", func() bool { return pool.Gate().Stats().Running == 0 })
 	})
 }
@@ -189,7 +189,7 @@ func TestResetUnderLoadFailsNoCallAndKeepsTheCap(t *testing.T) {
 		}
 		stop()
 		wg.Wait()
-		if n, s := peak(), pool.Gate().Stats(); n > 2 || s.Conns.Hijacked != 0 || s.Conns.Dials < 3 {
+		if n, s := peak(), pool.Gate().Stats(); n-s.Conns.Control > 2 || s.Conns.Hijacked != 0 || s.Conns.Dials < 3 {
 			t.Errorf("%d backends, %+v", n, s.Conns)
 		}
 	})

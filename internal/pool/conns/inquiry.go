@@ -119,7 +119,7 @@ func (p *Pool) report(suspects []suspect, causes map[gate.Stuck]gate.Cause) {
 	if cause.Lock != "" {
 		message += " behind a lock"
 	} else if cause.Unseen == "" {
-		message = "poolgate: a statement is slow, and waits for no lock"
+		message = "poolgate: a statement is slow, and the server shows no wait for a lock"
 	}
 	attrs := []slog.Attr{
 		slog.String("operation", operation), slog.String("site", shown.Lease.Site()), slog.String("statement", cause.Statement),

@@ -183,7 +183,10 @@ func (v *conn) checkLoneLocked() error {
 // abortLocked ends the driver's open results and transaction, for its own
 // bookkeeping, on a connection that was seized. The holder learns of it from lost.
 func (v *conn) abortLocked() {
-	v.lost = fmt.Errorf("%w: %w", driver.ErrBadConn, v.real.Cause())
+	// After ErrBadConn, database/sql would start a cancelled call again.
+	if v.lost = v.real.Cause(); !errors.Is(v.lost, poolgate.ErrCancelled) {
+		v.lost = fmt.Errorf("%w: %w", driver.ErrBadConn, v.lost)
+	}
 	for v.rows != nil {
 		rs := v.rows
 		rs.err = v.lost
