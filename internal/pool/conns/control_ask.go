@@ -95,10 +95,15 @@ func askOn(ctx context.Context, db *sql.DB, prelude, query string) ([]activity.R
 		return nil
 	})
 	if inside.Socket != nil { // on a silent network, lib/pq would wait for ever
-		defer context.AfterFunc(ctx, func() { _ = innermost(inside.Socket).Close() })()
+		stop := context.AfterFunc(ctx, func() { _ = innermost(inside.Socket).Close() })
+		defer func() {
+			if !stop() { // the socket must not close under a kill
+				_ = conn.Raw(func(any) error { return driver.ErrBadConn }) // the error is our own
+			}
+		}()
 	}
 	if prelude == "" {
-		return activity.ScanAll(conn.QueryContext(ctx, query))
+		return activity.ScanAll(conn.QueryContext(ctx, query)) //nolint:rowserrcheck // ScanAll does
 	}
 	tx, err := conn.BeginTx(ctx, &sql.TxOptions{ReadOnly: true})
 	if err != nil {
@@ -108,5 +113,5 @@ func askOn(ctx context.Context, db *sql.DB, prelude, query string) ([]activity.R
 	if _, err := tx.ExecContext(ctx, prelude); err != nil {
 		return nil, err
 	}
-	return activity.ScanAll(tx.QueryContext(ctx, query))
+	return activity.ScanAll(tx.QueryContext(ctx, query)) //nolint:rowserrcheck // ScanAll does
 }
