@@ -74,6 +74,9 @@ func (l *link) begin(ctx context.Context, sql string, k kind, outer *statement) 
 	s := &statement{Context: ctx, caller: ctx, link: l, outer: l.statement.Load(), sql: sql, kind: k}
 	if holder != nil {
 		s.lease = holder.ticket.Lease
+		if outer == nil {
+			l.Sending(s.lease, sql)
+		}
 		s.lease.SetState(gate.InSQL)
 		s.limit()
 	}
@@ -91,7 +94,13 @@ func (s *statement) limit() {
 		ctx, by = context.WithoutCancel(ctx), time.Now().Add(conns.RollbackTimeout)
 		left, late = false, false
 	}
+	var seized error
+	if s.sql == "commit" {
+		seized = l.BeginCommit(s.lease)
+	}
 	switch {
+	case seized != nil:
+		s.Context = &failed{ctx, seized}
 	case s.lease.Refused() != nil && !isRollback(s.sql):
 		s.Context = &failed{ctx, s.lease.Refused()}
 	case late && l.Cause() != nil:
@@ -133,6 +142,9 @@ func (s *statement) end(tag pgconn.CommandTag, err error) {
 	}
 	if s.lease == nil {
 		return
+	}
+	if s.sql == "commit" {
+		l.EndCommit(s.lease)
 	}
 	pg := l.conn.PgConn()
 	if err != nil {

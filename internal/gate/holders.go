@@ -22,6 +22,23 @@ type Holder struct {
 	Age                            time.Duration
 	Leaked                         bool
 	Backend                        Backend
+	Cause
+}
+
+// Cause is the server's account of why a lease is stuck.
+type Cause struct {
+	Statement, Lock string
+	Blocker         *Blocker
+	Unseen          string
+}
+
+// Blocker converts to poolgate.Blocker.
+type Blocker struct {
+	ID                uint64
+	User, Application string
+	State             string
+	TxAge             time.Duration
+	Operation, Site   string
 }
 
 // holders keeps the live leases, oldest first.
@@ -31,6 +48,9 @@ type holders struct {
 
 	named   []Holder
 	namedAt sched.Time
+
+	refusedAt sched.Time // when a caller was last refused for want of a connection
+	causes    map[*Lease]explained
 
 	// byGoroutine counts leases by their goroutine's id, modulo its length,
 	// which spares nearly every call a search.
@@ -89,7 +109,7 @@ func (l *Lease) holder(now sched.Time) Holder {
 	}
 	return Holder{
 		Site: l.site.Long, Operation: l.name(), Class: l.class.Name, Tenant: l.tags.Tenant, Labels: l.tags.Labels,
-		State: state, Age: now - l.ticket.Granted, Leaked: l.leaked, Backend: backend,
+		State: state, Age: now - l.ticket.Granted, Leaked: l.leaked, Backend: backend, Cause: l.cause(),
 	}
 }
 

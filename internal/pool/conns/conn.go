@@ -33,6 +33,8 @@ type Traits struct {
 	Socket  net.Conn
 	// ID is that of the session on the server.
 	ID uint64
+	// Client is our address as the server showed it at the dial.
+	Client string
 	// Cancel or Kill stops a statement that its caller has left.
 	Cancel func(context.Context)
 	Kill   dialect.Killer
@@ -89,6 +91,7 @@ type Conn struct {
 	jitter  float64
 	closer  sync.Once
 	closed  chan struct{} // closed with the driver's side
+	dialed  time.Duration // when its dial began; set with born, and then never again
 
 	// Guarded by shared.mu.
 	phase       phase
@@ -101,14 +104,16 @@ type Conn struct {
 
 	session session // used by the holder alone
 
-	cause     atomic.Pointer[error] // why it was seized
-	abandoned atomic.Bool           // a statement may still be running
+	cause     atomic.Pointer[error]      // why it was seized
+	committer atomic.Pointer[gate.Lease] // see BeginCommit
+	abandoned atomic.Bool                // a statement may still be running
 	tapped    atomic.Bool
 
-	mu     sync.Mutex
-	graces *Grace // the open ones, as a list
-	tap    tap
-	ending bool // endTap has run, so no new tap may open
+	mu        sync.Mutex
+	graces    *Grace // the open ones, as a list
+	tap       tap
+	statement statement
+	ending    bool // endTap has run, so no new tap may open
 }
 
 // Attach completes a dial.
@@ -289,16 +294,24 @@ func (c *Conn) Forget() {
 
 // seize takes the connection from its holder, if that is still lease.
 func (c *Conn) seize(lease *gate.Lease, cause error) {
-	p := c.pool
-	p.mu.Lock()
+	c.pool.mu.Lock()
+	claimed := c.claimLocked(lease, cause)
+	c.pool.mu.Unlock()
+	if claimed {
+		c.takeFrom(lease)
+	}
+}
+
+// claimLocked is the first half of seize. If it returns true, takeFrom must follow.
+func (c *Conn) claimLocked(lease *gate.Lease, cause error) bool {
 	held := c.lease == lease && c.phase == busy && c.cause.CompareAndSwap(nil, &cause)
 	if held && c.Cuttable() {
 		c.fate = broken // so that a Put from now on does not store it
 	}
-	p.mu.Unlock()
-	if !held {
-		return
-	}
+	return held
+}
+
+func (c *Conn) takeFrom(lease *gate.Lease) {
 	lease.Abandon()
 	if !c.Cuttable() {
 		c.link.Sever()
