@@ -58,7 +58,7 @@ type Config struct {
 	Conns ConnConfig
 	// Breaker opens the circuit breaker on lasting waits, or forces it.
 	Breaker BreakerConfig
-	// Logger receives leak reports and warnings. Nil means slog.Default().
+	// Logger receives the start and end of trouble, leak reports and warnings. Nil means slog.Default().
 	Logger *slog.Logger
 	// OnWait, if set, is told of each call that queued or was refused, on that
 	// call's goroutine. It is meant for tracing, and must not block or panic.

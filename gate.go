@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"strings"
 
+	"github.com/poolgate/poolgate/internal/diagnosis"
 	"github.com/poolgate/poolgate/internal/gate"
 )
 
@@ -29,6 +30,7 @@ func New(cfg Config) (*Gate, error) {
 	cfg.Mode = cmp.Or(mode, cfg.Mode)
 	g := (*Gate)(gate.New())
 	g.layers().Init(g.engine(), cfg, Config.filled, Config.compile)
+	g.engine().Watch(new(diagnosis.Log).Look)
 	return g, nil
 }
 

@@ -9,23 +9,6 @@ import (
 	"github.com/poolgate/poolgate/internal/gate/sched"
 )
 
-var reasons = [gate.CodeCount]Reason{
-	sched.QueueFull:      ReasonQueueFull,
-	sched.Stalled:        ReasonStalled,
-	sched.Doomed:         ReasonDeadline,
-	sched.Shed:           ReasonShedding,
-	sched.Paused:         ReasonPaused,
-	sched.Expired:        ReasonExpired,
-	sched.MaxWait:        ReasonMaxWait,
-	gate.CodeBlocked:     ReasonBlocked,
-	gate.CodeDeadlock:    ReasonDeadlock,
-	gate.CodeConnecting:  ReasonConnecting,
-	gate.CodeUnavailable: ReasonUnavailable,
-	gate.CodeDraining:    ReasonDraining,
-	gate.CodeClosed:      ReasonClosed,
-	gate.CodeInFlight:    ReasonInFlight,
-}
-
 var leaseStates = [...]LeaseState{
 	gate.Held: StateHeld, gate.InSQL: StateInSQL, gate.RowsUnread: StateRowsUnread,
 	gate.IdleInTx: StateIdleInTx, gate.Pinned: StatePinned, gate.Stopping: StateStopping,
@@ -80,7 +63,7 @@ func usageOf(t *gate.Totals) Usage {
 func byReason(counts []uint64) map[Reason]uint64 {
 	var m map[Reason]uint64
 	for code, n := range counts {
-		if reason := reasons[code]; n > 0 && reason != "" && reason != ReasonExpired {
+		if reason := Reason(gate.Reasons[code]); n > 0 && reason != "" && reason != ReasonExpired {
 			if m == nil {
 				m = map[Reason]uint64{}
 			}
@@ -122,7 +105,7 @@ func holderOf(h gate.Holder) Holder {
 
 func errorOf(r *gate.Refusal) error {
 	return &Refusal{
-		Reason: reasons[r.Reason], Class: Class(r.Class), Operation: r.Operation, Site: r.Site, named: r.Named,
+		Reason: Reason(gate.Reasons[r.Reason]), Class: Class(r.Class), Operation: r.Operation, Site: r.Site, named: r.Named,
 		Waited: r.Waited, RetryAfter: r.RetryAfter, Running: r.Running, Limit: r.Limit, Waiting: r.Waiting,
 		Bound: boundOf(r.Why), Holders: holdersOf(r.Holders), Cause: r.Cause,
 	}

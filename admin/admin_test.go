@@ -16,6 +16,7 @@ import (
 	"github.com/poolgate/poolgate/admin"
 	"github.com/poolgate/poolgate/config"
 	"github.com/poolgate/poolgate/internal/control/adminapi"
+	"github.com/poolgate/poolgate/internal/diagnosis"
 	. "github.com/poolgate/poolgate/internal/testkit/expect"
 )
 
@@ -187,23 +188,25 @@ func TestSentenceNamesTheBottleneck(t *testing.T) {
 	web := func(r *rig) { r.offer("web", poolgate.Default, 10*ms, 20*ms, 500*ms) }
 	override := func(r *rig, from, to string) { r.send("POST overrides", strings.Replace(pauseBatch, from, to, 1)) }
 	for _, c := range []struct {
-		kind, level, says string
-		stage             func(*rig)
+		kind  diagnosis.Kind
+		level diagnosis.Level
+		says  string
+		stage func(*rig)
 	}{
-		{adminapi.None, "ok", "of 10 connections in use", func(*rig) {}},
-		{adminapi.PoolFull, "trouble", "calls are refused", func(r *rig) { r.offer("web", poolgate.Default, ms, 20*ms, 500*ms) }},
-		{adminapi.SlowWork, "trouble", `"report" has been holding`, func(r *rig) { r.offer("report", poolgate.Default, 20*ms, time.Second, 3*time.Second) }},
-		{adminapi.SlowWork, "notice", `"export" has been holding`, func(r *rig) { r.offer("export", poolgate.Batch, 20*ms, 400*ms, 3*time.Second) }},
-		{adminapi.Leak, "trouble", "look leaked", func(r *rig) { r.offer("lost", poolgate.Critical, 10*ms, time.Hour, time.Hour) }},
-		{adminapi.Operator, "notice", "paused work (batch)", func(r *rig) {
+		{diagnosis.None, "ok", "of 10 connections in use", func(*rig) {}},
+		{diagnosis.PoolFull, "trouble", "calls are refused", func(r *rig) { r.offer("web", poolgate.Default, ms, 20*ms, 500*ms) }},
+		{diagnosis.SlowWork, "trouble", `"report" holds`, func(r *rig) { r.offer("report", poolgate.Default, 20*ms, time.Second, 3*time.Second) }},
+		{diagnosis.SlowWork, "notice", `"export" holds`, func(r *rig) { r.offer("export", poolgate.Batch, 20*ms, 400*ms, 3*time.Second) }},
+		{diagnosis.Leak, "trouble", "look leaked", func(r *rig) { r.offer("lost", poolgate.Critical, 10*ms, time.Hour, time.Hour) }},
+		{diagnosis.Operator, "notice", "paused work (batch)", func(r *rig) {
 			override(r, "", "")
 			r.offer("export", poolgate.Batch, 20*ms, 400*ms, time.Second)
 		}},
-		{adminapi.Capped, "trouble", `"web" is at its cap of 1`, func(r *rig) {
+		{diagnosis.Capped, "trouble", `"web" has been held to its cap of 1`, func(r *rig) {
 			override(r, `"pause_class","target":"batch"`, `"cap_operation","target":"web","conns":1`)
 		}},
-		{adminapi.BreakerOpen, "trouble", "breaker is open", func(r *rig) { override(r, `"pause_class","target":"batch"`, `"force_breaker","target":"open"`) }},
-		{adminapi.Draining, "trouble", "draining", func(r *rig) { override(r, `"pause_class","target":"batch"`, `"drain"`) }},
+		{diagnosis.BreakerOpen, "trouble", "breaker is open", func(r *rig) { override(r, `"pause_class","target":"batch"`, `"force_breaker","target":"open"`) }},
+		{diagnosis.Draining, "trouble", "draining", func(r *rig) { override(r, `"pause_class","target":"batch"`, `"drain"`) }},
 	} {
 		synctest.Test(t, func(t *testing.T) {
 			r := newRig(t, poolgate.Config{MaxConns: 10})

@@ -10,6 +10,7 @@ import (
 
 	"github.com/poolgate/poolgate"
 	"github.com/poolgate/poolgate/internal/control/adminapi"
+	"github.com/poolgate/poolgate/internal/diagnosis"
 	"github.com/poolgate/poolgate/internal/gate"
 )
 
@@ -19,39 +20,45 @@ const (
 	labelShown       = 200 // characters
 )
 
+// serveStatus takes all that the headline may quote from the snapshot behind the headline.
 func (h *poolAPI) serveStatus(c call) {
-	gate, then := h.manager.Gate(), h.sampler.windowStart()
-	stats, cfg, now := gate.Stats(), gate.Config(), time.Now()
-	window, conns := now.Sub(then.at), stats.Conns
+	g, then := h.manager.Gate(), h.sampler.windowStart()
+	vitals := (*gate.Gate)(g).Vitals()
+	stats, cfg := g.Stats(), g.Config()
+	conns, recent := stats.Conns, activityOf(vitals)
 	s := adminapi.Status{
-		Instance: h.instance, Pool: h.manager.Pool(), Pools: h.names, Now: now, Started: h.sampler.started, CanChange: c.access == Full, User: c.user,
-		Mode: stats.Mode, MaxConns: stats.MaxConns, Limit: stats.Limit, Demand: stats.Demand,
-		RecommendedConns: stats.RecommendedConns, Draining: stats.Draining, RetriesFrozen: cfg.RetriesFrozen,
+		Instance: h.instance, Pool: h.manager.Pool(), Pools: h.names, Now: time.Now(), Started: h.sampler.started, CanChange: c.access == Full, User: c.user,
+		Mode: stats.Mode, MaxConns: vitals.MaxConns, Limit: vitals.Limit, Demand: vitals.Demand,
+		RecommendedConns: vitals.RecommendedConns, Draining: vitals.Draining, RetriesFrozen: cfg.RetriesFrozen,
 		Conns: adminapi.Conns{
 			Open: conns.Open, Idle: conns.Idle, Connecting: conns.Connecting, Stopping: conns.Stopping,
 			Control: conns.Control, Hijacked: conns.Hijacked, WrittenOff: conns.WrittenOff,
 			Dials: conns.Dials, DialErrors: conns.DialErrors, Breaker: conns.Breaker, LastDialError: conns.LastDialError,
 		},
-		Window: adminapi.SecondsOf(window), Usage: usageSince(&stats.Usage, &then.all, window),
-		Classes: classes(gate, &stats, cfg, then, window), Operations: operations(&stats, cfg, then, window),
+		Window: adminapi.SecondsOf(vitals.Window), Usage: withQuantiles(recent.all.usage(&stats.Usage, vitals.Window), &stats.Usage, &then.all),
+		Classes: classes(g, &stats, cfg, then, recent), Operations: operations(&stats, cfg, recent), Leaks: recent.leaks,
 		Config: h.manager.Status(), Fleet: h.manager.FleetStatus(), Unmatched: append([]poolgate.Rule{}, stats.Unmatched...),
 	}
 	for _, bound := range adminapi.WaitBounds {
 		s.WaitBuckets = append(s.WaitBuckets, stats.Wait.AtMost(bound))
 	}
 	s.WaitBuckets = append(s.WaitBuckets, stats.Wait.Count)
-	s.Holders, s.Leaks = holders(gate.Holders())
-	s.Bottleneck = diagnose(&s)
+	s.Holders = holders(g.Holders())
+	pool := ""
+	if s.Pool != h.names[0] {
+		pool = s.Pool
+	}
+	s.Bottleneck = diagnosis.Of(vitals, pool)
 	reply(c, http.StatusOK, s)
 }
 
-func classes(g *poolgate.Gate, stats *poolgate.Stats, cfg poolgate.Config, then *sample, window time.Duration) []adminapi.Class {
+func classes(g *poolgate.Gate, stats *poolgate.Stats, cfg poolgate.Config, then *sample, recent *activities) []adminapi.Class {
 	var all []adminapi.Class
 	for name, c := range stats.Classes {
 		before := then.classes[name].Usage
 		all = append(all, adminapi.Class{
 			Name: name, Priority: (*gate.Gate)(g).Class(string(name)).Priority, Reserve: cfg.Classes[name].Reserve, MaxConns: cfg.Classes[name].MaxConns,
-			Paused: c.Paused, Shedding: c.Shedding, Usage: usageSince(&c.Usage, &before, window),
+			Paused: c.Paused, Shedding: c.Shedding, Usage: withQuantiles(recent.classes[name].usage(&c.Usage, recent.window), &c.Usage, &before),
 		})
 	}
 	slices.SortFunc(all, func(a, b adminapi.Class) int {
@@ -60,35 +67,28 @@ func classes(g *poolgate.Gate, stats *poolgate.Stats, cfg poolgate.Config, then 
 	return all
 }
 
-// held estimates the connections that some work holds. A lease's time is recorded
-// only when it ends, so for slow work it uses the number held now.
-func held(u *adminapi.Usage) float64 {
-	if u.Recent.Goodput >= float64(u.Running) {
-		return u.Recent.Busy
-	}
-	return float64(u.Running)
-}
-
-func operations(stats *poolgate.Stats, cfg poolgate.Config, then *sample, window time.Duration) []adminapi.Operation {
+func operations(stats *poolgate.Stats, cfg poolgate.Config, recent *activities) []adminapi.Operation {
+	weights := make(map[operationKey]float64, len(recent.operations))
 	all := make([]adminapi.Operation, len(stats.Operations))
 	for i := range stats.Operations {
 		op := &stats.Operations[i]
-		rule := cfg.Operations[op.Name]
+		key, rule := operationKey{op.Name, op.Class}, cfg.Operations[op.Name]
+		did := recent.operations[key]
 		all[i] = adminapi.Operation{
 			Name: op.Name, Class: op.Class, Site: op.Site,
 			MaxConns: rule.MaxConns, Blocked: rule.Blocked, MaxWait: adminapi.SecondsOf(rule.MaxWait), MaxStatement: adminapi.SecondsOf(rule.MaxStatement),
-			Usage: ratesSince(&op.Usage, then.operations[operationKey{op.Name, op.Class}], window),
+			Usage: did.usage(&op.Usage, recent.window),
 		}
+		// Work that only waits or is refused still ranks above work that is idle.
+		weights[key] = diagnosis.Held(did.running, &did.counts, recent.window) + min(1, float64(did.waiting)+all[i].Recent.Refused.Sum())
 	}
-	// Work that only waits or is refused still ranks above work that is idle.
-	weight := func(op *adminapi.Operation) float64 {
-		return held(&op.Usage) + min(1, float64(op.Waiting)+op.Recent.Refused.Sum())
-	}
-	slices.SortStableFunc(all, func(a, b adminapi.Operation) int { return cmp.Compare(weight(&b), weight(&a)) })
+	slices.SortStableFunc(all, func(a, b adminapi.Operation) int {
+		return cmp.Compare(weights[operationKey{b.Name, b.Class}], weights[operationKey{a.Name, a.Class}])
+	})
 	return all[:min(len(all), operationsListed)]
 }
 
-func holders(live []poolgate.Holder) (listed []adminapi.Holder, leaks int) {
+func holders(live []poolgate.Holder) []adminapi.Holder {
 	var leaked, others []poolgate.Holder
 	for _, h := range live {
 		if h.Leaked {
@@ -97,7 +97,7 @@ func holders(live []poolgate.Holder) (listed []adminapi.Holder, leaks int) {
 			others = append(others, h)
 		}
 	}
-	listed = make([]adminapi.Holder, min(len(live), holdersListed))
+	listed := make([]adminapi.Holder, min(len(live), holdersListed))
 	for i, h := range slices.Concat(leaked, others)[:len(listed)] {
 		listed[i] = adminapi.Holder{
 			Site: h.Site, Operation: h.Operation, Class: h.Class, Tenant: h.Tenant, Labels: map[string]string{},
@@ -108,7 +108,7 @@ func holders(live []poolgate.Holder) (listed []adminapi.Holder, leaks int) {
 			listed[i].Labels[label.Key] = fmt.Sprintf("%.*s", labelShown, resolved(label.Value))
 		}
 	}
-	return listed, len(leaked)
+	return listed
 }
 
 // resolved honours a LogValuer that hides a secret, also inside a group.
@@ -135,7 +135,7 @@ func (h *poolAPI) serveHistory(c call) {
 func (h *poolAPI) serveReport(c call) {
 	stats := h.manager.Gate().Stats()
 	report := adminapi.Report{
-		Mode: stats.Mode, Admitted: stats.Admitted, WouldRefuse: sumsOf(&stats.Usage).WouldRefuse, Operations: []adminapi.ReportLine{},
+		Mode: stats.Mode, Admitted: stats.Admitted, WouldRefuse: totalOf(&stats.Usage).WouldRefuse, Operations: []adminapi.ReportLine{},
 	}
 	for i := range stats.Operations {
 		if op := &stats.Operations[i]; len(op.WouldRefuse) > 0 {

@@ -147,7 +147,11 @@ func (m *Member) note(err error) {
 	if m.leased && !h.leased {
 		m.log(slog.LevelWarn, "poolgate: the fleet lease ran out; serving from the floor", slog.Int("floor", h.floor))
 	}
-	m.leased = h.leased
+	var lost error
+	if m.leased = h.leased; !h.leased {
+		lost = err
+	}
+	(*gate.Gate)(m.gate).SetStoreError(m.name, lost)
 	if time.Since(m.warnedAt) < warnEvery {
 		return
 	}
@@ -210,6 +214,7 @@ func (m *Member) stop() {
 	m.status.mu.Unlock()
 	m.tasks.Wait()
 	m.alarm.Stop()
+	(*gate.Gate)(m.gate).SetStoreError(m.name, nil)
 	m.labels.stop()
 }
 

@@ -4,9 +4,12 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	"github.com/poolgate/poolgate"
+	"github.com/poolgate/poolgate/internal/diagnosis"
+	"github.com/poolgate/poolgate/internal/gate"
 )
 
 const (
@@ -16,83 +19,44 @@ const (
 	// Totals do not say when things happened, so a change since a reading older
 	// than this says nothing about the present.
 	staleReading = time.Minute
-	// A refusal keeps the status busy for this long, however often it is asked for.
-	busyLingers = time.Second
 )
 
 // traffic is what the gate's stats have shown.
 type traffic struct {
-	totals
-	read            time.Time
-	worked, refused time.Time // when each total was last seen to grow
-	busy            string    // the reason, if any
+	finished     int64
+	read, worked time.Time // when finished was last read, and last seen to grow
+	busy         string    // the reason, if any
 }
 
-type totals struct {
-	// finished counts leases that were neither cut short nor lost their connection.
-	finished int64
-	// turnedAway counts the calls that load refused or cut short.
-	turnedAway uint64
-}
-
-func totalsOf(s poolgate.Stats) totals {
-	t := totals{finished: -int64(s.Conns.ClosedBroken)}
+// finishedOf counts the leases that were neither cut short nor lost their connection.
+func finishedOf(s poolgate.Stats) int64 {
+	finished := -int64(s.Conns.ClosedBroken)
 	for _, op := range s.Operations {
-		if op.Name == probeOperation {
-			continue
-		}
-		t.finished += int64(op.Hold.Count - op.Abandoned)
-		t.turnedAway += op.Expired
-		for reason, n := range op.Refused {
-			if isLoad(reason) {
-				t.turnedAway += n
-			}
+		if op.Name != probeOperation {
+			finished += int64(op.Hold.Count - op.Abandoned)
 		}
 	}
-	return t
+	return finished
 }
 
-func isLoad(r poolgate.Reason) bool {
-	switch r {
-	case poolgate.ReasonQueueFull, poolgate.ReasonMaxWait, poolgate.ReasonStalled, poolgate.ReasonDeadline,
-		poolgate.ReasonShedding, poolgate.ReasonExpired, poolgate.ReasonInFlight:
-		return true
-	}
-	return false
-}
-
-// waiting counts the callers that wait for a connection, not for an operator.
-func waiting(s poolgate.Stats) int {
-	n := 0
-	for _, op := range s.Operations {
-		if op.Name != probeOperation && !s.Classes[op.Class].Paused {
-			n += op.Waiting
-		}
-	}
-	return n
-}
-
-// unreachable reports whether dials fail and no connection is left. A server that
-// only turns away further connections is reachable.
-func unreachable(c poolgate.ConnStats) bool {
-	return c.LastDialError != "" && c.Open <= c.Connecting+c.Stopping
+func (c *Checker) diagnose() (diagnosis.Diagnosis, *gate.Vitals) {
+	v := (*gate.Gate)(c.gate).Vitals()
+	// The probe is no part of the service's work.
+	v.Operations = slices.DeleteFunc(v.Operations, func(op gate.OperationVitals) bool { return op.Name == probeOperation })
+	return diagnosis.Of(v, ""), v
 }
 
 // observeLocked learns from stats, and starts a probe if they do not show whether
 // the database works.
 func (c *Checker) observeLocked(stats poolgate.Stats) {
-	now, t, latest := time.Now(), &c.traffic, totalsOf(stats)
-	recent := now.Sub(t.read) < staleReading
-	worked := recent && latest.finished > t.finished
-	if recent && latest.turnedAway > t.turnedAway {
-		t.refused = now
-	}
-	t.totals, t.read = latest, now
+	now, t, finished := time.Now(), &c.traffic, finishedOf(stats)
+	worked := now.Sub(t.read) < staleReading && finished > t.finished
+	d, v := c.diagnose()
+	t.finished, t.read, t.busy = finished, now, d.Busy
 
-	queued, cutOff := waiting(stats) > 0, unreachable(stats.Conns)
 	switch {
-	case cutOff:
-		c.concludeLocked(Report{Status: Down, Reason: "no connection can be opened", Detail: stats.Conns.LastDialError})
+	case d.CutOff:
+		c.concludeLocked(Report{Status: Down, Reason: "no connection can be opened", Detail: v.Conns.LastDialError.Error()})
 	case worked:
 		t.worked = now
 		c.concludeLocked(Report{})
@@ -100,21 +64,9 @@ func (c *Checker) observeLocked(stats poolgate.Stats) {
 		// With no probe to ask, a database that can be reached is taken to work.
 		c.concludeLocked(Report{})
 	}
-	switch {
-	case stats.Conns.Breaker != poolgate.BreakerClosed:
-		t.busy = "the circuit breaker is " + string(stats.Conns.Breaker)
-	case queued:
-		t.busy = "callers are waiting for connections"
-	case now.Sub(t.refused) < busyLingers:
-		t.busy = "calls are being refused"
-	case stats.Running >= stats.Limit:
-		t.busy = "every connection is in use"
-	default:
-		t.busy = ""
-	}
 
 	// Behind a queue a probe would only add to it.
-	unsure := cutOff || !queued && stats.Running < stats.Limit && now.Sub(t.worked) >= c.cfg.ProbeEvery
+	unsure := d.CutOff || !d.Full && now.Sub(t.worked) >= c.cfg.ProbeEvery
 	if unsure && c.cfg.Probe != nil && c.probing == nil && now.Sub(c.probed) >= c.cfg.ProbeEvery {
 		c.probing = make(chan struct{})
 		go c.probe()
@@ -148,12 +100,12 @@ func (c *Checker) probe() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	refusal, refused := errors.AsType[*poolgate.Refusal](err)
-	conns := c.gate.Stats().Conns
-	turnedAway := refused && refusal.Reason != poolgate.ReasonConnecting || conns.DialErrors > dialErrors && ctx.Err() == nil
+	d, v := c.diagnose()
+	turnedAway := refused && refusal.Reason != poolgate.ReasonConnecting || v.Conns.DialErrors > dialErrors && ctx.Err() == nil
 	switch {
 	case err == nil:
 		c.concludeLocked(Report{})
-	case turnedAway && !unreachable(conns):
+	case turnedAway && !d.CutOff:
 		// A refusal by the gate says nothing about the database, and nor does a failed
 		// dial while other connections are open.
 	default:

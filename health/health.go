@@ -44,7 +44,7 @@ type Status string
 // The statuses.
 const (
 	Up   Status = "up"
-	Busy Status = "busy" // callers wait or are refused, but nothing shows a fault
+	Busy Status = "busy" // calls wait, are stuck or fail, but the database can be reached
 	Down Status = "down"
 )
 
@@ -85,7 +85,7 @@ func New(gate *poolgate.Gate, cfg Config) (*Checker, error) {
 	cfg.ProbeTimeout = cmp.Or(cfg.ProbeTimeout, 2*time.Second)
 	cfg.ReadyAfter = cmp.Or(cfg.ReadyAfter, 5*time.Second)
 	c := &Checker{gate: gate, cfg: cfg}
-	c.traffic.totals, c.traffic.read = totalsOf(gate.Stats()), time.Now()
+	c.traffic.finished, c.traffic.read = finishedOf(gate.Stats()), time.Now()
 	return c, nil
 }
 

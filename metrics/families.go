@@ -60,6 +60,10 @@ var (
 	unmatched    = family("unmatched_rules", Gauge, "Entries of the config's operations and callers that have matched no call.")
 	oldestLease  = seconds("oldest_lease", Gauge, "Age of the oldest lease.")
 
+	diagnosed = family("diagnosis", Gauge, "1 for the present diagnosis.", "level", "kind", "operation")
+	trouble   = family("trouble", Gauge, "1 while the diagnosis is trouble, other than a drain.")
+	storeLost = family("fleet_store_lost", Gauge, "1 while the fleet's store is lost and the share has run out.")
+
 	running     = family("running", Gauge, "Leases held.", "class")
 	waiting     = family("waiting", Gauge, "Callers in the queue.", "class")
 	paused      = family("paused", Gauge, "1 while the class is paused.", "class")

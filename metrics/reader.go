@@ -9,6 +9,8 @@ import (
 
 	"github.com/poolgate/poolgate"
 	"github.com/poolgate/poolgate/config"
+	"github.com/poolgate/poolgate/internal/diagnosis"
+	"github.com/poolgate/poolgate/internal/gate"
 )
 
 // Reader turns a gate's stats into samples. It is safe for concurrent use.
@@ -83,6 +85,7 @@ func (rd *Reader) Read() *Reading {
 	rd.mu.Unlock()
 
 	r.readGate(rd.gate.Holders())
+	r.readDiagnosis((*gate.Gate)(rd.gate).Vitals())
 	for name, class := range r.Stats.Classes {
 		r.readClass(label(string(name)), &class)
 	}
@@ -122,6 +125,13 @@ func (r *Reading) readGate(holders []poolgate.Holder) {
 	r.add(leaks, leaked)
 	r.add(unmatched, float64(len(s.Unmatched)))
 	r.add(oldestLease, oldest.Seconds())
+}
+
+func (r *Reading) readDiagnosis(v *gate.Vitals) {
+	d := diagnosis.Of(v, "")
+	r.add(diagnosed, 1, string(d.Level), string(d.Kind), label(d.Operation))
+	r.flag(trouble, d.Alarming())
+	r.flag(storeLost, v.StoreError != nil)
 }
 
 // loadReasons are the refusals that overload causes. Their series are there from

@@ -42,6 +42,7 @@ type Gate struct {
 	inspector   inspector
 	door        door
 	advisor     advisor
+	window      window
 	staged      []*Staged
 	pools       []Pool
 	closedPools PoolStatus // their totals, so that the gate's never fall
@@ -152,6 +153,9 @@ func (g *Gate) Close() {
 		g.sched.Leave(g.now(), &g.waiters.tail.ticket, CodeClosed)
 	}
 	if timer := g.inspector.timer; timer != nil {
+		timer.Stop()
+	}
+	if timer := g.window.timer; timer != nil {
 		timer.Stop()
 	}
 }

@@ -17,7 +17,7 @@ const (
 	reportBurst, reportEvery = 10, 5 * time.Second
 )
 
-// inspector is the gate's one timer, which looks for leaks, deadlocks and lasting
+// inspector is the timer that looks for leaks, deadlocks and lasting
 // waits, and lets the scheduler's time pass. It runs only while there are leases or waiters.
 type inspector struct {
 	timer  *time.Timer
@@ -46,6 +46,7 @@ func (g *Gate) setTimerLocked() {
 	if in.period != 0 && in.period <= period || g.life == closed || g.waiters.head == nil && g.holders.count == 0 {
 		return
 	}
+	g.watchLocked()
 	if in.period = period; in.timer == nil {
 		in.timer = time.AfterFunc(period, g.tick)
 	} else {

@@ -49,6 +49,7 @@ type operation struct {
 	retired bool
 	used    sched.Time
 	Totals
+	history
 }
 
 // Totals holds what becomes a poolgate.Usage, which explains the fields.
@@ -143,8 +144,7 @@ func (o *operations) full(now sched.Time) bool {
 		o.flush()
 		for key, op := range o.byKey {
 			if key.name != otherOperations && op.Running+op.Waiting == 0 && now-op.used > operationIdle {
-				other := o.get(operationKey{otherOperations, key.class}, "")
-				other.Add(&op.Totals)
+				o.get(operationKey{otherOperations, key.class}, "").absorb(op)
 				*op = operation{retired: true}
 				delete(o.byKey, key)
 			}

@@ -20,6 +20,14 @@ const (
 	CodeCount
 )
 
+// Reasons has the poolgate.Reason of each code.
+var Reasons = [CodeCount]string{
+	sched.QueueFull: "queue_full", sched.Stalled: "stalled", sched.Doomed: "deadline", sched.Shed: "shedding",
+	sched.Paused: "paused", sched.Expired: "expired", sched.MaxWait: "max_wait",
+	CodeBlocked: "blocked", CodeDeadlock: "deadlock", CodeConnecting: "connecting", CodeUnavailable: "unavailable",
+	CodeDraining: "draining", CodeClosed: "closed", CodeInFlight: "in_flight",
+}
+
 // Refusal holds what becomes a poolgate.Refusal, which explains the fields.
 type Refusal struct {
 	Reason                  sched.Reason
@@ -58,6 +66,10 @@ func (g *Gate) refuseLocked(l *Lease, code sched.Reason) {
 	if code < sched.Other || code == CodeDeadlock {
 		l.refusal.Why = l.ticket.Why
 	}
+	if code != sched.Paused {
+		tally(&l.op.bounds, &l.op.sizes, l.refusal.Why.Bound)
+	}
+	g.watchLocked()
 	l.refusal.Holders = g.holders.oldest(now)
 }
 
@@ -115,6 +127,7 @@ func (g *Gate) turnAway(ctx context.Context, code sched.Reason, why sched.Why) e
 		g.refuseLocked(l, code)
 	} else if l.policy.Observe {
 		l.op.WouldRefuse[code]++
+		g.watchLocked()
 	}
 	g.mu.Unlock()
 	return l.refused(ctx)

@@ -7,6 +7,7 @@ import (
 
 	"github.com/poolgate/poolgate"
 	"github.com/poolgate/poolgate/config"
+	"github.com/poolgate/poolgate/internal/diagnosis"
 )
 
 // Prefix is the path of the API beneath wherever the handler is mounted.
@@ -34,13 +35,7 @@ func (s Seconds) Duration() time.Duration {
 }
 
 // String rounds s to about two digits, such as "1.4s" or "35ms".
-func (s Seconds) String() string {
-	d, unit := s.Duration(), time.Microsecond
-	for unit < time.Second && d.Abs() >= 100*unit {
-		unit *= 10
-	}
-	return d.Round(unit).String()
-}
+func (s Seconds) String() string { return diagnosis.Round(s.Duration()) }
 
 // Status is the reply to GET status.
 type Status struct {
@@ -58,7 +53,7 @@ type Status struct {
 	CanChange bool   `json:"can_change"`
 	User      string `json:"user,omitempty"`
 
-	Bottleneck Bottleneck `json:"bottleneck"`
+	Bottleneck diagnosis.Diagnosis `json:"bottleneck"`
 
 	Mode             poolgate.Mode `json:"mode"`
 	MaxConns         int           `json:"max_conns"`
@@ -146,7 +141,7 @@ func (c Counts[N]) Top() (top poolgate.Reason) {
 // Recent covers Status.Window. Its counts are per second.
 type Recent struct {
 	Admitted float64 `json:"admitted"`
-	// Goodput is leases whose work was not cut short.
+	// Goodput is leases whose work was not cut short and did not time out.
 	Goodput     float64         `json:"goodput"`
 	Abandoned   float64         `json:"abandoned"`
 	RolledBack  float64         `json:"rolled_back"`
@@ -220,35 +215,6 @@ type Conns struct {
 	Breaker       poolgate.BreakerState `json:"breaker"`
 	LastDialError string                `json:"last_dial_error,omitempty"`
 }
-
-// Bottleneck says what holds the work up now.
-type Bottleneck struct {
-	// Level is "ok", "notice" or "trouble".
-	Level string `json:"level"`
-	// Kind is one of the constants below.
-	Kind     string `json:"kind"`
-	Sentence string `json:"sentence"`
-	// Next is what to do about it, if anything.
-	Next string `json:"next,omitempty"`
-	// Operation is the one to blame, if there is one.
-	Operation string `json:"operation,omitempty"`
-}
-
-// The kinds of bottleneck.
-const (
-	None        = "none"
-	Unreachable = "unreachable" // dials fail
-	BreakerOpen = "breaker"     // the breaker refuses work
-	Draining    = "draining"
-	Leak        = "leak"        // leaked connections crowd the pool
-	Connecting  = "connecting"  // callers wait for dials
-	Operator    = "operator"    // only paused or blocked work waits or is refused
-	Capped      = "capped"      // callers wait behind a cap while the pool has room
-	Database    = "database"    // more connections would only slow it down
-	Application = "application" // connections are held outside SQL
-	SlowWork    = "slow_work"   // one operation holds most of the pool
-	PoolFull    = "pool_full"   // plain demand exceeds the pool
-)
 
 // Point is one second of the reply to GET history, which covers five minutes.
 type Point struct {

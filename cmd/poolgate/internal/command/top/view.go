@@ -7,7 +7,7 @@ import (
 	"time"
 
 	"github.com/poolgate/poolgate/cmd/poolgate/internal/inspect"
-	"github.com/poolgate/poolgate/internal/control/adminapi"
+	"github.com/poolgate/poolgate/internal/diagnosis"
 )
 
 // view is one refresh. Its JSON is a stable format.
@@ -100,7 +100,7 @@ func instanceLayer(i *inspect.Instance) layer {
 		Kind: instanceKind, Name: i.Name(), Admitted: new(i.Recent.Admitted), Running: i.Running, Waiting: i.Waiting,
 		Refused: new(i.Recent.Refused.Sum()), Connections: i.Conns.Open, Limit: i.MaxConns,
 	}
-	if i.Bottleneck.Kind != adminapi.None {
+	if i.Bottleneck.Kind != diagnosis.None {
 		l.Note = i.Bottleneck.Sentence
 	}
 	return l

@@ -1,0 +1,80 @@
+package diagnosis
+
+import (
+	"fmt"
+	"regexp"
+	"strings"
+	"time"
+
+	"github.com/poolgate/poolgate/internal/gate"
+)
+
+// Round writes d with about two digits, such as "1.4s" or "35ms".
+func Round(d time.Duration) string {
+	unit := time.Microsecond
+	for unit < time.Second && d.Abs() >= 100*unit {
+		unit *= 10
+	}
+	return d.Round(unit).String()
+}
+
+func count(n int, one, many string) string {
+	if n == 1 {
+		return "1 " + one
+	}
+	return fmt.Sprintf("%d %s", n, many)
+}
+
+func (e *exam) inUse() string { return fmt.Sprintf("%d of %d connections in use", e.Running, e.Limit) }
+
+// cost returns the sentences on what callers suffer, each after a space.
+func (e *exam) cost() (text string) {
+	if e.pressed && e.Waiting > 0 {
+		text = fmt.Sprintf(" Now %s waiting, for up to %s.", count(e.Waiting, "call is", "calls are"), Round(e.longestWait))
+	}
+	often := func(calls uint64, what string) {
+		if rate := float64(calls) / max(e.Window, time.Millisecond).Seconds(); rate >= 1.5 {
+			text += fmt.Sprintf(" Each second, %.0f calls %s.", rate, what)
+		} else if calls > 0 {
+			text += fmt.Sprintf(" A few calls %s.", what)
+		}
+	}
+	if e.refused() > 0 {
+		often(sum(e.all.Refused[:]), "are refused")
+		often(sum(e.all.WouldRefuse[:]), "would be refused")
+	}
+	if e.harmed {
+		often(failed(&e.all), "time out or are cut short")
+	}
+	return text
+}
+
+// contain is the advice for statements that do not end. A cap alone frees no connection,
+// and after a cancel alone the next calls would take them again.
+func (e *exam) contain(op *gate.OperationVitals) string {
+	return fmt.Sprintf("Cap it and, if its work may be lost, stop its statements: %s, then %s.", e.capCommand(op), e.command("cancel", op.Name))
+}
+
+func (e *exam) capCommand(op *gate.OperationVitals) string {
+	return e.command("cap-operation", op.Name, fmt.Sprint((e.Limit+9)/10))
+}
+
+var plainWord = regexp.MustCompile(`^[\w./:-]+$`)
+
+// command returns a line of poolgate ctl that is safe to paste into a shell.
+func (e *exam) command(verb string, args ...string) string {
+	words := []string{"poolgate", "ctl", verb, "-m", "incident"}
+	if e.pool != "" {
+		words = append(words, "--pool", e.pool)
+	}
+	if strings.HasPrefix(args[0], "-") {
+		words = append(words, "--")
+	}
+	words = append(words, args...)
+	for i, word := range words {
+		if !plainWord.MatchString(word) {
+			words[i] = "'" + strings.ReplaceAll(word, "'", `'\''`) + "'"
+		}
+	}
+	return "`" + strings.Join(words, " ") + "`"
+}

@@ -1,0 +1,128 @@
+package gate
+
+import (
+	"slices"
+	"time"
+
+	"github.com/poolgate/poolgate/internal/gate/sched"
+)
+
+// A lease is stuck once its holder has done one thing for this many of its usual
+// holds, and for StuckAfter. The scheduler reacts far sooner, to delays that nobody need hear of.
+const (
+	StuckAfter = 2 * time.Second
+	stuckHolds = 4
+)
+
+// Vitals is the snapshot that a diagnosis is made from: what the gate is doing,
+// and what it did within Window.
+type Vitals struct {
+	Load
+	Window            time.Duration
+	Enforce, Draining bool
+	// Paused is the paused classes, by name.
+	Paused []string
+	// Operations leaves out those that are idle and were so all through the window.
+	Operations []OperationVitals
+	// DialErrors counts the dials that failed within the window.
+	DialErrors uint64
+	// StoreError is nil unless the store of the gate's Fleet is lost.
+	Fleet      string
+	StoreError error
+}
+
+// OperationVitals is one operation in one class.
+type OperationVitals struct {
+	Name, Class      string
+	Running, Waiting int
+	LongestWait      time.Duration
+	Stuck, Leaked    Suspects
+	// Recent covers the window. Its Bounds also count the present waiters.
+	Recent Counts
+	// Sizes is the size of each limit when it last held one of the calls back.
+	Sizes [LimitCount]int32
+}
+
+// Suspects is some leases, and the one that has been in its state for the longest.
+type Suspects struct {
+	Count int
+	Worst Holder
+	For   time.Duration
+}
+
+func (s *Suspects) add(now, since sched.Time, l *Lease) {
+	if s.Count++; now-since > s.For {
+		s.Worst, s.For = l.holder(now), now-since
+	}
+}
+
+// SetStoreError says that the store of the gate's fleet is lost, or with nil that it is not.
+func (g *Gate) SetStoreError(fleet string, err error) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	if g.window.fleet, g.window.storeError = fleet, err; err != nil {
+		g.watchLocked()
+	}
+}
+
+// Vitals copies every count in one step, so that they agree.
+func (g *Gate) Vitals() *Vitals {
+	g.mu.Lock()
+	v, pools, dialErrors := g.vitalsLocked(), slices.Clone(g.pools), g.window.marks[g.window.oldest].dialErrors
+	g.unlock()
+	v.Conns = v.Conns.with(pools)
+	v.DialErrors = v.Conns.DialErrors - min(dialErrors, v.Conns.DialErrors)
+	return v
+}
+
+func (g *Gate) vitalsLocked() *Vitals {
+	p, w := g.policy.Load(), &g.window
+	v := &Vitals{Load: g.loadLocked(), Enforce: p.Enforce, Draining: p.Draining || g.life != open, Fleet: w.fleet, StoreError: w.storeError}
+	now := g.now()
+	v.Window, v.Conns.Breaker = w.length(now), g.breakerStateLocked()
+	for name, c := range p.classes {
+		if c.Paused && p.Enforce {
+			v.Paused = append(v.Paused, name)
+		}
+	}
+	slices.Sort(v.Paused)
+
+	g.operations.flush()
+	// With this capacity the pointers stay valid.
+	v.Operations = make([]OperationVitals, 0, len(g.operations.byKey))
+	listed := map[*operation]*OperationVitals{}
+	for _, op := range g.operations.byKey {
+		recent := op.counts()
+		// A lease that is taken back unused was admitted only for a while.
+		recent.Admitted = max(recent.Admitted, op.past[w.oldest].Admitted)
+		if recent.subtract(&op.past[w.oldest]); op.Running+op.Waiting > 0 || recent != (Counts{}) {
+			v.Operations = append(v.Operations, OperationVitals{Name: op.name, Class: op.class, Running: op.Running, Waiting: op.Waiting, Recent: recent, Sizes: op.sizes})
+			if op.Running+op.Waiting > 0 {
+				listed[op] = &v.Operations[len(v.Operations)-1]
+			}
+		}
+	}
+	for l := g.waiters.head; l != nil; l = l.next {
+		op := listed[l.op]
+		op.LongestWait = max(op.LongestWait, now-l.ticket.Arrived)
+		tally(&op.Recent.Bounds, &op.Sizes, l.ticket.Why.Bound)
+	}
+	for l := g.holders.head; l != nil; l = l.next {
+		switch _, since := l.state(); {
+		case l.leaked:
+			listed[l.op].Leaked.add(now, since, l)
+		case l.stuckLocked(now):
+			listed[l.op].Stuck.add(now, since, l)
+		}
+	}
+	return v
+}
+
+func (l *Lease) stuckLocked(now sched.Time) bool {
+	state, since := l.state()
+	if !l.used() || state == Pinned || now-since < StuckAfter {
+		return false
+	}
+	// Holds that end in a timeout are not what the work usually takes.
+	return l.op.failing || now-since >= stuckHolds*l.ticket.UsualHold()
+}
