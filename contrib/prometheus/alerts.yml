@@ -1,34 +1,25 @@
 groups:
   - name: poolgate
     rules:
-      # Batch and monitor work is meant to give way, and an operator's own
-      # pauses, blocks and drains are no news.
-      - alert: PoolgateRefusingWork
+      # The instance's own diagnosis decides what trouble is. It must have lasted for most
+      # of two minutes, whatever its causes, and the alert is named for the commonest.
+      - alert: PoolgateInTrouble
         expr: |
-          sum by (job, pool, class) (rate(poolgate_refused_total{class!~"batch|monitor", reason!~"paused|blocked|draining|closed"}[2m]))
-            / (sum by (job, pool, class) (rate(poolgate_admitted_total[2m])) + sum by (job, pool, class) (rate(poolgate_refused_total[2m])))
-            > 0.02
+          topk by (job, instance, pool) (1, count_over_time(poolgate_diagnosis{level=~"trouble", kind!="draining"}[2m]))
+            and on (job, instance, pool) avg_over_time(poolgate_trouble[2m]) > 0.75
+            and on (job, instance, pool) poolgate_trouble offset 2m
+        labels:
+          severity: page
+        annotations:
+          summary: "Calls on {{ $labels.instance }} wait or fail: {{ $labels.kind }}{{ with $labels.operation }} in {{ . }}{{ end }}. Run poolgate ctl status."
+
+      - alert: PoolgateFleetStoreLost
+        expr: poolgate_fleet_store_lost == 1
         for: 2m
-        labels:
-          severity: page
-        annotations:
-          summary: "{{ $value | humanizePercentage }} of {{ $labels.class }} calls get no connection. Run poolgate ctl status."
-
-      - alert: PoolgateBreakerOpen
-        expr: avg_over_time(poolgate_breaker_state{state="closed"}[1m]) == 0
-        for: 1m
-        labels:
-          severity: page
-        annotations:
-          summary: "The circuit breaker of {{ $labels.instance }} stays open. Check the database."
-
-      - alert: PoolgateSlowAcquire
-        expr: histogram_quantile(0.99, sum by (job, pool, class, le) (rate(poolgate_wait_seconds_bucket{class!~"batch|monitor"}[5m]))) > 0.25
-        for: 5m
         labels:
           severity: ticket
         annotations:
-          summary: "{{ $labels.class }} calls queue for connections. Run poolgate ctl status."
+          summary: "{{ $labels.instance }} has lost its fleet's store, and serves from its floor. poolgate ctl fleet shows the error."
 
       - alert: PoolgateLeak
         expr: poolgate_leaks > 0

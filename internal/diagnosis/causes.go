@@ -56,7 +56,7 @@ func (e *exam) blockage() *Diagnosis {
 	case e.reasons[gate.CodeDeadlock] > 0 && sched.Reason(commonest(e.reasons[:])) == gate.CodeDeadlock:
 		return finding(Application, "The refusal's error names both call sites. Pass the transaction down instead.",
 			"Code asks for a second connection while it holds one.")
-	case e.crowds(e.stuck) && (e.stuck >= several || e.pressed), ownLimit != nil:
+	case e.crowds(e.stuck) && (e.stuck >= several || e.pressed), e.locked >= several, ownLimit != nil:
 		return e.stuckWork()
 	case hopeless != nil:
 		return e.timeoutsOf(hopeless)
@@ -65,23 +65,41 @@ func (e *exam) blockage() *Diagnosis {
 }
 
 func (e *exam) leak() *Diagnosis {
-	op := e.most(func(op *gate.OperationVitals) float64 { return op.Leaked.For.Seconds() })
+	op := e.most(func(op *gate.OperationVitals) float64 { return op.Leaked.Longest.Seconds() })
 	if op == nil {
 		return nil
 	}
 	h := op.Leaked.Worst
-	return finding(Leak, "Look there for rows that are not closed or a transaction that is not ended. A class's max_hold takes such connections back.",
+	next := "Look there for rows that are not closed or a transaction that is not ended. A class's max_hold takes such connections back."
+	if e.pressed {
+		next = "Take them back, if all that operation's open work may be lost: " + e.command("cancel", op.Name) + ". " + next
+	}
+	return finding(Leak, next,
 		"%d of %d connections look leaked; one was taken %s ago by %s.", e.leaked, e.Limit, Round(h.Age), h.Site).blaming(op)
 }
 
 func (e *exam) stuckWork() *Diagnosis {
-	op := e.most(func(op *gate.OperationVitals) float64 { return float64(op.Stuck.Count) })
+	// A known wait for a lock counts for more than a guess.
+	op := e.most(func(op *gate.OperationVitals) float64 { return float64(op.Stuck.Count + op.Stuck.Locked*e.stuck) })
 	if op == nil {
 		return nil
 	}
-	stuck := fmt.Sprintf("%q is stuck on %d of %d connections, for up to %s", op.Name, op.Stuck.Count, e.Limit, Round(op.Stuck.For))
-	if h := op.Stuck.Worst; h.State == gate.IdleInTx || h.State == gate.RowsUnread {
-		return finding(Application, "Look at what that code waits for. A class's max_hold takes such connections back.",
+	h := op.Stuck.Worst
+	stuck := fmt.Sprintf("%q is stuck on %d of %d connections, for up to %s", op.Name, op.Stuck.Count, e.Limit, Round(op.Stuck.Longest))
+	if h.Statement != "" {
+		stuck += fmt.Sprintf(", in %.*q", statementShown, h.Statement)
+	}
+	switch b := h.Blocker; {
+	case b != nil && b.Operation != "":
+		return finding(Stuck, "Free the lock, if the holder's work may be lost: "+e.command("cancel", b.Operation)+".",
+			"%s. It waits for %s, held by %q of this pool: see %s.", stuck, h.Lock, b.Operation, b.Site).blaming(op)
+	case b != nil:
+		return finding(Stuck, "Free the lock: `poolgate incident` finds the least destructive way, and asks first. Cancelling the waiters frees no lock.",
+			"%s. It waits for %s, held by %s.", stuck, h.Lock, session(b)).blaming(op)
+	case h.Lock != "":
+		return finding(Stuck, "Run poolgate doctor as a monitoring role, to find who holds the lock.", "%s. It waits for %s.", stuck, h.Lock).blaming(op)
+	case h.State == gate.IdleInTx || h.State == gate.RowsUnread:
+		return finding(Application, e.contain(op)+" Then look at what that code waits for.",
 			"%s, and runs no statement: see %s.", stuck, h.Site).blaming(op)
 	}
 	return finding(Stuck, e.contain(op)+" poolgate doctor tells a lock from a slow plan.", "%s.", stuck).blaming(op)

@@ -29,31 +29,32 @@ type exam struct {
 	// all adds up every operation, an operator's refusals too, as the figures beside a diagnosis do.
 	all gate.Counts
 
-	waiting       int
-	longestWait   time.Duration
-	stuck, leaked int
-	reasons       [gate.CodeCount]uint64
-	bounds        [gate.LimitCount]uint64
+	waiting               int
+	longestWait           time.Duration
+	stuck, locked, leaked int
+	reasons               [gate.CodeCount]uint64
+	bounds                [gate.LimitCount]uint64
 	// pressed is true if calls queue noticeably or are refused, and harmed if that or anything else is trouble.
 	pressed, harmed bool
 }
 
 func examine(v *gate.Vitals, pool string) *exam {
-	e, stuck := &exam{Vitals: v, pool: pool}, 0
+	e, stuck, locked := &exam{Vitals: v, pool: pool}, 0, 0
 	for i := range v.Operations {
 		op := &v.Operations[i]
 		e.all.Add(&op.Recent)
 		e.stuck += op.Stuck.Count
+		e.locked += op.Stuck.Locked
 		e.leaked += op.Leaked.Count
 		e.longestWait = max(e.longestWait, op.LongestWait)
 		harmed := e.examineQueue(op)
 		// Batch and monitor work is meant to give way.
 		if op.Class != "batch" && op.Class != "monitor" {
-			stuck += op.Stuck.Count
+			stuck, locked = stuck+op.Stuck.Count, locked+op.Stuck.Locked
 			e.harmed = e.harmed || harmed || failing(op) && failed(&op.Recent) >= several && op.Recent.Hold >= time.Duration(failed(&op.Recent))*briefHold
 		}
 	}
-	e.harmed = e.harmed || stuck >= min(several, v.Limit) && e.crowds(stuck)
+	e.harmed = e.harmed || locked >= several || stuck >= min(several, v.Limit) && e.crowds(stuck)
 	return e
 }
 

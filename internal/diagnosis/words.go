@@ -3,11 +3,15 @@ package diagnosis
 import (
 	"fmt"
 	"regexp"
+	"slices"
 	"strings"
 	"time"
 
 	"github.com/poolgate/poolgate/internal/gate"
 )
+
+// A sentence has at most this many characters of a statement.
+const statementShown = 120
 
 // Round writes d with about two digits, such as "1.4s" or "35ms".
 func Round(d time.Duration) string {
@@ -23,6 +27,14 @@ func count(n int, one, many string) string {
 		return "1 " + one
 	}
 	return fmt.Sprintf("%d %s", n, many)
+}
+
+func session(b *gate.Blocker) string {
+	about := slices.DeleteFunc([]string{b.User, b.Application, b.State}, func(s string) bool { return s == "" })
+	if len(about) == 0 {
+		return fmt.Sprintf("session %d", b.ID)
+	}
+	return fmt.Sprintf("session %d (%s)", b.ID, strings.Join(about, ", "))
 }
 
 func (e *exam) inUse() string { return fmt.Sprintf("%d of %d connections in use", e.Running, e.Limit) }
@@ -52,14 +64,23 @@ func (e *exam) cost() (text string) {
 // contain is the advice for statements that do not end. A cap alone frees no connection,
 // and after a cancel alone the next calls would take them again.
 func (e *exam) contain(op *gate.OperationVitals) string {
-	return fmt.Sprintf("Cap it and, if its work may be lost, stop its statements: %s, then %s.", e.capCommand(op), e.command("cancel", op.Name))
+	return fmt.Sprintf("Cap it and, if its work may be lost, take its connections back: %s, then %s.", e.capCommand(op), e.command("cancel", op.Name))
 }
 
 func (e *exam) capCommand(op *gate.OperationVitals) string {
 	return e.command("cap-operation", op.Name, fmt.Sprint((e.Limit+9)/10))
 }
 
-var plainWord = regexp.MustCompile(`^[\w./:-]+$`)
+var plainWord = regexp.MustCompile(`^[\w.:@/-]*$`)
+
+// ShellWord quotes a name, which anyone may have chosen, for a command that people paste.
+func ShellWord(name string) string {
+	if plainWord.MatchString(name) {
+		return name
+	}
+	// Some shells read a backslash within single quotes too.
+	return "'" + strings.NewReplacer(`'`, `'\''`, `\`, `'\\'`).Replace(name) + "'"
+}
 
 // command returns a line of poolgate ctl that is safe to paste into a shell.
 func (e *exam) command(verb string, args ...string) string {
@@ -72,9 +93,7 @@ func (e *exam) command(verb string, args ...string) string {
 	}
 	words = append(words, args...)
 	for i, word := range words {
-		if !plainWord.MatchString(word) {
-			words[i] = "'" + strings.ReplaceAll(word, "'", `'\''`) + "'"
-		}
+		words[i] = ShellWord(word)
 	}
 	return "`" + strings.Join(words, " ") + "`"
 }

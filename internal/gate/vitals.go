@@ -3,14 +3,13 @@ package gate
 import (
 	"slices"
 	"time"
-
-	"github.com/poolgate/poolgate/internal/gate/sched"
 )
 
 // A lease is stuck once its holder has done one thing for this many of its usual
-// holds, and for StuckAfter. The scheduler reacts far sooner, to delays that nobody need hear of.
+// holds, or has waited for a lock, and for stuckFor at least.
+// The scheduler reacts far sooner, to delays that nobody need hear of.
 const (
-	StuckAfter = 2 * time.Second
+	stuckFor   = 2 * time.Second
 	stuckHolds = 4
 )
 
@@ -43,17 +42,22 @@ type OperationVitals struct {
 	Sizes [LimitCount]int32
 }
 
-// Suspects is some leases, and the one that has been in its state for the longest.
+// Suspects is some leases. Worst is one that the server says waits for a lock, if there
+// is any, and otherwise the one that has been in its state for the longest.
 type Suspects struct {
-	Count int
-	Worst Holder
-	For   time.Duration
+	Count, Locked int
+	Longest       time.Duration
+	Worst         Holder
 }
 
-func (s *Suspects) add(now, since sched.Time, l *Lease) {
-	if s.Count++; now-since > s.For {
-		s.Worst, s.For = l.holder(now), now-since
+func (s *Suspects) add(h Holder, lasted time.Duration) {
+	if h.Lock != "" {
+		s.Locked++
 	}
+	if h.Blocker != nil && s.Worst.Blocker == nil || h.Lock != "" && s.Locked == 1 || s.Locked == 0 && lasted > s.Longest {
+		s.Worst = h
+	}
+	s.Count, s.Longest = s.Count+1, max(s.Longest, lasted)
 }
 
 // SetStoreError says that the store of the gate's fleet is lost, or with nil that it is not.
@@ -108,21 +112,15 @@ func (g *Gate) vitalsLocked() *Vitals {
 		tally(&op.Recent.Bounds, &op.Sizes, l.ticket.Why.Bound)
 	}
 	for l := g.holders.head; l != nil; l = l.next {
-		switch _, since := l.state(); {
+		switch state, since := l.state(); {
 		case l.leaked:
-			listed[l.op].Leaked.add(now, since, l)
-		case l.stuckLocked(now):
-			listed[l.op].Stuck.add(now, since, l)
+			listed[l.op].Leaked.add(l.holder(now), now-since)
+		case l.used() && state != Pinned && now-since >= stuckFor:
+			// Holds that end in a timeout are not what the work usually takes.
+			if h := l.holder(now); h.Lock != "" || l.op.failing || now-since >= stuckHolds*l.ticket.UsualHold() {
+				listed[l.op].Stuck.add(h, now-since)
+			}
 		}
 	}
 	return v
-}
-
-func (l *Lease) stuckLocked(now sched.Time) bool {
-	state, since := l.state()
-	if !l.used() || state == Pinned || now-since < StuckAfter {
-		return false
-	}
-	// Holds that end in a timeout are not what the work usually takes.
-	return l.op.failing || now-since >= stuckHolds*l.ticket.UsualHold()
 }

@@ -1,91 +1,55 @@
 rule_files: [../alerts.yml]
 evaluation_interval: 15s
 tests:
-  - name: lasting refusals page, but not those of batch work or of an operator
+  - name: lasting trouble pages with its commonest cause, and a burst, a notice, a drain or a bad start does not
     interval: 15s
     input_series:
-      - series: 'poolgate_admitted_total{job="j", pool="p", class="critical"}'
-        values: 0+90x40
-      - series: 'poolgate_refused_total{job="j", pool="p", class="critical", reason="deadline"}'
-        values: 0+10x40
-      - series: 'poolgate_admitted_total{job="j", pool="p", class="batch"}'
-        values: 0+1x40
-      - series: 'poolgate_refused_total{job="j", pool="p", class="batch", reason="deadline"}'
-        values: 0+99x40
-      - series: 'poolgate_admitted_total{job="j", pool="p", class="default"}'
-        values: 0+1x40
-      - series: 'poolgate_refused_total{job="j", pool="p", class="default", reason="blocked"}'
-        values: 0+99x40
-    alert_rule_test:
-      - eval_time: 1m
-        alertname: PoolgateRefusingWork
-      - eval_time: 5m
-        alertname: PoolgateRefusingWork
-        exp_alerts:
-          - exp_labels: {severity: page, job: j, pool: p, class: critical}
-            exp_annotations:
-              summary: "10% of critical calls get no connection. Run poolgate ctl status."
-
-  - name: one burst of refusals does not page
-    interval: 15s
-    input_series:
-      - series: 'poolgate_admitted_total{job="j", pool="p", class="default"}'
-        values: 0+100x40
-      - series: 'poolgate_refused_total{job="j", pool="p", class="default", reason="shedding"}'
-        values: 0x8 500x32
+      - series: 'poolgate_trouble{job="j", pool="p", instance="a"}'
+        values: 0x8 1x40
+      - series: 'poolgate_diagnosis{job="j", pool="p", instance="a", level="trouble", kind="stuck", operation="pay"}'
+        values: _x9 1 1 _ 1 1 1 _ 1 1 1 _ 1x20
+      - series: 'poolgate_diagnosis{job="j", pool="p", instance="a", level="trouble", kind="pool_full"}'
+        values: _x11 1 _ _ _ 1 _ _ _ 1
+      - series: 'poolgate_trouble{job="j", pool="p", instance="burst"}'
+        values: 0x12 1x3 0x20
+      - series: 'poolgate_diagnosis{job="j", pool="p", instance="burst", level="trouble", kind="pool_full"}'
+        values: _x13 1x3
+      - series: 'poolgate_trouble{job="j", pool="p", instance="batch"}'
+        values: 0x40
+      - series: 'poolgate_diagnosis{job="j", pool="p", instance="batch", level="notice", kind="slow_work", operation="export"}'
+        values: 1x40
+      - series: 'poolgate_trouble{job="j", pool="p", instance="leaving"}'
+        values: 0x40
+      - series: 'poolgate_diagnosis{job="j", pool="p", instance="leaving", level="trouble", kind="draining"}'
+        values: 1x40
+      - series: 'poolgate_trouble{job="j", pool="p", instance="new"}'
+        values: _x18 1x2
+      - series: 'poolgate_diagnosis{job="j", pool="p", instance="new", level="trouble", kind="connecting"}'
+        values: _x18 1x2
     alert_rule_test:
       - eval_time: 3m
-        alertname: PoolgateRefusingWork
-      - eval_time: 4m
-        alertname: PoolgateRefusingWork
-      - eval_time: 4m15s
-        alertname: PoolgateRefusingWork
+        alertname: PoolgateInTrouble
       - eval_time: 5m
-        alertname: PoolgateRefusingWork
+        alertname: PoolgateInTrouble
+        exp_alerts:
+          - exp_labels: {severity: page, job: j, pool: p, instance: a, level: trouble, kind: stuck, operation: pay}
+            exp_annotations:
+              summary: "Calls on a wait or fail: stuck in pay. Run poolgate ctl status."
 
-  - name: a breaker that stays open pages, and one that closes again does not
+  - name: a store that stays lost is named
     interval: 15s
     input_series:
-      - series: 'poolgate_breaker_state{job="j", pool="p", instance="a", state="closed"}'
-        values: 1x4 0x20
-      - series: 'poolgate_breaker_state{job="j", pool="p", instance="b", state="closed"}'
-        values: 1x12 0x2 1x10
+      - series: 'poolgate_fleet_store_lost{job="j", pool="p", instance="a"}'
+        values: 0x4 1x40
+      - series: 'poolgate_fleet_store_lost{job="j", pool="p", instance="b"}'
+        values: 0x12 1x3 0x20
     alert_rule_test:
       - eval_time: 4m
-        alertname: PoolgateBreakerOpen
+        alertname: PoolgateFleetStoreLost
         exp_alerts:
-          - exp_labels: {severity: page, job: j, pool: p, instance: a, state: closed}
+          - exp_labels: {severity: ticket, job: j, pool: p, instance: a}
             exp_annotations:
-              summary: "The circuit breaker of a stays open. Check the database."
-
-  - name: slow acquires count for all but batch work
-    interval: 15s
-    input_series:
-      - series: 'poolgate_wait_seconds_bucket{job="j", pool="p", class="default", le="0.25"}'
-        values: 0+90x60
-      - series: 'poolgate_wait_seconds_bucket{job="j", pool="p", class="default", le="0.5"}'
-        values: 0+100x60
-      - series: 'poolgate_wait_seconds_bucket{job="j", pool="p", class="default", le="+Inf"}'
-        values: 0+100x60
-      - series: 'poolgate_wait_seconds_bucket{job="j", pool="p", class="critical", le="0.25"}'
-        values: 0+100x60
-      - series: 'poolgate_wait_seconds_bucket{job="j", pool="p", class="critical", le="0.5"}'
-        values: 0+100x60
-      - series: 'poolgate_wait_seconds_bucket{job="j", pool="p", class="critical", le="+Inf"}'
-        values: 0+100x60
-      - series: 'poolgate_wait_seconds_bucket{job="j", pool="p", class="batch", le="0.25"}'
-        values: 0+0x60
-      - series: 'poolgate_wait_seconds_bucket{job="j", pool="p", class="batch", le="0.5"}'
-        values: 0+100x60
-      - series: 'poolgate_wait_seconds_bucket{job="j", pool="p", class="batch", le="+Inf"}'
-        values: 0+100x60
-    alert_rule_test:
-      - eval_time: 10m
-        alertname: PoolgateSlowAcquire
-        exp_alerts:
-          - exp_labels: {severity: ticket, job: j, pool: p, class: default}
-            exp_annotations:
-              summary: "default calls queue for connections. Run poolgate ctl status."
+              summary: "a has lost its fleet's store, and serves from its floor. poolgate ctl fleet shows the error."
 
   - name: leaks and a refused file
     interval: 15s

@@ -4,7 +4,8 @@ import (
 	"fmt"
 	"regexp"
 	"slices"
-	"strings"
+
+	"github.com/poolgate/poolgate/internal/diagnosis"
 )
 
 // Filter chooses backends by who they are. A nil list allows any name, and an
@@ -62,9 +63,9 @@ func (s *Server) Idlers(backends []*Backend, choice string, atLeast Seconds) (n 
 	if len(most) == 0 {
 		return 0, ""
 	}
-	flags = fmt.Sprintf("--terminate %s --idle-for %v --database=%s --user=%s", choice, atLeast.Duration(), shellWord(most[0].Database), shellWord(most[0].User))
+	flags = fmt.Sprintf("--terminate %s --idle-for %v --database=%s --user=%s", choice, atLeast.Duration(), diagnosis.ShellWord(most[0].Database), diagnosis.ShellWord(most[0].User))
 	if s.IsPostgres() {
-		flags += " --application=" + shellWord(most[0].Application)
+		flags += " --application=" + diagnosis.ShellWord(most[0].Application)
 	}
 	// Where one host has most of them, the program's other hosts are spared.
 	hosts := map[string]int{}
@@ -73,19 +74,8 @@ func (s *Server) Idlers(backends []*Backend, choice string, atLeast Seconds) (n 
 	}
 	for host, n := range hosts {
 		if 2*n > len(most) {
-			return n, flags + " --client=" + shellWord(host)
+			return n, flags + " --client=" + diagnosis.ShellWord(host)
 		}
 	}
 	return len(most), flags
-}
-
-var plainWord = regexp.MustCompile(`^[\w.:@/-]*$`)
-
-// shellWord quotes a name, which any client of the server may have chosen.
-func shellWord(name string) string {
-	if plainWord.MatchString(name) {
-		return name
-	}
-	// Some shells read a backslash within single quotes too.
-	return "'" + strings.NewReplacer(`'`, `'\''`, `\`, `'\\'`).Replace(name) + "'"
 }

@@ -125,6 +125,7 @@ func state(s *adminapi.Status) string {
 		string(s.Mode), "version " + s.Config.Version.ID, when(s.Config.FileError != "", "config file refused"),
 		when(s.Conns.Breaker != poolgate.BreakerClosed, "breaker "+string(s.Conns.Breaker)),
 		when(s.Draining, "draining"), when(s.Leaks > 0, fmt.Sprintf("leaks: %d", s.Leaks)),
+		when(s.Fleet != nil && s.Fleet.Error != "", "no answer from the fleet's store"),
 		when(len(s.Config.Overrides) > 0, fmt.Sprintf("overrides: %d", len(s.Config.Overrides))),
 		when(len(s.Unmatched) > 0, fmt.Sprintf("unmatched rules: %d", len(s.Unmatched))),
 	}

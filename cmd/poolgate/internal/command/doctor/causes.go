@@ -5,6 +5,7 @@ import (
 	"slices"
 
 	"github.com/poolgate/poolgate/cmd/poolgate/internal/inspect"
+	"github.com/poolgate/poolgate/internal/diagnosis"
 )
 
 const (
@@ -12,6 +13,8 @@ const (
 	several = 3
 	// crowd is the mean number of sessions at which brief waits add up to a fault.
 	crowd = 5
+	// mostNamed sessions still make a command that can be read.
+	mostNamed = 20
 )
 
 // crowded reports whether many of the busy sessions were in the states, all
@@ -149,15 +152,15 @@ func (e *exam) idleInTx() *finding {
 
 func (e *exam) leak() *finding {
 	var holders []inspect.Holder
-	total, waiting := 0, 0
+	total, waiting, relief := 0, 0, ""
 	for _, i := range e.Instances {
 		for _, h := range i.Holders {
 			if h.Leaked {
 				holders = append(holders, inspect.Holder{Instance: i.Name(), Holder: h})
 			}
 		}
-		if total += i.Leaks; 3*i.Leaks >= i.Limit && (i.Waiting > 0 || i.Recent.Refused.Sum() > 0) {
-			waiting += max(1, i.Waiting)
+		if total += i.Leaks; i.Bottleneck.Kind == diagnosis.Leak && severityOf(i.Bottleneck) == critical {
+			waiting, relief = waiting+max(1, i.Waiting), i.Bottleneck.Next
 		}
 	}
 	if len(holders) == 0 {
@@ -169,7 +172,7 @@ func (e *exam) leak() *finding {
 		Next:    "Close the rows or end the transaction at that call site; poolgate vet finds such paths. Until then a class's max_hold takes the connections back.",
 	}
 	if waiting > 0 {
-		f.Severity = critical
+		f.Severity, f.relief, f.Next = critical, relief, relief+" poolgate vet finds such paths."
 	}
 	groups := groupBy(holders, func(h inspect.Holder) string { return h.Site })
 	for _, g := range groups[:min(len(groups), examples)] {
@@ -248,6 +251,17 @@ func (e *exam) slowStatements() (found []*finding) {
 			Kind: slowOperation, Severity: notice, weight: copies, Summary: "A slow operation: " + g.items[0].Query,
 			backends: e.where(func(b *inspect.Backend) bool { return slow(b) && operation(b) == g.key }),
 			Next:     "Read its plan. Meanwhile " + e.ifGated("cap it (poolgate ctl cap-operation), ") + "give it a statement timeout, or stop it with poolgate incident --cancel.",
+		}
+		var stops []inspect.Stop
+		for _, b := range f.backends {
+			if b.Stoppable() {
+				stops = append(stops, b.Stop(inspect.Cancel))
+			}
+		}
+		// Brief statements are over before anyone can name them.
+		if len(stops) > 0 && len(stops) <= mostNamed && f.backends[0].InState >= e.tooLong {
+			f.Next = "If that work may be lost: `poolgate incident " + inspect.Flags(stops) + "`. Then read its plan, and give it a statement timeout" +
+				e.ifGated(" or a cap (poolgate ctl cap-operation)") + "."
 		}
 		if max(copies, float64(len(f.backends))) >= several {
 			f.Severity = warning

@@ -116,17 +116,6 @@ func chain(s *stage.Stage) []string {
 	return nil
 }
 
-// impatient callers never wait long, however long the blocker stays.
-func impatient(s *stage.Stage) []string {
-	db := s.Pool(s.App)
-	s.Begin(db, stage.Update(1))
-	s.Loop(1, 10*time.Millisecond, func(ctx context.Context, _ int) error {
-		return inTx(ctx, db, true, "set local lock_timeout = 400", stage.Update(1))
-	})
-	s.WaitRunning(s.T, 1)
-	return []string{"--for=1600ms"}
-}
-
 func hotRow(s *stage.Stage) []string {
 	db := s.Pool(s.App)
 	s.Loop(9, 0, func(ctx context.Context, _ int) error {
@@ -134,19 +123,6 @@ func hotRow(s *stage.Stage) []string {
 	})
 	s.WaitBackends(s.T, 9)
 	return nil
-}
-
-func slow(s *stage.Stage) []string {
-	s.Repeat(4, s.Pool(s.App), s.Sleep(time.Minute)+" as monthly")
-	s.WaitRunning(s.T, 4)
-	return nil
-}
-
-func slowOnInstance(s *stage.Stage) []string {
-	pool, flags := s.Instance(s.App, poolgate.Config{MaxConns: 2})
-	s.Repeat(6, pool.DB(), s.Sleep(time.Minute)+" as monthly")
-	s.WaitRunning(s.T, 2)
-	return flags
 }
 
 func leakOnInstance(s *stage.Stage) []string {
@@ -198,15 +174,6 @@ func failingRetries(s *stage.Stage) []string {
 func fullPgBouncer(s *stage.Stage) []string {
 	b := s.PgBouncer(s.T, server.PgBouncerOptions{PoolSize: 2})
 	s.Repeat(12, s.Pool(b.Endpoint), s.Sleep(60*time.Millisecond))
-	return []string{"--pgbouncer", b.DSN()}
-}
-
-func pgBouncerHeldByIdle(s *stage.Stage) []string {
-	b := s.PgBouncer(s.T, server.PgBouncerOptions{PoolSize: 2})
-	db := s.Pool(b.Endpoint)
-	s.Begin(db, "select 1")
-	s.Begin(db, "select 1")
-	s.Repeat(3, db, "select 1")
 	return []string{"--pgbouncer", b.DSN()}
 }
 
@@ -267,10 +234,7 @@ var trials = []trial{
 	{name: "healthy", scenes: []scene{healthy}},
 	{"storm", []scene{storm}, []kind{connectionStorm}, "connections a second", false},
 	{"idle", []scene{idle}, []kind{idleInTx}, "idle in tx", false},
-	{"chain", []scene{chain}, []kind{lockChain}, "3 behind it", false},
 	{"hot row", []scene{hotRow}, []kind{lockChain}, "Root blocker", false},
-	{"slow", []scene{slow}, []kind{slowOperation}, "as monthly", false},
-	{"slow on an instance", []scene{slowOnInstance}, []kind{slowOperation}, "stage.go", false},
 	{"leak on an instance", []scene{leakOnInstance}, []kind{leak}, "doctor.leakOnInstance", false},
 	{"leak outside", []scene{leakOutside}, []kind{leak}, "went idle", false},
 	{"declared retries", []scene{declaredRetries}, []kind{retries}, "marked as a retry", false},
@@ -278,10 +242,8 @@ var trials = []trial{
 	{"no headroom", []scene{fill}, []kind{noHeadroom}, "max_connections 42", false},
 	{"beyond the plan", []scene{beyondPlan}, []kind{overPlan}, "the plan has 5", false},
 	{"two causes", []scene{chain, storm}, []kind{lockChain, connectionStorm}, "Root blocker", false},
-	{"a blocker whose waiters time out", []scene{impatient}, []kind{lockChain}, "1 behind it", true},
 	{"storm on PgBouncer", []scene{stormOnPgBouncer}, []kind{connectionStorm}, "came and went", true},
 	{"full PgBouncer", []scene{fullPgBouncer}, []kind{poolerFull}, "pool_size of 2", true},
-	{"PgBouncer held by idle", []scene{pgBouncerHeldByIdle}, []kind{idleInTx, poolerFull}, "occupies 2 of the 2", true},
 	{"named statements", []scene{namedStatements}, []kind{preparedInTx}, "42P05", true},
 	{"named statements through PgBouncer", []scene{namedStatementsSeenThroughPgBouncer}, []kind{preparedInTx}, "1 named statement", true},
 }

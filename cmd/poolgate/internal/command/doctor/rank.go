@@ -9,6 +9,7 @@ import (
 
 	"github.com/poolgate/poolgate/cmd/poolgate/internal/inspect"
 	"github.com/poolgate/poolgate/cmd/poolgate/internal/plan"
+	"github.com/poolgate/poolgate/internal/diagnosis"
 )
 
 type severity string
@@ -62,6 +63,16 @@ type finding struct {
 	shortage string
 	// relief is the part of Next that frees what an idle cause occupies.
 	relief string
+	// diagnosis is set if the finding passes on that of some instances.
+	diagnosis *diagnosis.Diagnosis
+}
+
+// tier ranks an instance's diagnosis as a result, since the server sees further.
+func (f *finding) tier() int {
+	if f.diagnosis != nil {
+		return instanceTrouble.tier()
+	}
+	return f.Kind.tier()
 }
 
 func (f *finding) because(format string, args ...any) {
@@ -147,7 +158,7 @@ func (e *exam) findings() []*finding {
 	all = slices.DeleteFunc(all, func(f *finding) bool { return f == nil })
 	ranked := []*finding{}
 	for _, f := range all {
-		// An instance's own guess at its bottleneck gives way to a cause on the server.
+		// The operation that an instance blames gives way to a cause on the server.
 		if explained := f.shortage != "" && e.blame(f, all); !explained || f.Kind != slowOperation {
 			ranked = append(ranked, f)
 		}
@@ -156,7 +167,7 @@ func (e *exam) findings() []*finding {
 	slices.SortStableFunc(ranked, func(a, b *finding) int {
 		return cmp.Or(
 			cmp.Compare(slices.Index(order, a.Severity), slices.Index(order, b.Severity)),
-			cmp.Compare(a.Kind.tier(), b.Kind.tier()), cmp.Compare(b.weight, a.weight))
+			cmp.Compare(a.tier(), b.tier()), cmp.Compare(b.weight, a.weight))
 	})
 	return ranked
 }
@@ -169,11 +180,18 @@ func (e *exam) blame(shortage *finding, all []*finding) (explained bool) {
 		if cause.shortage != "" || len(held) == 0 || 3*len(held) < len(shortage.backends) {
 			continue
 		}
+		if d := shortage.diagnosis; d != nil && d.Operation != "" {
+			cause.Evidence = append(cause.Evidence, shortage.Evidence...)
+			// The instance can keep the work from coming back, but cannot free another's lock.
+			if cause.relief == "" && cause.Kind != lockChain && d.Kind != diagnosis.Timeouts {
+				cause.relief, cause.Next = d.Next, d.Next
+			}
+		}
 		if cause.relief == "" && (cause.Kind == idleInTx || cause.Kind == leak) {
 			cause.relief = cmp.Or(e.endIdlers(held, inspect.ChooseIdleInTx), e.endIdlers(held, inspect.ChooseIdle))
 			cause.Next = cause.relief + cause.Next
 		}
-		if explained = true; cause.Severity != critical {
+		if explained = true; cause.Severity != critical && shortage.Severity != notice {
 			cause.Severity = shortage.Severity
 		}
 		cause.weight += shortage.weight

@@ -8,6 +8,7 @@ import (
 	"github.com/poolgate/poolgate/cmd/poolgate/internal/inspect"
 	"github.com/poolgate/poolgate/cmd/poolgate/internal/plan"
 	"github.com/poolgate/poolgate/internal/control/adminapi"
+	"github.com/poolgate/poolgate/internal/diagnosis"
 )
 
 // A pool in transaction mode queues briefly when all is well.
@@ -174,38 +175,55 @@ func (e *exam) overPlan() *finding {
 	return f
 }
 
+// severityOf grades an instance's diagnosis. A lost store that harms nothing yet will under more load.
+func severityOf(d diagnosis.Diagnosis) severity {
+	switch {
+	case d.Level == diagnosis.Trouble:
+		return critical
+	case d.Kind == diagnosis.FleetStore:
+		return warning
+	}
+	return notice
+}
+
 // troubledInstances passes on the instances' own diagnoses, one finding for each
-// kind. Leaks have their own check.
+// cause. Leaks have a finding of their own, which lists all of them.
 func (e *exam) troubledInstances() (found []*finding) {
 	troubled := slices.DeleteFunc(slices.Clone(e.Instances), func(i *inspect.Instance) bool {
-		b := i.Bottleneck
-		return b.Kind == adminapi.Leak || b.Level != "trouble" && b.Kind != adminapi.SlowWork && b.Kind != adminapi.Application
+		return slices.Contains([]diagnosis.Kind{diagnosis.None, diagnosis.Operator, diagnosis.Leak}, i.Bottleneck.Kind)
 	})
-	for _, g := range groupBy(troubled, func(i *inspect.Instance) string { return i.Bottleneck.Kind + i.Bottleneck.Operation }) {
-		b, names := g.items[0].Bottleneck, map[string]bool{}
+	for _, g := range groupBy(troubled, func(i *inspect.Instance) string {
+		return fmt.Sprint(i.Bottleneck.Level, " ", i.Bottleneck.Kind, " ", i.Bottleneck.Operation)
+	}) {
+		d, names, instances := g.items[0].Bottleneck, map[string]bool{}, inspect.Count(len(g.items), "instance")
 		f := &finding{
-			Kind: instanceTrouble, Severity: warning, Summary: fmt.Sprintf("Calls wait or fail on %s.", inspect.Count(len(g.items), "instance")),
-			Next: cmp.Or(b.Next, "See poolgate ctl status."),
+			Kind: instanceTrouble, Severity: severityOf(d), Summary: "Calls wait or fail on " + instances + ".",
+			Next: cmp.Or(d.Next, "See poolgate ctl status."), diagnosis: &d,
 		}
-		if b.Operation != "" {
-			f.Kind, f.Summary = slowOperation, "A slow operation: "+b.Operation
+		switch {
+		case d.Kind == diagnosis.FleetStore:
+			f.Summary = "The fleet's store is lost to " + instances + "."
+		case d.Operation != "":
+			f.Kind, f.Summary = slowOperation, "A slow operation: "+d.Operation
 		}
 		waiting, refused := 0, 0.0
 		for n, i := range g.items {
 			names[i.Name()], waiting, refused = true, waiting+i.Waiting, refused+i.Recent.Refused.Sum()
-			if i.Bottleneck.Level == "trouble" {
-				f.Severity = critical
-			}
 			if n < examples {
 				f.because("%s: %s", i.Name(), i.Bottleneck.Sentence)
 			}
 		}
-		if at := slices.IndexFunc(g.items[0].Operations, func(op adminapi.Operation) bool { return op.Name == b.Operation }); at >= 0 {
+		if at := slices.IndexFunc(g.items[0].Operations, func(op adminapi.Operation) bool { return op.Name == d.Operation }); at >= 0 {
 			f.because("Its call site is %s.", g.items[0].Operations[at].Site)
 		}
 		f.weight = float64(waiting) + refused
-		f.shortage = fmt.Sprintf("%s, where %d calls wait and %s a second are refused", inspect.Count(len(g.items), "instance"), waiting, inspect.Rate(refused))
-		f.backends = e.where(func(b *inspect.Backend) bool { return b.Holder != nil && names[b.Holder.Instance] })
+		f.shortage = fmt.Sprintf("%s, where %d calls wait and %s a second are refused", instances, waiting, inspect.Rate(refused))
+		if d.Operation != "" {
+			f.shortage = fmt.Sprintf("%q on %s", d.Operation, f.shortage)
+		}
+		f.backends = e.where(func(b *inspect.Backend) bool {
+			return b.Holder != nil && names[b.Holder.Instance] && (d.Operation == "" || b.Holder.Operation == d.Operation)
+		})
 		found = append(found, f)
 	}
 	return found
