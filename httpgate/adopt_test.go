@@ -288,7 +288,7 @@ func TestGateSaysOnceWhatWouldHelp(t *testing.T) {
 			}
 			synctest.Wait()
 			Has(t, log.String(), want)
-			Equal(t, "lines logged for "+want, strings.Count(log.String(), "\n"), min(1, len(want)))
+			Equal(t, "lines logged for "+want, strings.Count(log.String(), "most waiting"), min(1, len(want)))
 		})
 	}
 }

@@ -151,8 +151,6 @@ func (s *statement) end(tag pgconn.CommandTag, err error) {
 		l.Observe(err, l.inTx.Load() && strings.Contains(l.began, string(pgx.ReadOnly)))
 		if ended {
 			s.lease.Abandon()
-		} else if dialect.FailureOf(err) == dialect.FailureTimeout {
-			s.lease.TimedOut()
 		}
 		if pg.IsClosed() {
 			l.DropAfter(err, ended)

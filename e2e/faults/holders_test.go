@@ -117,7 +117,7 @@ func TestLeaksAreReportedWithTheirLineAndListedInRefusals(t *testing.T) {
 				t.Errorf("holder %d is %+v; want %s, and only the running statement not leaked", i, holder, site)
 			}
 		}
-		if reports := r.log.With("leaked"); len(reports) != 3 {
+		if reports := r.log.With("looks leaked"); len(reports) != 3 {
 			t.Errorf("want three reports; got %s", reports)
 		}
 

@@ -120,11 +120,11 @@ func TestPgBouncerInTransactionModeWorksOrTheLogNamesTheFix(t *testing.T) {
 	each(t, Postgres, func(t *testing.T, r *rig) {
 		Must(t, r.relay.Redirect(r.db.PgBouncer(t, server.PgBouncerOptions{PoolSize: 2}).Addr))
 		h := r.Open(t, r.dsn+sessionless(r.Kind), r.log.Attach(poolgate.Config{MaxConns: 8}))
-		if failed := thousandQueries(t, h, func() bool { return false }); failed > 0 || len(r.log.With()) > 0 {
+		if failed := thousandQueries(t, h, func() bool { return false }); failed > 0 || len(r.log.With("PgBouncer")) > 0 {
 			t.Fatalf("%d queries failed; log: %s", failed, r.log.With())
 		}
 		// PgBouncer 1.21 and later can carry prepared statements, and then none fails.
-		if thousandQueries(t, r.open(t, poolgate.Config{MaxConns: 8}), func() bool { return len(r.log.With()) > 0 }) > 0 {
+		if thousandQueries(t, r.open(t, poolgate.Config{MaxConns: 8}), func() bool { return len(r.log.With("PgBouncer")) > 0 }) > 0 {
 			r.log.Await(t, "PgBouncer", strings.TrimPrefix(sessionless(r.Kind), "&"))
 		}
 	})

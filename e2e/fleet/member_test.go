@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"slices"
 	"strings"
 	"sync/atomic"
 	"testing"
@@ -22,6 +23,7 @@ import (
 	"github.com/poolgate/poolgate/lab/server"
 	"github.com/poolgate/poolgate/lab/stage"
 	"github.com/poolgate/poolgate/lab/testdb"
+	"github.com/poolgate/poolgate/metrics"
 	"github.com/poolgate/poolgate/sqlgate"
 )
 
@@ -112,6 +114,7 @@ func TestShareIsNotLentAgainWhileTheServerShowsItsConnections(t *testing.T) {
 		})
 		store.cut.Store(true)
 		awaitShare(t, silent, 1)
+		fleettest.Await(t, "the store to be named", func() bool { return storeLost(pool) })
 		// With its record lost as well, only the server knows of it.
 		db.Exec(t, "DELETE FROM poolgate_fleet")
 
@@ -134,6 +137,14 @@ func TestShareIsNotLentAgainWhileTheServerShowsItsConnections(t *testing.T) {
 			db.Terminate(t)
 		}
 		awaitShare(t, other, 9)
+		store.cut.Store(false)
+		fleettest.Await(t, "the store to be back", func() bool { return !storeLost(pool) })
+	})
+}
+
+func storeLost(pool *sqlgate.Pool) bool {
+	return slices.ContainsFunc(metrics.NewReader(pool.Gate(), metrics.Config{}).Read().Samples, func(s metrics.Sample) bool {
+		return s.Name == "fleet_store_lost" && s.Value == 1
 	})
 }
 

@@ -84,25 +84,34 @@ func (e *exam) stuckWork() *Diagnosis {
 	if op == nil {
 		return nil
 	}
-	h := op.Stuck.Worst
-	stuck := fmt.Sprintf("%q is stuck on %d of %d connections, for up to %s", op.Name, op.Stuck.Count, e.Limit, Round(op.Stuck.Longest))
-	if h.Statement != "" {
-		stuck += fmt.Sprintf(", in %.*q", statementShown, h.Statement)
+	d := finding(Stuck, e.contain(op)+" poolgate doctor tells a lock from a slow plan.",
+		"%q is stuck on %d of %d connections, for up to %s.", op.Name, op.Stuck.Count, e.Limit, Round(op.Stuck.Longest)).blaming(op)
+	if h := op.Stuck.Worst; op.Cause.Lock == "" && (h.State == gate.IdleInTx || h.State == gate.RowsUnread) {
+		d.Kind, d.Next = Application, e.contain(op)+" Then look at what that code waits for."
+		d.Sentence += " It runs no statement: see " + h.Site + "."
+		return d
 	}
-	switch b := h.Blocker; {
-	case b != nil && b.Operation != "":
-		return finding(Stuck, "Free the lock, if the holder's work may be lost: "+e.command("cancel", b.Operation)+".",
-			"%s. It waits for %s, held by %q of this pool: see %s.", stuck, h.Lock, b.Operation, b.Site).blaming(op)
-	case b != nil:
-		return finding(Stuck, "Free the lock: `poolgate incident` finds the least destructive way, and asks first. Cancelling the waiters frees no lock.",
-			"%s. It waits for %s, held by %s.", stuck, h.Lock, session(b)).blaming(op)
-	case h.Lock != "":
-		return finding(Stuck, "Run poolgate doctor as a monitoring role, to find who holds the lock.", "%s. It waits for %s.", stuck, h.Lock).blaming(op)
-	case h.State == gate.IdleInTx || h.State == gate.RowsUnread:
-		return finding(Application, e.contain(op)+" Then look at what that code waits for.",
-			"%s, and runs no statement: see %s.", stuck, h.Site).blaming(op)
+	return e.explained(d, op.Cause)
+}
+
+// explained adds what the server has said. Only freeing a lock helps those who wait for it.
+func (e *exam) explained(d *Diagnosis, c gate.Cause) *Diagnosis {
+	if c.Statement != "" {
+		d.Sentence += fmt.Sprintf(" Its statement is %.*q.", statementShown, c.Statement)
 	}
-	return finding(Stuck, e.contain(op)+" poolgate doctor tells a lock from a slow plan.", "%s.", stuck).blaming(op)
+	switch b := c.Blocker; {
+	case c.Lock == "":
+	case b == nil:
+		d.Sentence += fmt.Sprintf(" It waits for %s.", c.Lock)
+		d.Next = "Run poolgate doctor as a monitoring role, to find who holds the lock."
+	case b.Operation != "":
+		d.Sentence += fmt.Sprintf(" It waits for %s, behind %q of this pool: see %s.", c.Lock, b.Operation, b.Site)
+		d.Next = "Free the lock, if the holder's work may be lost: " + e.command("cancel", b.Operation) + "."
+	default:
+		d.Sentence += fmt.Sprintf(" It waits for %s, behind %s.", c.Lock, session(b))
+		d.Next = "Free the lock: `poolgate incident` finds the least destructive way, and asks first. Cancelling the waiters frees no lock."
+	}
+	return d
 }
 
 func (e *exam) timeouts() *Diagnosis {
@@ -120,8 +129,9 @@ func (e *exam) timeouts() *Diagnosis {
 
 func (e *exam) timeoutsOf(op *gate.OperationVitals) *Diagnosis {
 	share := 100 * min(1, float64(failed(&op.Recent))/float64(op.Recent.Finished))
-	return finding(Timeouts, "Run poolgate doctor, which finds the lock or the slow statement. A larger pool will not help.",
+	d := finding(Timeouts, "Run poolgate doctor, which finds the lock or the slow statement. A larger pool will not help.",
 		"%q gets connections, but %.0f%% of its calls then time out or are cut short.", op.Name, share).blaming(op)
+	return e.explained(d, op.Cause)
 }
 
 func (e *exam) lostStore() *Diagnosis {

@@ -84,13 +84,13 @@ func contradiction(v *gate.Vitals, d diagnosis.Diagnosis) error {
 	claim(`(\d+) of (\d+) connections in use`, is("%d %d", v.Running, v.Limit))
 	claim(`(\d+) of (\d+) connections look leaked`, is("%d %d", leaked, v.Limit))
 	claim(`taken `+span+` ago by (\S+)\.`, ofOne(func(op *gate.OperationVitals, q string) bool {
-		return q == diagnosis.Round(op.Leaked.Worst.Age)+" "+op.Leaked.Worst.Site
+		return op.Leaked.Count > 0 && q == diagnosis.Round(op.Leaked.Worst.Age)+" "+op.Leaked.Worst.Site
 	}))
 	claim(`stuck on (\d+) of (\d+) connections, for up to `+span, ofOne(func(op *gate.OperationVitals, q string) bool {
 		return q == fmt.Sprint(op.Stuck.Count, v.Limit)+" "+diagnosis.Round(op.Stuck.Longest)
 	}))
 	claim(`session (\d+)`, ofOne(func(op *gate.OperationVitals, q string) bool {
-		return op.Stuck.Worst.Blocker != nil && q == fmt.Sprint(op.Stuck.Worst.Blocker.ID)
+		return op.Cause.Blocker != nil && q == fmt.Sprint(op.Cause.Blocker.ID)
 	}))
 	claim(`holds (\d+) of (\d+) connections`, ofOne(func(op *gate.OperationVitals, q string) bool { return q == fmt.Sprint(op.Running, v.Limit) }))
 	claim(`slow: `+span, ofOne(func(op *gate.OperationVitals, q string) bool {
@@ -151,12 +151,12 @@ func draw(r *rand.Rand) *gate.Vitals {
 			op.LongestWait = pick(r, ms, 200*ms, 5*time.Second)
 		}
 		if n := rarely(op.Running); n > 0 {
-			op.Leaked = gate.Suspects{Count: n, Longest: 11 * time.Second, Worst: gate.Holder{Site: "cart.go", Age: 12 * time.Second}}
+			op.Leaked = gate.Suspects{Count: n, Longest: 11 * time.Second, Worst: &gate.Holder{Site: "cart.go", Age: 12 * time.Second}}
 		}
 		if n := rarely(op.Running - op.Leaked.Count); n > 0 {
-			op.Stuck = gate.Suspects{Count: n, Locked: rarely(n), Longest: 3 * time.Second, Worst: gate.Holder{State: pick(r, gate.InSQL, gate.IdleInTx)}}
+			op.Stuck = gate.Suspects{Count: n, Locked: rarely(n), Longest: 3 * time.Second, Worst: &gate.Holder{State: pick(r, gate.InSQL, gate.IdleInTx)}}
 			if op.Stuck.Locked > 0 {
-				op.Stuck.Worst.Lock, op.Stuck.Worst.Blocker = "a row lock", pick(r, nil, &gate.Blocker{ID: r.Uint64()})
+				op.Cause.Lock, op.Cause.Blocker = "a row lock", pick(r, nil, &gate.Blocker{ID: r.Uint64()})
 			}
 		}
 		c := &op.Recent

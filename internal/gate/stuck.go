@@ -35,12 +35,16 @@ type symptoms struct {
 	// known has a bit for each first statement of a lease that ended well.
 	known    uint64
 	timeouts [timeoutsToSuspect]sched.Time // newest first
+	timedOut uint64                        // leases that the server timed out, and that were not cut short as well
 }
 
 // statementBit needs mu.
 func (l *Lease) statementBit() uint64 { return 1 << (l.declared.expects >> 58) }
 
 func (s *symptoms) note(now sched.Time, l *Lease, outcome sched.Outcome, inSQL time.Duration) {
+	if outcome != sched.Cut && l.timedOut.Load() {
+		s.timedOut++
+	}
 	switch {
 	case outcome == sched.Unused:
 	case outcome != sched.Cut && !l.timedOut.Load():

@@ -36,28 +36,29 @@ type OperationVitals struct {
 	Running, Waiting int
 	LongestWait      time.Duration
 	Stuck, Leaked    Suspects
+	// Cause is the fullest account that the server has given of any of its leases.
+	Cause Cause
 	// Recent covers the window. Its Bounds also count the present waiters.
 	Recent Counts
 	// Sizes is the size of each limit when it last held one of the calls back.
 	Sizes [LimitCount]int32
 }
 
-// Suspects is some leases. Worst is one that the server says waits for a lock, if there
-// is any, and otherwise the one that has been in its state for the longest.
+// Suspects is some leases. Worst has been in its state for the longest.
 type Suspects struct {
+	// Locked counts those that the server says wait for a lock.
 	Count, Locked int
 	Longest       time.Duration
-	Worst         Holder
+	Worst         *Holder
 }
 
-func (s *Suspects) add(h Holder, lasted time.Duration) {
-	if h.Lock != "" {
+func (s *Suspects) add(l *Lease, now, lasted time.Duration) {
+	if l.cause().Lock != "" {
 		s.Locked++
 	}
-	if h.Blocker != nil && s.Worst.Blocker == nil || h.Lock != "" && s.Locked == 1 || s.Locked == 0 && lasted > s.Longest {
-		s.Worst = h
+	if s.Count++; s.Worst == nil || lasted > s.Longest {
+		s.Worst, s.Longest = new(l.holder(now)), lasted
 	}
-	s.Count, s.Longest = s.Count+1, max(s.Longest, lasted)
 }
 
 // SetStoreError says that the store of the gate's fleet is lost, or with nil that it is not.
@@ -92,35 +93,40 @@ func (g *Gate) vitalsLocked() *Vitals {
 	slices.Sort(v.Paused)
 
 	g.operations.flush()
-	// With this capacity the pointers stay valid.
-	v.Operations = make([]OperationVitals, 0, len(g.operations.byKey))
-	listed := map[*operation]*OperationVitals{}
+	v.Operations = make([]OperationVitals, 0, w.listed)
+	listed := make(map[*operation]int, w.listed)
 	for _, op := range g.operations.byKey {
 		recent := op.counts()
 		// A lease that is taken back unused was admitted only for a while.
 		recent.Admitted = max(recent.Admitted, op.past[w.oldest].Admitted)
 		if recent.subtract(&op.past[w.oldest]); op.Running+op.Waiting > 0 || recent != (Counts{}) {
 			v.Operations = append(v.Operations, OperationVitals{Name: op.name, Class: op.class, Running: op.Running, Waiting: op.Waiting, Recent: recent, Sizes: op.sizes})
-			if op.Running+op.Waiting > 0 {
-				listed[op] = &v.Operations[len(v.Operations)-1]
-			}
+			listed[op] = len(v.Operations) - 1
 		}
 	}
+	w.listed = len(v.Operations)
 	for l := g.waiters.head; l != nil; l = l.next {
-		op := listed[l.op]
+		op := &v.Operations[listed[l.op]]
 		op.LongestWait = max(op.LongestWait, now-l.ticket.Arrived)
 		tally(&op.Recent.Bounds, &op.Sizes, l.ticket.Why.Bound)
 	}
 	for l := g.holders.head; l != nil; l = l.next {
-		switch state, since := l.state(); {
-		case l.leaked:
-			listed[l.op].Leaked.add(l.holder(now), now-since)
-		case l.used() && state != Pinned && now-since >= stuckFor:
-			// Holds that end in a timeout are not what the work usually takes.
-			if h := l.holder(now); h.Lock != "" || l.op.failing || now-since >= stuckHolds*l.ticket.UsualHold() {
-				listed[l.op].Stuck.add(h, now-since)
-			}
-		}
+		v.Operations[listed[l.op]].addHolder(now, l)
 	}
 	return v
+}
+
+func (op *OperationVitals) addHolder(now time.Duration, l *Lease) {
+	cause := l.cause()
+	if op.Cause == (Cause{}) || op.Cause.Blocker == nil && cause.Lock != "" {
+		op.Cause = cause
+	}
+	switch state, since := l.state(); {
+	case l.leaked:
+		op.Leaked.add(l, now, now-since)
+	case !l.used() || state == Pinned || now-since < stuckFor:
+	// Holds that end in a timeout are not what the work usually takes.
+	case cause.Lock != "" || l.op.failing || now-since >= stuckHolds*l.ticket.UsualHold():
+		op.Stuck.add(l, now, now-since)
+	}
 }

@@ -23,7 +23,7 @@ type Counts struct {
 	// Finished counts the leases that ended, and Wait, Hold and SQL add up their times.
 	Finished, Abandoned, RolledBack, Repeats uint64
 	Wait, Hold, SQL                          time.Duration
-	// TimedOut counts the statements that the server gave up on.
+	// TimedOut counts the other leases that failed: the server gave up on a statement of theirs.
 	TimedOut             uint64
 	Refused, WouldRefuse [CodeCount]uint64
 	// Bounds counts refusals by the limit that held them back.
@@ -57,18 +57,17 @@ func (c *Counts) addTimes(other *Counts, sign int) {
 
 // history is what the window keeps with each operation.
 type history struct {
-	timedOut uint64
-	bounds   [LimitCount]uint64
-	sizes    [LimitCount]int32
-	past     [windowMarks]Counts // its counts at each mark
-	failing  bool                // most of its latest leases were cut short or timed out
+	bounds  [LimitCount]uint64
+	sizes   [LimitCount]int32
+	past    [windowMarks]Counts // its counts at each mark
+	failing bool                // most of its latest leases were cut short or timed out
 }
 
 func (op *operation) counts() Counts {
 	return Counts{
 		Admitted: op.Admitted + uint64(op.Running), Finished: op.Times.Hold.Count, Abandoned: op.Abandoned, RolledBack: op.RolledBack, Repeats: op.Repeats,
 		Wait: op.Times.Wait.Sum, Hold: op.Times.Hold.Sum, SQL: op.Times.SQL.Sum,
-		TimedOut: op.timedOut, Refused: op.Refused, WouldRefuse: op.WouldRefuse, Bounds: op.bounds,
+		TimedOut: op.symptoms.timedOut, Refused: op.Refused, WouldRefuse: op.WouldRefuse, Bounds: op.bounds,
 	}
 }
 
@@ -90,13 +89,6 @@ func tally(bounds *[LimitCount]uint64, sizes *[LimitCount]int32, b sched.Bound) 
 	}
 }
 
-// TimedOut says that the server gave up on a statement, as after a lock timeout.
-func (l *Lease) TimedOut() {
-	l.gate.mu.Lock()
-	defer l.gate.mu.Unlock()
-	l.op.timedOut++
-}
-
 // window tells recent counts from old ones. Its timer marks the totals each second,
 // so a lease does nothing for it. The timer stops once the gate has been idle for a whole window.
 type window struct {
@@ -105,6 +97,7 @@ type window struct {
 	marks   [windowMarks]mark
 	oldest  int
 	watcher Watcher
+	listed  int // how many operations the last vitals had
 
 	fleet      string
 	storeError error

@@ -183,7 +183,7 @@ var incidents = []struct {
 	{"a forgotten transaction", plain | gated, rowLock(12, 3), lockChain, "incident --terminate", victim},
 	{"the pool is full of stuck writes", plain | gated, rowLock(8, 66), lockChain, "incident --terminate", victim},
 	{"writes time out while reads go on", plain | gated, writesTimeOut, lockChain, "incident --terminate", victim},
-	{"writes reach the server's lock timeout", plain | gated | postgresOnly, lockTimeouts, lockChain, "incident --terminate", ""},
+	{"writes reach the server's lock timeout", plain | gated | postgresOnly, lockTimeouts, lockChain, "incident --terminate", victim},
 	{"the service blocks itself", gated, ownTransaction, lockChain, "incident --terminate", victim},
 	{"a long statement holds a lock", gated, longTransaction, lockChain, "incident --", victim},
 	{"a migration waits for a dump", gated, migration, lockChain, "incident --cancel", victim},
