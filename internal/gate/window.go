@@ -36,16 +36,16 @@ func (c *Counts) Add(other *Counts) { c.addTimes(other, 1) }
 func (c *Counts) subtract(other *Counts) { c.addTimes(other, -1) }
 
 func (c *Counts) addTimes(other *Counts, sign int) {
-	n, d := uint64(sign), time.Duration(sign) // a product with n wraps around
+	n := uint64(sign) // a product with n wraps around
 	c.Admitted += n * other.Admitted
 	c.Finished += n * other.Finished
 	c.Abandoned += n * other.Abandoned
 	c.RolledBack += n * other.RolledBack
 	c.Repeats += n * other.Repeats
 	c.TimedOut += n * other.TimedOut
-	c.Wait += d * other.Wait
-	c.Hold += d * other.Hold
-	c.SQL += d * other.SQL
+	c.Wait += time.Duration(sign) * other.Wait
+	c.Hold += time.Duration(sign) * other.Hold
+	c.SQL += time.Duration(sign) * other.SQL
 	for i := range c.Refused {
 		c.Refused[i] += n * other.Refused[i]
 		c.WouldRefuse[i] += n * other.WouldRefuse[i]
