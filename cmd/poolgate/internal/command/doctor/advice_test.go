@@ -38,6 +38,8 @@ type outage struct {
 	// served counts the calls of the victim that succeeded.
 	served  atomic.Int64
 	workers int64
+	// explains is more that an instance must say.
+	explains string
 }
 
 func (o *outage) open(e server.Endpoint, cfg poolgate.Config) {
@@ -89,7 +91,9 @@ func rowLock(conns, workers int) func(*outage) {
 	return func(o *outage) {
 		o.open(o.App, poolgate.Config{MaxConns: conns})
 		o.Session(o.App, "begin", stage.Update(1))
-		o.serve(workers, time.Hour, stage.Update(1))
+		if o.serve(workers, time.Hour, stage.Update(1)); workers > conns {
+			o.explains = "behind session"
+		}
 	}
 }
 
@@ -239,7 +243,7 @@ func TestTheFirstAdviceEndsTheIncident(t *testing.T) {
 			}
 		}
 		close(turns)
-		for range 4 {
+		for range 3 {
 			all.Go(func() {
 				t.Run(name, func(t *testing.T) {
 					site := stage.Private(t, name, settings)
@@ -263,7 +267,8 @@ func (o *outage) resolve(want kind, advice, blames string) {
 			return false
 		}
 		first = r.Findings[0]
-		named := !o.gated || blames == "" || strings.Contains(fmt.Sprint(first.Evidence), fmt.Sprintf("shop: %q", blames))
+		evidence := fmt.Sprint(first.Evidence)
+		named := !o.gated || blames == "" || strings.Contains(evidence, fmt.Sprintf("shop: %q", blames)) && strings.Contains(evidence, o.explains)
 		return first.Kind == want && first.Severity != notice && named && strings.HasPrefix(advised.FindString(first.Next), "`poolgate "+advice)
 	})
 	before := o.served.Load()

@@ -275,30 +275,31 @@ func (c trial) run(s *stage.Stage) {
 			decoys(s)
 			time.Sleep(100 * time.Millisecond)
 		}
-		r, text := examine(s, flags...)
 		// On a starved machine the staged load itself can stall for all of a sample.
-		for again := 3; again > 0 && len(c.want) > 0 && !slices.ContainsFunc(r.Findings, func(f *finding) bool { return f.Kind == c.want[0] && f.Severity != notice }); again-- {
-			r, text = examine(s, flags...)
+		testdb.Eventually(s.T, fmt.Sprintf("%v to rank first, with decoys %v", c.want, decoyed), func() bool {
+			r, text := examine(s, flags...)
+			s.T.Log(text)
+			return c.matches(s.T, r, decoyed)
+		})
+	}
+}
+
+func (c trial) matches(t testing.TB, r report, decoyed bool) bool {
+	var got []kind
+	for _, f := range r.Findings {
+		if f.Severity != notice || !decoyed {
+			got = append(got, f.Kind)
 		}
-		var got []kind
-		for _, f := range r.Findings {
-			if f.Severity != notice || !decoyed {
-				got = append(got, f.Kind)
-			}
-			if len(f.Evidence) == 0 || f.Next == "" {
-				s.T.Errorf("%s lacks evidence or a next step", f.Kind)
-			}
-		}
-		missing := slices.ContainsFunc(c.want, func(k kind) bool { return !slices.Contains(got, k) })
-		if missing || len(got) > 0 && (len(c.want) == 0 || got[0] != c.want[0]) {
-			s.T.Fatalf("with decoys %v: got %v, want %v first:\n%s", decoyed, got, c.want, text)
-		}
-		if len(c.want) > 0 {
-			stage.Want(s.T, fmt.Sprint(r.Findings[0].Evidence), c.evidence)
-		} else if decoyed && len(r.Findings) != 2 || r.Raise.Answer != "not_needed" {
-			s.T.Errorf("want a notice for each decoy, and no need to raise the limit:\n%s", text)
+		if len(f.Evidence) == 0 || f.Next == "" {
+			t.Errorf("%s lacks evidence or a next step", f.Kind)
 		}
 	}
+	if len(c.want) == 0 {
+		// There is a notice for each decoy, and no need to raise the limit.
+		return len(got) == 0 && (!decoyed || len(r.Findings) == 2) && r.Raise.Answer == "not_needed"
+	}
+	missing := slices.ContainsFunc(c.want, func(k kind) bool { return !slices.Contains(got, k) })
+	return !missing && got[0] == c.want[0] && strings.Contains(fmt.Sprint(r.Findings[0].Evidence), c.evidence)
 }
 
 // Counters are the whole server's, so trials take turns on each of a few servers.
