@@ -84,10 +84,10 @@ func (e *exam) stuckWork() *Diagnosis {
 	if op == nil {
 		return nil
 	}
-	d := finding(Stuck, e.contain(op)+" poolgate doctor tells a lock from a slow plan.",
+	d := finding(Stuck, unlessLocked+e.contain(op),
 		"%q is stuck on %d of %d connections, for up to %s.", op.Name, op.Stuck.Count, e.Limit, Round(op.Stuck.Longest)).blaming(op)
 	if h := op.Stuck.Worst; op.Cause.Lock == "" && (h.State == gate.IdleInTx || h.State == gate.RowsUnread) {
-		d.Kind, d.Next = Application, e.contain(op)+" Then look at what that code waits for."
+		d.Kind, d.Next = Application, "For now, "+e.contain(op)+" Then look at what that code waits for."
 		d.Sentence += " It runs no statement: see " + h.Site + "."
 		return d
 	}
@@ -102,13 +102,13 @@ func (e *exam) explained(d *Diagnosis, c gate.Cause) *Diagnosis {
 	switch b := c.Blocker; {
 	case c.Lock == "":
 	case b == nil:
-		d.Sentence += fmt.Sprintf(" It waits for %s.", c.Lock)
+		d.Sentence += fmt.Sprintf(" It waits for a lock (%s).", c.Lock)
 		d.Next = "Run poolgate doctor as a monitoring role, to find who holds the lock."
 	case b.Operation != "":
-		d.Sentence += fmt.Sprintf(" It waits for %s, behind %q of this pool: see %s.", c.Lock, b.Operation, b.Site)
+		d.Sentence += fmt.Sprintf(" It waits for a lock (%s), behind %q of this pool: see %s.", c.Lock, b.Operation, b.Site)
 		d.Next = "Free the lock, if the holder's work may be lost: " + e.command("cancel", b.Operation) + "."
 	default:
-		d.Sentence += fmt.Sprintf(" It waits for %s, behind %s.", c.Lock, session(b))
+		d.Sentence += fmt.Sprintf(" It waits for a lock (%s), behind %s.", c.Lock, session(b))
 		d.Next = "Free the lock: `poolgate incident` finds the least destructive way, and asks first. Cancelling the waiters frees no lock."
 	}
 	return d

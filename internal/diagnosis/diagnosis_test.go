@@ -142,7 +142,7 @@ func TestTheHeadlineFollowsASurgeAndAPause(t *testing.T) {
 func TestCausesThatOnlyAPoolShows(t *testing.T) {
 	locked := func(b *gate.Blocker) func(*gate.Vitals) {
 		return func(v *gate.Vitals) {
-			v.Operations[0].Cause = gate.Cause{Statement: "update t set n = ?", Lock: "a row lock", Blocker: b}
+			v.Operations[0].Cause = gate.Cause{Statement: "update t set n = ?", Lock: "row", Blocker: b}
 			v.Operations[0].Stuck = gate.Suspects{Count: 2, Locked: 2, Longest: 5 * time.Second, Worst: &gate.Holder{}}
 		}
 	}
@@ -154,8 +154,8 @@ func TestCausesThatOnlyAPoolShows(t *testing.T) {
 		"taking connections: refused": func(v *gate.Vitals) { v.Conns.Breaker, v.Conns.LastDialError = breaker.Open, errors.New("refused") },
 		"taking connections: denied":  func(v *gate.Vitals) { v.DialErrors, v.Conns.LastDialError = 1, errors.New("denied") },
 
-		`is "update t set n = ?". It waits for a row lock, behind session 7 (ops, idle)`: locked(&gate.Blocker{ID: 7, User: "ops", State: "idle"}),
-		"`poolgate ctl cancel -m incident --pool audit -- '-it'\\''s $(x)'`":             locked(&gate.Blocker{Operation: "-it's $(x)"}),
+		`is "update t set n = ?". It waits for a lock (row), behind session 7 (ops, idle)`: locked(&gate.Blocker{ID: 7, User: "ops", State: "idle"}),
+		"`poolgate ctl cancel -m incident --pool audit -- '-it'\\''s $(x)'`":               locked(&gate.Blocker{Operation: "-it's $(x)"}),
 	} {
 		web := gate.OperationVitals{Name: "web", Running: 10, Waiting: 40, Recent: gate.Counts{Finished: 500, Wait: 10 * time.Second, Hold: 10 * time.Second, SQL: 10 * time.Second}}
 		v := &gate.Vitals{Load: gate.Load{MaxConns: 10, Limit: 10, Running: 10, Waiting: 40}, Window: time.Second, Operations: []gate.OperationVitals{web}}

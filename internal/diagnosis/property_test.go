@@ -156,7 +156,7 @@ func draw(r *rand.Rand) *gate.Vitals {
 		if n := rarely(op.Running - op.Leaked.Count); n > 0 {
 			op.Stuck = gate.Suspects{Count: n, Locked: rarely(n), Longest: 3 * time.Second, Worst: &gate.Holder{State: pick(r, gate.InSQL, gate.IdleInTx)}}
 			if op.Stuck.Locked > 0 {
-				op.Cause.Lock, op.Cause.Blocker = "a row lock", pick(r, nil, &gate.Blocker{ID: r.Uint64()})
+				op.Cause.Lock, op.Cause.Blocker = "row", pick(r, nil, &gate.Blocker{ID: r.Uint64()})
 			}
 		}
 		c := &op.Recent

@@ -121,8 +121,8 @@ func (e *exam) slowWork(op *gate.OperationVitals) *Diagnosis {
 		return finding(Application, "Cap it for now, and move the other work out of its transaction: "+e.capCommand(op)+".",
 			"%s and spends %.0f%% of that time outside SQL.", holds, 100*(1-r.SQL.Seconds()/r.Hold.Seconds())).blaming(op)
 	case r.Finished == 0:
-		return finding(SlowWork, e.contain(op), "%s and has finished nothing in %s.", holds, Round(e.Window)).blaming(op)
+		return finding(SlowWork, unlessLocked+e.contain(op), "%s and has finished nothing in %s.", holds, Round(e.Window)).blaming(op)
 	}
-	return finding(SlowWork, "Cap it for now: "+e.capCommand(op)+". poolgate doctor tells a lock from a slow plan.",
+	return finding(SlowWork, unlessLocked+"cap it for now: "+e.capCommand(op)+".",
 		"%s, and is slow: %s each time.", holds, Round(mean(r.Hold, r))).blaming(op)
 }

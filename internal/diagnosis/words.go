@@ -61,10 +61,13 @@ func (e *exam) cost() (text string) {
 	return text
 }
 
+// No limit helps work that waits for a lock.
+const unlessLocked = "Unless poolgate doctor finds a lock to free, "
+
 // contain is the advice for statements that do not end. A cap alone frees no connection,
 // and after a cancel alone the next calls would take them again.
 func (e *exam) contain(op *gate.OperationVitals) string {
-	return fmt.Sprintf("Cap it and, if its work may be lost, take its connections back: %s, then %s.", e.capCommand(op), e.command("cancel", op.Name))
+	return fmt.Sprintf("cap it and, if its work may be lost, take its connections back: %s, then %s.", e.capCommand(op), e.command("cancel", op.Name))
 }
 
 func (e *exam) capCommand(op *gate.OperationVitals) string {

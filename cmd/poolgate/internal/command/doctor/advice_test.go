@@ -92,7 +92,8 @@ func rowLock(conns, workers int) func(*outage) {
 		o.open(o.App, poolgate.Config{MaxConns: conns})
 		o.Session(o.App, "begin", stage.Update(1))
 		if o.serve(workers, time.Hour, stage.Update(1)); workers > conns {
-			o.explains = "behind session"
+			// On MySQL the service's role may not see locks.
+			o.explains = o.Pick("behind session", "update items set note = ?")
 		}
 	}
 }
