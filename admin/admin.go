@@ -1,7 +1,7 @@
 // Package admin serves the JSON API and live page of a process's pools. Mount the
 // handler at any path, on a port that the gate's own middleware does not cover.
 //
-// It uses no database connection, so it answers while the pool is full. It
+// It uses no pooled connection, so it answers while the pool is full. It
 // tells nothing to a caller without a token or the authorizer's consent.
 package admin
 
@@ -113,11 +113,11 @@ var routes = map[string]func(*poolAPI, call){
 	"GET config":            (*poolAPI).serveConfig,
 	"POST overrides":        change((*poolAPI).override),
 	"POST overrides/clear":  change((*poolAPI).clear),
-	"POST phase":            change((*poolAPI).enterPhase),
-	"POST config":           change((*poolAPI).apply),
-	"POST config/rollback":  change((*poolAPI).rollback),
+	"POST phase":            warnOfGrowth((*poolAPI).enterPhase),
+	"POST config":           warnOfGrowth((*poolAPI).apply),
+	"POST config/rollback":  warnOfGrowth((*poolAPI).rollback),
 	"POST config/end-trial": change((*poolAPI).endTrial),
-	"POST config/reload":    change((*poolAPI).reload),
+	"POST config/reload":    warnOfGrowth((*poolAPI).reload),
 }
 
 // ServeHTTP serves the API beneath any path that has /api/v1/ in it, and the

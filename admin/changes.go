@@ -62,7 +62,7 @@ func decode[Request any](c call) (request Request, err error) {
 	decoder := json.NewDecoder(http.MaxBytesReader(c.w, c.r.Body, adminapi.MaxRequestSize))
 	decoder.DisallowUnknownFields()
 	if err := decoder.Decode(&request); err != nil {
-		return request, fmt.Errorf("reading the body: %.200w", err)
+		return request, plainly(err)
 	}
 	if _, err := decoder.Token(); !errors.Is(err, io.EOF) {
 		return request, errors.New("reading the body: want one JSON object and nothing after it")
@@ -83,7 +83,10 @@ func (h *poolAPI) override(c call, r adminapi.OverrideRequest) (adminapi.Change,
 		ID: r.ID, Kind: r.Kind, Target: r.Target, Conns: r.Conns, LimitSeconds: float64(r.Limit),
 		Author: c.author(r.Author), Expires: time.Now().Add(r.For.Duration()),
 	}
-	var err error
+	err := h.checkResize(c.r.Context(), o)
+	if err != nil {
+		return adminapi.Change{}, err
+	}
 	if r.Publish {
 		o, err = h.manager.Publish(c.r.Context(), o)
 	} else {
@@ -92,7 +95,7 @@ func (h *poolAPI) override(c call, r adminapi.OverrideRequest) (adminapi.Change,
 	if err != nil {
 		return adminapi.Change{}, err
 	}
-	warning := h.warning(o)
+	warning := cmp.Or(h.warning(o), h.capWarning(o))
 	if c.pool == "" && len(h.names) > 1 {
 		scope := fmt.Sprintf("it applies to the pool %s, and not to %s", h.names[0], strings.Join(h.names[1:], " or "))
 		if r.Publish { // the other pools may be in that fleet too

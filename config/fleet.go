@@ -81,7 +81,7 @@ func (m *Manager) SetPublished(overrides []Override) {
 				m.recordLocked(slog.LevelWarn, "ignored a published override", err.Error(), o.Author)
 			}
 		} else if !o.expired() {
-			m.overrides = append(m.overrides, ActiveOverride{o, true})
+			m.overrides = append(m.overrides, ActiveOverride{Override: o, Published: true})
 		}
 	}
 	slices.SortFunc(m.overrides, byAge)

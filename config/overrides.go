@@ -9,7 +9,6 @@ import (
 	"slices"
 	"time"
 
-	"github.com/poolgate/poolgate"
 	"github.com/poolgate/poolgate/internal/control/strictyaml"
 )
 
@@ -27,11 +26,14 @@ func storeError(err error) error {
 	return fmt.Errorf("%w: %w", ErrStore, err)
 }
 
-// ActiveOverride is an override in force.
+// ActiveOverride is an override that has not ended.
 type ActiveOverride struct {
 	Override
 	// Published is true if it came through a fleet's store.
 	Published bool `json:"published"`
+	// Dormant is why it does nothing at present, such as "the mode is observe". It is
+	// empty for one that is in force. A dormant one acts again once the cause has gone.
+	Dormant string `json:"dormant,omitempty"`
 }
 
 // same leaves out the times, which a store works out anew at each reading.
@@ -89,7 +91,7 @@ func (m *Manager) prepareLocked(o Override) (Override, error) {
 		return o, fmt.Errorf("%d overrides are in force, which is the limit; clear some", maxOverrides)
 	case (o.Kind == CapClass || o.Kind == PauseClass) && !slices.Contains(classes, o.Target):
 		return o, fmt.Errorf("no class %.40q; %s", o.Target, strictyaml.Suggest(o.Target, classes))
-	case cfg.Mode != poolgate.Enforce && o.Kind != Resize && o.Kind != SetMode:
+	case !o.actsIn(cfg.Mode):
 		return o, fmt.Errorf("the mode is %s, in which %q would do nothing; override the mode to enforce first", cfg.Mode, o)
 	}
 	return o, nil

@@ -49,6 +49,9 @@ func (m *Manager) Status() Status {
 	if m.phases.current.Name != "" {
 		s.Phase = new(m.phases.current)
 	}
+	if len(s.Overrides) > 0 {
+		markDormant(s.Overrides, m.gate.Config())
+	}
 	defined := m.definedPhasesLocked()
 	m.unlock()
 

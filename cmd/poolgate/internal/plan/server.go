@@ -14,13 +14,13 @@ func ReadLimits(ctx context.Context, db *sql.DB) (Database, error) {
 	query := func(ctx context.Context, query string, dest ...any) error {
 		return db.QueryRowContext(ctx, query).Scan(dest...)
 	}
-	var d Database
+	var l dialect.Limits
 	flavor, err := dialect.DetectFlavor(ctx, query)
 	if err == nil {
-		err = query(ctx, flavor.ConnectionLimits(), &d.MaxConnections, &d.Reserved, &d.UserLimit)
+		l, err = flavor.ReadLimits(ctx, query)
 	}
 	if err != nil {
-		return d, fmt.Errorf("reading the server's limits: %w", err)
+		return Database{}, fmt.Errorf("reading the server's limits: %w", err)
 	}
-	return d, nil
+	return Database{MaxConnections: l.Max, Reserved: l.Reserved, UserLimit: l.User}, nil
 }

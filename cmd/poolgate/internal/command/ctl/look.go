@@ -174,11 +174,12 @@ func listing[T any](c *ctl, use, short string, headings []string, items func(*ad
 var overrideHeadings = []string{"ID", "OVERRIDE", "LEFT", "BY"}
 
 func overrideRow(s *adminapi.Status, o config.ActiveOverride) []string {
-	return []string{o.ID, o.String() + when(o.Published, " (whole fleet)"), left(s, o.Expires), author(o.Author)}
+	what := o.String() + when(o.Published, " (whole fleet)") + when(o.Dormant != "", " (not in force: "+o.Dormant+")")
+	return []string{o.ID, what, left(s, o.Expires), author(o.Author)}
 }
 
 func (c *ctl) overrides() *cobra.Command {
-	return listing(c, "overrides", "List the overrides in force", overrideHeadings,
+	return listing(c, "overrides", "List the overrides", overrideHeadings,
 		func(s *adminapi.Status) []config.ActiveOverride { return s.Config.Overrides }, overrideRow)
 }
 

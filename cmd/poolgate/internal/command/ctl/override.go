@@ -89,7 +89,7 @@ func setArgument(o *config.Override, name, arg string) (err error) {
 	switch name {
 	case "CONNS":
 		if o.Conns, err = strconv.Atoi(arg); err != nil {
-			return exitf(exitUsage, "CONNS is %q; want a whole number", arg)
+			return exitf(exitUsage, "CONNS is %.40q; want a whole number from 1 to a million", arg)
 		}
 	case "TIME":
 		limit, err := strictyaml.ParseDuration(arg)

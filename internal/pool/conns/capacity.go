@@ -1,0 +1,59 @@
+package conns
+
+import (
+	"context"
+	"database/sql/driver"
+
+	"github.com/poolgate/poolgate"
+	"github.com/poolgate/poolgate/internal/pool/dialect"
+	"github.com/poolgate/poolgate/internal/pool/peek"
+)
+
+// Capacity is what a gate's server has to give.
+type Capacity struct {
+	dialect.Limits
+	// Others counts the server's connections that are not the gate's.
+	Others int
+	// Pooler is set if the connections end at a pooler or proxy, which needs no backend for each.
+	Pooler bool
+}
+
+// CapacityOf asks g's server, on the control connection. It returns nil if there
+// is no limit to learn: g has no pool, or the database is of a kind that tells none.
+func CapacityOf(ctx context.Context, g *poolgate.Gate) (*Capacity, error) {
+	db, noPool := Control(g)
+	if noPool != nil {
+		return nil, nil
+	}
+	conn, err := db.Conn(ctx)
+	if err != nil {
+		return nil, err
+	}
+	defer conn.Close()
+	c := Capacity{Pooler: g.Config().Conns.Multiplexed}
+	query := func(ctx context.Context, query string, dest ...any) error {
+		return conn.QueryRowContext(ctx, query).Scan(dest...)
+	}
+	flavor, err := dialect.DetectFlavor(ctx, query)
+	if err == nil {
+		c.Limits, err = flavor.ReadLimits(ctx, query)
+	}
+	if err == nil {
+		c.Others, err = flavor.CountConnections(ctx, query)
+	}
+	if err == nil {
+		err = conn.Raw(func(raw any) error {
+			inside := peek.Conn(raw.(driver.Conn))
+			c.Pooler = c.Pooler || dialect.Of(inside.Packages...).Pooled(inside.PID())
+			return nil
+		})
+	}
+	switch {
+	case err != nil && (ctx.Err() != nil || dialect.FailureOf(err) != dialect.FailurePermanent):
+		return nil, err
+	case err != nil || c.Max <= 0:
+		return nil, nil
+	}
+	c.Others = max(0, c.Others-g.Stats().Conns.Open-1) // the one is the control connection
+	return &c, nil
+}
