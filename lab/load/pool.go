@@ -112,6 +112,9 @@ type pgxPool struct {
 }
 
 func (p *pgxPool) Query(ctx context.Context, st Statement) (n float64, err error) {
+	if st.NameCaller {
+		poolgate.Helper()
+	}
 	on := p.lone
 	var tx pgx.Tx
 	switch {
@@ -153,6 +156,9 @@ type sqlPool struct {
 }
 
 func (p *sqlPool) Query(ctx context.Context, st Statement) (n float64, err error) {
+	if st.NameCaller {
+		poolgate.Helper()
+	}
 	var on interface {
 		ExecContext(context.Context, string, ...any) (sql.Result, error)
 		QueryRowContext(context.Context, string, ...any) *sql.Row

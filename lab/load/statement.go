@@ -13,6 +13,9 @@ import (
 type Statement struct {
 	Stream         *scenario.Stream
 	Site, Instance int
+	// NameCaller has the gate name the call site after whoever called [Pool.Query].
+	// That then holds for the rest of the process, so benchmarks leave it unset.
+	NameCaller bool
 
 	sql string
 	// args holds at most one int64 or float64, as the drivers take it.

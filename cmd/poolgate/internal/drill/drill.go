@@ -82,7 +82,8 @@ type Stream struct {
 	Series     []Point  `json:"series"`
 }
 
-// Point is one interval of a run, which ends at At.
+// Point is what became of the requests that were sent in the interval that ends
+// at At. The table counts in the same way, so the points of its window add up to it.
 type Point struct {
 	At      float64  `json:"at_s"`
 	Offered float64  `json:"offered_per_s"`
@@ -155,12 +156,18 @@ func newSide(pool string, s scenario.Scenario, r load.Result) Side {
 			OnTime: f.Served, Refused: f.Refused, TimedOut: f.TimedOut, Errors: f.Errored, Unfinished: f.Unfinished,
 			P50: measured(f.P50), P99: measured(f.P99), RefusalP50: measured(f.RefusalP50), RefusalP99: measured(f.RefusalP99),
 		}
-		for _, p := range r.Recorder.Series(f.Name, load.Tick) {
-			stream.Series = append(stream.Series, Point{(p.At + load.Tick).Seconds(), p.Offered, p.Goodput, p.Failed, measured(p.P99)})
+		for end := load.Tick; end <= s.Window.Until; end += load.Tick {
+			stream.Series = append(stream.Series, newPoint(end, r.Recorder.Over(f.Name, scenario.Span{From: end - load.Tick, Until: end})))
 		}
 		side.Streams = append(side.Streams, stream)
 	}
 	return side
+}
+
+func newPoint(end time.Duration, f scenario.StreamFigures) Point {
+	rate := func(n int) float64 { return float64(n) / load.Tick.Seconds() }
+	failed := f.Refused + f.TimedOut + f.Errored
+	return Point{end.Seconds(), rate(f.Served + failed + f.Unfinished), rate(f.Served), rate(failed), measured(f.P99)}
 }
 
 func millis(d time.Duration) float64 { return float64(d.Microseconds()) / 1000 }

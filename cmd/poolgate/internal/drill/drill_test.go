@@ -38,7 +38,7 @@ func TestDrillNeedsNoSetUp(t *testing.T) {
 		if report.Database != kind || !report.Throwaway || plain.OnTime == 0 || plain.OnTime != gated.OnTime {
 			t.Errorf("%v: got %+v; want the same requests served on both sides", target, report)
 		}
-		for _, want := range []string{"database/sql", "poolgate", "finished on time", "p50 / p99", "time to refusal", "dials", "peak backends"} {
+		for _, want := range []string{"database/sql", "poolgate", "did better", "finished on time", "p50 / p99", "time to refusal", "dials", "peak backends"} {
 			if !strings.Contains(text.String(), want) {
 				t.Errorf("%v: the table lacks %q:\n%s", target, want, &text)
 			}
@@ -69,9 +69,9 @@ func TestRareOutcomeIsNotShownAsNone(t *testing.T) {
 }
 
 func TestChartHasAGapWhereNothingWasServed(t *testing.T) {
-	points := []Point{{At: 1, P99: new(50.0)}, {At: 2, P99: new(100.0)}, {At: 3}, {At: 4, P99: new(25.0)}}
-	ch := Comparison{From: 1, Until: 4}.chart("", curve{"plain", points, func(p Point) *float64 { return p.P99 }})
-	if got, want := ch.Lines[0].Path, "M100 75h0L200 0M400 112.5h0"; got != want {
+	points := []Point{{At: 0.25, P99: new(50.0)}, {At: 0.5, P99: new(100.0)}, {At: 0.75}, {At: 1, P99: new(25.0)}}
+	ch := Comparison{Until: 1}.chart("", curve{"plain", "", points, func(p Point) *float64 { return p.P99 }})
+	if got, want := ch.Lines[0].Path, "M50 75h0L150 0M350 112.5h0"; got != want {
 		t.Errorf("got %q, want %q", got, want)
 	}
 }

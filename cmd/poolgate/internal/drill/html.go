@@ -8,6 +8,7 @@ import (
 	"math"
 	"strings"
 
+	"github.com/poolgate/poolgate/lab/load"
 	"github.com/poolgate/poolgate/lab/scenario"
 )
 
@@ -23,7 +24,17 @@ type chart struct {
 	WindowX, WindowWidth float64
 	XTicks, YTicks       []tick
 	Lines                []line
+	Readings             []reading
 }
+
+// reading is a strip of the plot, which shows its figures when it is pointed at or tapped.
+type reading struct {
+	X, Width float64
+	When     string
+	Figures  []figure
+}
+
+type figure struct{ Class, Text string }
 
 type tick struct {
 	At    float64
@@ -34,15 +45,15 @@ type line struct{ Class, Path string }
 
 // curve is a figure over time. It has a gap where value returns nil.
 type curve struct {
-	class  string
-	points []Point
-	value  func(Point) *float64
+	class, name string
+	points      []Point
+	value       func(Point) *float64
 }
 
 // WriteHTML writes the report as one page that loads nothing else.
 func (r Report) WriteHTML(w io.Writer) error {
 	t, err := template.New("report").Funcs(template.FuncMap{
-		"sections": Comparison.sections, "charts": Comparison.charts, "notes": Comparison.notes,
+		"sections": Comparison.sections, "charts": Comparison.charts, "notes": Comparison.notes, "verdict": Comparison.verdict,
 	}).Parse(reportTemplate)
 	if err != nil {
 		return err
@@ -59,8 +70,10 @@ func (c Comparison) charts() []chart {
 		gated := c.Poolgate.Streams[i]
 		charts = append(charts,
 			c.chart(plain.Name+": finished on time, per second",
-				curve{"offered", gated.Series, offered}, curve{"plain", plain.Series, goodput}, curve{"gated", gated.Series, goodput}),
-			c.chart(plain.Name+": p99 latency of those, in ms", curve{"plain", plain.Series, p99}, curve{"gated", gated.Series, p99}))
+				curve{"offered", "sent", gated.Series, offered},
+				curve{"plain", c.Plain.Pool, plain.Series, goodput}, curve{"gated", c.Poolgate.Pool, gated.Series, goodput}),
+			c.chart(plain.Name+": p99 latency of those, in ms",
+				curve{"plain", c.Plain.Pool, plain.Series, p99}, curve{"gated", c.Poolgate.Pool, gated.Series, p99}))
 	}
 	return charts
 }
@@ -86,6 +99,7 @@ func (c Comparison) chart(title string, curves ...curve) chart {
 	for s := 0.0; s <= c.Until; s += roundStep(c.Until / 10) {
 		ch.XTicks = append(ch.XTicks, tick{x(s), scenario.Number(s) + " s"})
 	}
+	interval := load.Tick.Seconds()
 	for _, cv := range curves {
 		var path strings.Builder
 		joined := false
@@ -94,14 +108,25 @@ func (c Comparison) chart(title string, curves ...curve) chart {
 			switch {
 			case v == nil:
 			case joined:
-				fmt.Fprintf(&path, "L%g %g", x(p.At), y(*v))
+				fmt.Fprintf(&path, "L%g %g", x(p.At-interval/2), y(*v))
 			default:
 				// A stroke of no length shows a lone point as a dot.
-				fmt.Fprintf(&path, "M%g %gh0", x(p.At), y(*v))
+				fmt.Fprintf(&path, "M%g %gh0", x(p.At-interval/2), y(*v))
 			}
 			joined = v != nil
 		}
 		ch.Lines = append(ch.Lines, line{cv.class, path.String()})
+	}
+	for i, p := range curves[0].points {
+		r := reading{X: x(p.At - interval), Width: x(interval), When: fmt.Sprintf("%g–%g s", p.At-interval, p.At)}
+		for _, cv := range curves {
+			text := "none"
+			if v := cv.value(cv.points[i]); v != nil {
+				text = scenario.Number(*v)
+			}
+			r.Figures = append(r.Figures, figure{cv.class, cv.name + " " + text})
+		}
+		ch.Readings = append(ch.Readings, r)
 	}
 	return ch
 }

@@ -86,19 +86,11 @@ Ctrl-C stops the load.
 		s := d.Scenarios[round%len(d.Scenarios)]
 		fmt.Fprintf(out, "%s: %s\n", s.Name, s.About)
 		if err = pool.Gate().Resize(s.Pool); err == nil {
-			_, err = load.Send(ctx, d.Target.db, namedPool{pool}, s, load.Options{Seed: d.Seed + uint64(round)})
+			_, err = load.Send(ctx, d.Target.db, shop{pool}, s, load.Options{Seed: d.Seed + uint64(round)})
 		}
 	}
 	if ctx.Err() != nil {
 		return nil
 	}
 	return err
-}
-
-// namedPool names each operation after its stream, since the generator's call
-// sites would tell a reader nothing.
-type namedPool struct{ load.Pool }
-
-func (p namedPool) Query(ctx context.Context, st load.Statement) (float64, error) {
-	return p.Pool.Query(poolgate.WithOperation(ctx, st.Stream.Name), st)
 }

@@ -84,7 +84,7 @@ func (c Comparison) notes() []string {
 func (c Comparison) writeText(w io.Writer) error {
 	const columns = "    %-27s %19s %19s\n"
 	var b strings.Builder
-	fmt.Fprintf(&b, "\n%s: %s\n\n"+columns, c.Name, c.About, "", c.Plain.Pool, c.Poolgate.Pool)
+	fmt.Fprintf(&b, "\n%s: %s\n%s\n\n"+columns, c.Name, c.About, c.verdict(), "", c.Plain.Pool, c.Poolgate.Pool)
 	for _, s := range c.sections() {
 		fmt.Fprintf(&b, "  %s (%s)\n", s.Title, s.Load)
 		for _, r := range s.Rows {
