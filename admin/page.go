@@ -21,6 +21,10 @@ var (
 	chartJS string
 	//go:embed page/view.js
 	viewJS string
+	//go:embed page/access.js
+	accessJS string
+	//go:embed page/dialog.js
+	dialogJS string
 	//go:embed page/app.js
 	appJS string
 )
@@ -32,7 +36,7 @@ type document struct{ html, policy string }
 var page = sync.OnceValue(func() document {
 	// A browser hashes the text with its line ends made plain.
 	plain := strings.NewReplacer("\r\n", "\n").Replace
-	style, script := plain(pageCSS), plain(domJS+chartJS+viewJS+appJS)
+	style, script := plain(pageCSS), plain(domJS+chartJS+viewJS+accessJS+dialogJS+appJS)
 	hash := func(text string) string {
 		sum := sha256.Sum256([]byte(text))
 		return "'sha256-" + base64.StdEncoding.EncodeToString(sum[:]) + "'"

@@ -10,7 +10,7 @@ function h(name, ...parts) {
   const el = svgTags.has(tag) ? document.createElementNS("http://www.w3.org/2000/svg", tag) : document.createElement(tag);
   for (const c of classes) if (c) el.classList.add(c);
   for (const part of parts.flat(Infinity)) {
-    if (part === null || part === undefined || part === false) continue;
+    if (part === null || part === undefined || part === false || part === "") continue;
     if (part instanceof Node || typeof part !== "object") el.append(part);
     else for (const [key, value] of Object.entries(part)) setAttribute(el, key, value);
   }
@@ -29,21 +29,32 @@ function show(target, ...children) {
   morphChildren(target, h("div", ...children));
 }
 
-function morphChildren(old, fresh) {
-  const wanted = [...fresh.childNodes];
+// An element with a key is only ever reused for the same key, so a control
+// cannot come to mean something else. The others are matched in order.
+const keyed = (...parts) => ({ "data-key": JSON.stringify(parts) });
+const identity = (node) => node.nodeName + (node.dataset?.key ?? "");
+
+function morphChildren(parent, fresh) {
+  const spare = Map.groupBy(parent.childNodes, identity);
+  const wanted = [...fresh.childNodes].map((node) => morph(spare.get(identity(node))?.shift(), node));
+  for (const node of [...spare.values()].flat()) node.remove();
   wanted.forEach((node, i) => {
-    const current = old.childNodes[i];
-    if (!current) old.append(node);
-    else if (current.nodeName !== node.nodeName) current.replaceWith(node);
-    else if (node instanceof Text) {
-      if (current.data !== node.data) current.data = node.data;
-    } else {
-      for (const key of current.getAttributeNames()) if (!node.hasAttribute(key)) current.removeAttribute(key);
-      for (const { name, value } of node.attributes) if (current.getAttribute(name) !== value) setAttribute(current, name, value);
-      morphChildren(current, node);
-    }
+    // Moving an element would take its focus, so the others move around it.
+    if (node.contains(document.activeElement)) while (parent.childNodes[i] !== node) parent.append(parent.childNodes[i]);
+    else if (parent.childNodes[i] !== node) parent.insertBefore(node, parent.childNodes[i] ?? null);
   });
-  while (old.childNodes.length > wanted.length) old.lastChild.remove();
+}
+
+function morph(current, node) {
+  if (!current) return node;
+  if (node instanceof Text) {
+    if (current.data !== node.data) current.data = node.data;
+    return current;
+  }
+  for (const key of current.getAttributeNames()) if (!node.hasAttribute(key)) current.removeAttribute(key);
+  for (const { name, value } of node.attributes) if (current.getAttribute(name) !== value) setAttribute(current, name, value);
+  morphChildren(current, node);
+  return current;
 }
 
 const tone = (color) => ({ style: `--tone: var(--${color})` });

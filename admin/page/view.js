@@ -12,16 +12,17 @@ const figure = (value, label, bad) => h("div", h(bad ? "b.bad" : "b", value), h(
 const key = (color, label, value, thin) => h(`span.dot.${thin ? "thin" : ""}`, tone(color), `${label} `, h("b", value));
 const bar = (part, color) => h("span.bar", h("i", { style: `--tone: var(--${color}); --part: ${(100 * Math.min(1, part)).toFixed(1)}%` }));
 
-// action is a button that opens the dialog; changes in app.js has its kinds.
+// action is a button that opens the dialog; changes in dialog.js has its kinds.
 function action(s, label, change, style = "") {
-  return s.can_change && h(`button.${style}`, { "data-change": JSON.stringify(change), "aria-label": [label, change.target].join(" ").trim() }, label);
+  return s.can_change && h(`button.${style}`, keyed(s.pool, change.kind, change.target, change.name, change.ids),
+    { "data-change": JSON.stringify(change), "aria-label": [label, change.target ?? change.name].join(" ").trim() }, label);
 }
 
-// table takes columns of [heading, class], and rows of {style, cells}.
+// table takes columns of [heading, class], and rows of {key, style, cells}.
 function table(columns, rows) {
   return h("table",
     h("thead", h("tr", columns.map(([heading, style = ""]) => h(`th.${style}`, { scope: "col" }, heading)))),
-    h("tbody", rows.map((row) => h(`tr.${row.style ?? ""}`, row.cells.map((cell, i) => {
+    h("tbody", rows.map((row) => h(`tr.${row.style ?? ""}`, row.key, row.cells.map((cell, i) => {
       const [heading, style = ""] = columns[i];
       return h(`td.${style}`, i > 0 && heading !== "" && { "data-label": heading }, cell);
     })))));
@@ -34,6 +35,16 @@ function firstOf(view, name, items, few) {
     items.length > few && h("button", { "data-expand": name }, open ? "Show fewer" : `Show all ${items.length}`)];
 }
 
+// steady keeps the row whose button is pointed at or focused in its place, while the others change theirs.
+function steady(card, items, keyOf) {
+  const row = card.querySelector("tr:has(button:hover)") ?? card.querySelector("tr:has(button:focus-visible)");
+  const at = items.findIndex((item) => keyOf(item)["data-key"] === row?.dataset.key);
+  return at < 0 ? items : items.toSpliced(at, 1).toSpliced(row.sectionRowIndex, 0, items[at]);
+}
+
+// Outside enforce mode, pauses, blocks and limits are set but do nothing.
+const enforced = (s, ...chips) => s.mode === "enforce" && chips;
+
 function drawHeader(s, view) {
   document.title = `${Object.values(view.levels).includes("trouble") ? "⚠ " : ""}${s.instance} · poolgate`;
   show($("#instance"), s.instance);
@@ -41,8 +52,7 @@ function drawHeader(s, view) {
     chip(`mode: ${s.mode}`, s.mode === "enforce" ? "dim" : "notice"),
     chip(`breaker: ${words(s.conns.breaker)}`, { closed: "dim", half_open: "notice" }[s.conns.breaker] ?? "trouble"),
     s.config.phase && chip(`phase: ${s.config.phase.name}`, "blue"),
-    s.retries_frozen && chip("retries frozen", "notice"),
-    s.draining && chip("draining", "trouble"),
+    enforced(s, s.retries_frozen && chip("retries frozen", "notice"), s.draining && chip("draining", "trouble")),
     s.config.file_error && chip("config file refused", "trouble"),
     s.fleet?.error && chip("fleet store unreachable", "trouble"),
     !s.can_change && chip("read-only"));
@@ -52,7 +62,7 @@ const levelNames = { ok: "All clear", notice: "Worth a look", trouble: "Needs at
 
 function drawPools(s, view) {
   show($("#pools"), s.pools.length > 1 && s.pools.map((name) =>
-    h("button.dot", tone(view.levels[name]), { "data-pool": name, "aria-current": name === s.pool, title: levelNames[view.levels[name]] }, name)));
+    h("button.dot", keyed(name), tone(view.levels[name]), { "data-pool": name, "aria-current": name === s.pool, title: levelNames[view.levels[name]] }, name)));
 }
 
 function drawVerdict(s) {
@@ -65,19 +75,22 @@ function drawVerdict(s) {
     b.operation && b.kind !== "leak" && action(s, "Cap this operation…", { kind: "cap_operation", target: b.operation, conns: Math.ceil(s.limit / 10) }, "primary")));
 }
 
+// clearing is the change that ends overrides of one setting.
+const clearing = (all) => ({ kind: "clear", ids: all.map((o) => o.id), published: all.some((o) => o.published), name: changes[all[0].kind].name(all[0]) });
+
 function drawOverrides(s) {
   const timed = (name, note, from, until, end) => {
     const left = secondsUntil(s, until);
-    return h("div.override",
+    return h("div.override", keyed(name, end.ids),
       h("div", h("b", name), h("small", note)),
       h("span.countdown", { title: `Reverts at ${clock(until)}` }, countdown(left)),
       action(s, "End", { ...end, name }),
       bar(left / (left - secondsUntil(s, from)), "notice"));
   };
   const { overrides, phase, trial } = s.config, by = (x) => `${x.owner}: ${x.reason}`;
+  const note = (o) => by(o) + (o.published ? " · whole fleet" : "");
   const active = [
-    ...overrides.map((o) =>
-      timed(changes[o.kind].name(o), by(o) + (o.published ? " · whole fleet" : ""), o.created, o.expires, { kind: "clear", id: o.id, published: o.published })),
+    ...overrides.filter((o) => !o.dormant).map((o) => timed(changes[o.kind].name(o), note(o), o.created, o.expires, clearing([o]))),
     ...(phase ? [timed(`Phase ${phase.name}`, phase.owner ? by(phase) : `by ${phase.source}`, phase.since, phase.until, { kind: "end_phase" })] : []),
     ...(trial ? [timed(`Trial of version ${trial.id}`, by(trial), trial.applied, trial.until, { kind: "end_trial" })] : []),
   ];
@@ -88,7 +101,10 @@ function drawOverrides(s) {
       action(s, "Breaker", { kind: "force_breaker" }),
       action(s, "Mode", { kind: "set_mode" }),
       action(s, "Drain", { kind: "drain" }))),
-    h("div.overrides", active));
+    h("div.overrides", active),
+    h("div.list.dormant", overrides.filter((o) => o.dormant).map((o) => h("div", keyed(o.id),
+      h("small", `Not in force while ${o.dormant}: ${changes[o.kind].name(o)} · ${note(o)} · ${countdown(secondsUntil(s, o.expires))} left`),
+      action(s, "End", clearing([o]))))));
 }
 
 // The figures above a chart are the last five seconds, or the second under the pointer.
@@ -175,22 +191,22 @@ function usageCells(s, u, color, times, buttons) {
   ];
 }
 
-// stopOrUndo is the button that stops some work, or that ends the override that stopped it.
+// stopOrUndo is the button that stops some work, or that ends the overrides that stopped it.
 function stopOrUndo(s, kind, target, stop, undo) {
-  const found = s.config.overrides.findLast((a) => a.kind === kind && a.target === target);
-  if (!found) return action(s, stop, { kind, target });
-  return action(s, undo, { kind: "clear", target, id: found.id, published: found.published, name: changes[kind].name(found) });
+  const found = s.config.overrides.filter((a) => a.kind === kind && a.target === target);
+  return found.length ? action(s, undo, { ...clearing(found), target }) : action(s, stop, { kind, target });
 }
 
 function drawClasses(s, view) {
   const used = s.classes.filter((c) => c.total.admitted || !isIdle(c) || c.paused || c.reserve || c.max_conns);
-  const [shown, more] = firstOf(view, "classes", view.expanded.has("classes") ? s.classes : [...used, ...s.classes.filter((c) => !used.includes(c))], used.length);
+  const ordered = view.expanded.has("classes") ? s.classes : [...used, ...s.classes.filter((c) => !used.includes(c))], keyOf = (c) => keyed(c.name);
+  const [shown, more] = firstOf(view, "classes", steady($("#classes"), ordered, keyOf), used.length);
   show($("#classes"), title("Classes", "by priority", more),
     table([["Class"], ...usageColumns(s, "Wait p99", "Hold p99")], shown.map((c) => ({
-      style: isIdle(c) ? "idle" : "",
+      key: keyOf(c), style: isIdle(c) ? "idle" : "",
       cells: [
-        [h("b.dot", tone(classColor(c.name)), c.name), c.paused && chip("paused", "notice"), c.shedding && chip("shedding", "trouble"),
-          c.reserve > 0 && chip(`reserve ${c.reserve}`), c.max_conns > 0 && chip(`cap ${c.max_conns}`)],
+        [h("b.dot", tone(classColor(c.name)), c.name), c.shedding && chip("shedding", "trouble"),
+          enforced(s, c.paused && chip("paused", "notice"), c.reserve > 0 && chip(`reserve ${c.reserve}`), c.max_conns > 0 && chip(`cap ${c.max_conns}`))],
         ...usageCells(s, c, classColor(c.name), [c.recent.wait.p99_seconds, c.recent.hold.p99_seconds], [
           action(s, "Cap", { kind: "cap_class", target: c.name, conns: Math.ceil(c.running / 2) || 1 }),
           stopOrUndo(s, "pause_class", c.name, "Pause", "Resume")]),
@@ -201,28 +217,43 @@ function drawClasses(s, view) {
 const siteOf = (x, name) => x.site && x.site !== name && h("small", h("code", { title: x.site }, x.site.replaceAll(/[^\s(]*\//g, "")));
 
 function drawOperations(s, view) {
-  const lastOfNote = s.operations.findLastIndex((op) => !isIdle(op) || op.blocked || op.max_conns || op.max_wait_seconds || op.max_statement_seconds);
-  const [shown, more] = firstOf(view, "operations", s.operations, lastOfNote < 0 ? 8 : Math.min(8, lastOfNote + 1));
+  const keyOf = (op) => keyed(op.name, op.class), ordered = steady($("#operations"), s.operations, keyOf);
+  const lastOfNote = ordered.findLastIndex((op) => !isIdle(op) || op.blocked || op.max_conns || op.max_wait_seconds || op.max_statement_seconds);
+  const [shown, more] = firstOf(view, "operations", ordered, lastOfNote < 0 ? 8 : Math.min(8, lastOfNote + 1));
   show($("#operations"), title("Top operations", "by connections held", more),
     shown.length === 0 ? h("p.empty", "No work has arrived yet.") :
       table([["Operation"], ...usageColumns(s, "Mean wait", "Mean hold")], shown.map((op) => {
         const { wait, hold, sql } = op.recent, outside = sql.mean_seconds > 0 ? 1 - sql.mean_seconds / hold.mean_seconds : 0;
         return {
-          style: op.name === s.bottleneck.operation ? "flagged" : isIdle(op) ? "idle" : "",
+          key: keyOf(op), style: op.name === s.bottleneck.operation ? "flagged" : isIdle(op) ? "idle" : "",
           cells: [
-            [h("b.dot", tone(classColor(op.class)), { title: `class ${op.class}` }, op.name), op.blocked && chip("blocked", "trouble"),
-              op.max_conns > 0 && chip(`cap ${op.max_conns}`), op.max_wait_seconds > 0 && chip(`wait ≤ ${duration(op.max_wait_seconds)}`),
-              op.max_statement_seconds > 0 && chip(`statement ≤ ${duration(op.max_statement_seconds)}`), outside > 0.5 && chip(`${Math.round(100 * outside)}% outside SQL`, "notice"), siteOf(op, op.name)],
+            [h("b.dot", tone(classColor(op.class)), { title: `class ${op.class}` }, op.name),
+              enforced(s, op.blocked && chip("blocked", "trouble"), op.max_conns > 0 && chip(`cap ${op.max_conns}`),
+                op.max_wait_seconds > 0 && chip(`wait ≤ ${duration(op.max_wait_seconds)}`),
+                op.max_statement_seconds > 0 && chip(`statement ≤ ${duration(op.max_statement_seconds)}`)),
+              outside > 0.5 && chip(`${Math.round(100 * outside)}% outside SQL`, "notice"), siteOf(op, op.name)],
             ...usageCells(s, op, classColor(op.class), [wait.mean_seconds, hold.mean_seconds], [
               action(s, "Cap", { kind: "cap_operation", target: op.name, conns: Math.ceil(op.running / 2) || 1 }),
               action(s, "Limit", { kind: "limit", target: op.name }),
-              stopOrUndo(s, "block_operation", op.name, "Block", "Unblock")]),
+              stopOrUndo(s, "block_operation", op.name, "Block", "Unblock"),
+              action(s, "Cancel", { kind: "cancel", target: op.name })]),
           ],
         };
       })));
 }
 
 const stateNames = { in_sql: "in SQL", idle_in_tx: "idle in transaction" };
+
+// cause is what the server said of a stuck lease.
+function cause({ statement, lock, blocker: b, unseen }) {
+  const about = b && [b.operation && `${b.operation} in this pool`, b.user && `user ${b.user}`, b.application && `application ${b.application}`, b.state,
+    b.tx_age_seconds && `transaction open for ${duration(b.tx_age_seconds)}`].filter(Boolean).join(", ");
+  return [
+    statement && h("code.statement", { title: statement }, statement),
+    (lock || b) && h("small.bad", `Waits for ${lock || "a lock"}`, b && `, behind session ${b.id}`, about && ` (${about})`),
+    b && siteOf(b, b.operation), unseen && h("small", unseen),
+  ];
+}
 
 function drawHolders(s, view) {
   const [shown, more] = firstOf(view, "holders", s.holders, 8);
@@ -234,7 +265,7 @@ function drawHolders(s, view) {
           style: x.leaked ? "flagged" : "",
           cells: [
             [h("b.dot", tone(classColor(x.class)), x.operation), x.leaked && chip("leak", "trouble"), siteOf(x, x.operation),
-              labels.length > 0 && h("small", labels.map((pair) => pair.join("=")).join(" · "))],
+              labels.length > 0 && h("small", labels.map((pair) => pair.join("=")).join(" · ")), cause(x)],
             stateNames[x.state] ?? words(x.state), duration(x.age_seconds),
           ],
         };
@@ -255,7 +286,7 @@ function drawFleet(s, view) {
 }
 
 function drawConfig(s, view) {
-  const c = s.config, row = (name, note, side) => h("div", h("div", name, h("small", note)), side);
+  const c = s.config, row = (name, note, side) => h("div", keyed(h("i", name).textContent), h("div", name, h("small", note)), side);
   const [versions, more] = firstOf(view, "versions", c.versions, 3);
   const ignored = ["stale", "repeated", "malformed"].filter((kind) => c.messages[kind]).map((kind) => `${c.messages[kind]} ${kind}`);
   show($("#config"), title("Config and phases", ignored.length > 0 && `messages ignored: ${ignored.join(", ")}`, more),

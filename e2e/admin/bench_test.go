@@ -18,7 +18,9 @@ func busyHandler(b *testing.B, scale int) http.Handler {
 	for i := range 30 * scale {
 		members = append(members, config.FleetMember{Instance: fmt.Sprint("wallet-", i), Share: 1})
 	}
-	return handlerOf(b, busygate.New(b, scale), members...)
+	m := busygate.New(b, scale)
+	newFleet(members, m)
+	return handlerOf(b, m)
 }
 
 func BenchmarkAPI(b *testing.B) {
@@ -45,7 +47,7 @@ func BenchmarkPage(b *testing.B) {
 	busygate.Sizes(b, func(b *testing.B, scale int) {
 		server, browser := httptest.NewServer(busyHandler(b, scale)), newBrowser(b)
 		defer server.Close()
-		browser.do(chromedp.EmulateViewport(1360, 900), chromedp.Navigate(server.URL+"/#token="+token))
+		browser.do(chromedp.Navigate(server.URL+"/#token="+token))
 		for b.Loop() {
 			browser.do(chromedp.Navigate(server.URL))
 			browser.sees("#events", "Override set")
