@@ -71,7 +71,7 @@ function drawVerdict(s) {
     h("div",
       h("h2.dot", levelNames[b.level]),
       h("p", { id: "sentence" }, b.sentence),
-      b.next && h("p.dim", b.next)),
+      b.next && h("p.dim", b.next.split("`").map((part, i) => (i % 2 ? h("code", part) : part)))),
     b.operation && b.kind !== "leak" && action(s, "Cap this operation…", { kind: "cap_operation", target: b.operation, conns: Math.ceil(s.limit / 10) }, "primary")));
 }
 
@@ -286,16 +286,16 @@ function drawFleet(s, view) {
 }
 
 function drawConfig(s, view) {
-  const c = s.config, row = (name, note, side) => h("div", keyed(h("i", name).textContent), h("div", name, h("small", note)), side);
+  const c = s.config, row = (id, name, note, side) => h("div", keyed(id), h("div", name, h("small", note)), side);
   const [versions, more] = firstOf(view, "versions", c.versions, 3);
   const ignored = ["stale", "repeated", "malformed"].filter((kind) => c.messages[kind]).map((kind) => `${c.messages[kind]} ${kind}`);
   show($("#config"), title("Config and phases", ignored.length > 0 && `messages ignored: ${ignored.join(", ")}`, more),
     c.file_error && h("p.error", `The file was refused, and nothing changed.\n${c.file_error}`),
     h("div.list",
-      s.unmatched_rules.map((rule) => row(h("code", rule.name), `this rule in ${rule.section} has matched no call`, chip("unmatched", "notice"))),
-      versions.map((v) => row([h("b", "Version "), h("code", v.id)], `${clock(v.applied)} · ${v.owner ? `${v.owner}: ${v.reason}` : v.previous ? "from the file" : "at start"}`,
+      s.unmatched_rules.map((rule) => row(rule.name, h("code", rule.name), `this rule in ${rule.section} has matched no call`, chip("unmatched", "notice"))),
+      versions.map((v) => row(v.id, [h("b", "Version "), h("code", v.id)], `${clock(v.applied)} · ${v.owner ? `${v.owner}: ${v.reason}` : v.previous ? "from the file" : "at start"}`,
         v.id === c.version.id ? chip("in force", "ok") : action(s, "Roll back", { kind: "rollback", target: v.id }))),
-      c.phases.map((p) => row(h("b", `Phase ${p.name}`), `lasts ${duration(p.lasts_seconds)}${p.next ? ` · next in ${duration(secondsUntil(s, p.next))}` : ""}`,
+      c.phases.map((p) => row(p.name, h("b", `Phase ${p.name}`), `lasts ${duration(p.lasts_seconds)}${p.next ? ` · next in ${duration(secondsUntil(s, p.next))}` : ""}`,
         p.name === c.phase?.name ? chip("in force", "ok") : action(s, "Enter", { kind: "phase", target: p.name })))));
 }
 
