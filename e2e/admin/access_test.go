@@ -27,8 +27,7 @@ func TestTokenThatIsNotAcceptedLeavesTheForm(t *testing.T) {
 		b.open(in.url + "#token=" + fragment)
 		b.sees("#signin", "That token was not accepted.")
 	}
-	// The server answers the last with 431.
-	for _, wrong := range []string{"wrong", "“" + token + "”", strings.Repeat("€", 400_000)} {
+	for _, wrong := range []string{"wrong", "“" + token + "”", strings.Repeat("x", longestHeader)} {
 		b.signIn(wrong)
 		b.sees("#signin", "That token was not accepted.")
 	}

@@ -47,7 +47,7 @@ func BenchmarkPage(b *testing.B) {
 	busygate.Sizes(b, func(b *testing.B, scale int) {
 		server, browser := httptest.NewServer(busyHandler(b, scale)), newBrowser(b)
 		defer server.Close()
-		browser.do(chromedp.Navigate(server.URL+"/#token="+token))
+		browser.do(chromedp.Navigate(server.URL + "/#token=" + token))
 		for b.Loop() {
 			browser.do(chromedp.Navigate(server.URL))
 			browser.sees("#events", "Override set")

@@ -25,6 +25,9 @@ const (
 	noMarkupRan      = `!document.querySelector("img, #injected") && document.title.includes("wallet-1")`
 )
 
+// longestHeader is what the proxy in front of an instance lets through.
+const longestHeader = 8 << 10
+
 var quiet = slog.New(slog.DiscardHandler)
 
 // instance serves the page of a gate beneath a prefix.
@@ -58,6 +61,8 @@ func serve(t *testing.T, m *config.Manager) *instance {
 		case in.down.Load() && strings.Contains(r.URL.Path, adminapi.Prefix):
 			in.unanswered.Add(1)
 			w.WriteHeader(http.StatusBadGateway)
+		case len(r.Header.Get("Authorization")) > longestHeader:
+			w.WriteHeader(http.StatusRequestHeaderFieldsTooLarge)
 		case edit != nil && strings.HasSuffix(r.URL.Path, "/status"):
 			var s adminapi.Status
 			answer := httptest.NewRecorder()
