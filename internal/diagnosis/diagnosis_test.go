@@ -30,23 +30,23 @@ func TestALockedOperationIsNamedEverywhere(t *testing.T) {
 	for kind, patience := range map[diagnosis.Kind]time.Duration{diagnosis.Timeouts: 300 * ms, diagnosis.Stuck: 20 * time.Second} {
 		withService(t, poolgate.Config{MaxConns: 8}, func(s *service) {
 			checks := Got(health.New(s.Gate, health.Config{}))
-			s.offer("read", 10*ms, ms, time.Second)
+			s.offer("read", 50*ms, ms, time.Second)
 			s.offer("write", 100*ms, 2*ms, patience)
-			Equal(t, "at first", s.after(time.Minute).Level, diagnosis.OK)
+			Equal(t, "at first", s.after(5*time.Second).Level, diagnosis.OK)
 
 			s.takes("write", time.Hour)
 			d := s.after(9 * time.Second)
 			Equal(t, "diagnosis", fmt.Sprint(d.Level, " ", d.Kind, " ", d.Operation), "trouble "+string(kind)+" write")
 			Has(t, s.samples(), "\ndiagnosis [trouble "+string(kind)+" write] 1\n", "\ntrouble [] 1\n")
-			Has(t, strings.Join(s.log, ""), "WARN", "kind="+string(kind)+" operation=write")
+			Has(t, strings.Join(s.logged(), ""), "WARN", "kind="+string(kind)+" operation=write")
 			Equal(t, "health", checks.Check(t.Context()).Status, health.Busy)
 			Must(t, checks.Ready())
 
 			s.takes("write", 2*ms)
 			Equal(t, "at last", s.after(time.Minute).Level, diagnosis.OK)
-			Has(t, s.log[len(s.log)-1], "INFO", "the trouble is over")
-			if len(s.log) > 4 {
-				t.Errorf("too many lines: %q", s.log)
+			Has(t, s.logged()[len(s.logged())-1], "INFO", "the trouble is over")
+			if len(s.logged()) > 4 {
+				t.Errorf("too many lines: %q", s.logged())
 			}
 		})
 	}
@@ -74,14 +74,14 @@ func TestWorkThatIsAlwaysLongIsNotStuck(t *testing.T) {
 
 func TestTheLogIsBoundedWhileTroubleComesAndGoes(t *testing.T) {
 	withService(t, poolgate.Config{MaxConns: 8}, func(s *service) {
-		s.offer("write", 200*ms, ms, 300*ms)
+		s.offer("write", 500*ms, ms, 300*ms)
 		for range 30 {
 			s.takes("write", time.Hour)
 			s.after(5 * time.Second)
 			s.takes("write", ms)
 			s.after(15 * time.Second)
 		}
-		text := strings.Join(s.log, "")
+		text := strings.Join(s.logged(), "")
 		if began, ended := strings.Count(text, "WARN"), strings.Count(text, "INFO"); began < 10 || began > 13 || ended != began {
 			t.Errorf("%d starts and %d ends in ten minutes", began, ended)
 		}
@@ -92,7 +92,7 @@ func TestRefusalsAloneAreLoggedAndAnIdleOrClosedGateIsLeftAlone(t *testing.T) {
 	withService(t, poolgate.Config{Breaker: poolgate.BreakerConfig{Force: poolgate.BreakerOpen}}, func(s *service) {
 		s.call("read", time.Second)
 		s.after(3 * time.Second)
-		Has(t, strings.Join(s.log, ""), "kind=breaker")
+		Has(t, strings.Join(s.logged(), ""), "kind=breaker")
 
 		looks := 0
 		s.engine.Watch(func(*gate.Vitals, *slog.Logger) bool { s.locked(func() { looks++ }); return false })

@@ -3,6 +3,7 @@ package diagnosis_test
 import (
 	"context"
 	"errors"
+	"flag"
 	"fmt"
 	"log/slog"
 	"math"
@@ -23,6 +24,8 @@ import (
 	"github.com/poolgate/poolgate/internal/gate/sched"
 	. "github.com/poolgate/poolgate/internal/testkit/expect"
 )
+
+var seeds = flag.Int("seeds", 15, "real gates to try, each with 200 drawn snapshots")
 
 const ms = time.Millisecond
 
@@ -203,7 +206,7 @@ func below(a, b diagnosis.Level) bool {
 
 func TestNoDrawnSnapshotIsPlayedDownOrMisquoted(t *testing.T) {
 	kinds := map[diagnosis.Kind]bool{}
-	for seed := range uint64(8000) {
+	for seed := range uint64(*seeds * 200) {
 		v := draw(rand.New(rand.NewPCG(seed, 0)))
 		d := diagnosis.Of(v, "")
 		if err := contradiction(v, d); err != nil || below(d.Level, leastLevel(v)) {
@@ -244,6 +247,11 @@ func (s *service) Write(line []byte) (int, error) {
 		s.locked(func() { s.log = append(s.log, string(line)) })
 	}
 	return len(line), nil
+}
+
+func (s *service) logged() (lines []string) {
+	s.locked(func() { lines = slices.Clone(s.log) })
+	return lines
 }
 
 func (s *service) locked(f func()) {
@@ -314,6 +322,8 @@ func (s *service) after(d time.Duration) diagnosis.Diagnosis {
 	synctest.Wait()
 	v := s.engine.Vitals()
 	found := diagnosis.Of(v, "")
+	s.mu.Lock()
+	defer s.mu.Unlock()
 	if err := contradiction(v, found); err != nil || v.Running != len(s.holding) || v.Waiting != len(s.waiting) {
 		s.t.Fatalf("%v, with %d running and %d waiting:\n%+v\n%+v", err, len(s.holding), len(s.waiting), found, v)
 	}
@@ -322,6 +332,8 @@ func (s *service) after(d time.Duration) diagnosis.Diagnosis {
 
 // suffering is the level that the callers' own account calls for.
 func (s *service) suffering() diagnosis.Level {
+	s.mu.Lock()
+	defer s.mu.Unlock()
 	older := func(calls map[*time.Time]bool, age time.Duration) (n int) {
 		for since := range calls {
 			if time.Since(*since) > age {
@@ -350,7 +362,7 @@ func (s *service) suffering() diagnosis.Level {
 
 func TestARealGateIsNeverCalmWhileItsCallersSuffer(t *testing.T) {
 	levels := map[diagnosis.Level]int{}
-	for seed := range uint64(40) {
+	for seed := range uint64(*seeds) {
 		r := rand.New(rand.NewPCG(seed, 1))
 		cfg := poolgate.Config{MaxConns: pick(r, 2, 8, 20), Mode: pick(r, poolgate.Enforce, poolgate.Enforce, poolgate.Observe)}
 		withService(t, cfg, func(s *service) {

@@ -14,8 +14,12 @@ import (
 	"time"
 
 	"github.com/poolgate/poolgate"
+	"github.com/poolgate/poolgate/cmd/poolgate/internal/adminclient"
 	"github.com/poolgate/poolgate/cmd/poolgate/internal/command/ctl"
 	"github.com/poolgate/poolgate/cmd/poolgate/internal/command/incident"
+	"github.com/poolgate/poolgate/cmd/poolgate/internal/inspect"
+	"github.com/poolgate/poolgate/internal/control/adminapi"
+	"github.com/poolgate/poolgate/internal/diagnosis"
 	"github.com/poolgate/poolgate/lab/server"
 	"github.com/poolgate/poolgate/lab/stage"
 	"github.com/poolgate/poolgate/lab/testdb"
@@ -281,4 +285,22 @@ func (o *outage) resolve(want kind, advice, blames string) {
 	}
 	testdb.Eventually(o.T, "the service to recover", func() bool { return o.served.Load() >= before+10*o.workers })
 	o.Spared(o.Bystanders)
+}
+
+func TestAnInstancesDiagnosisIsAFindingWithoutTheServer(t *testing.T) {
+	for want, d := range map[string]diagnosis.Diagnosis{
+		"critical A slow operation: pay":                   {Level: diagnosis.Trouble, Kind: diagnosis.Timeouts, Operation: "pay"},
+		"notice A slow operation: report":                  {Level: diagnosis.Notice, Kind: diagnosis.Stuck, Operation: "report"},
+		"warning The fleet's store is lost to 1 instance.": {Level: diagnosis.Notice, Kind: diagnosis.FleetStore},
+		"": {Level: diagnosis.Notice, Kind: diagnosis.Operator},
+	} {
+		instance := &inspect.Instance{Client: &adminclient.Client{}, Status: adminapi.Status{Bottleneck: d}}
+		got := ""
+		for _, f := range newExam(inspect.Window{{Instances: []*inspect.Instance{instance}}}, time.Second).findings() {
+			got += fmt.Sprint(f.Severity, " ", f.Summary)
+		}
+		if got != want {
+			t.Errorf("got %q, want %q", got, want)
+		}
+	}
 }
