@@ -69,7 +69,7 @@ func TestANameInAdviceStaysOneWord(t *testing.T) {
 		t.Skip(err)
 	}
 	for _, name := range []string{"", "psql", "my app", "it's", `a\'; echo b`, "$(echo a)", "`echo a`", "*", "~", `a\`} {
-		out, err := exec.CommandContext(t.Context(), "sh", "-c", "printf '[%s]' --user="+shellWord(name)).Output()
+		out, err := exec.CommandContext(t.Context(), "sh", "-c", "printf '[%s]' --user="+diagnosis.ShellWord(name)).Output()
 		Must(t, err)
 		Equal(t, name, string(out), "[--user="+name+"]")
 	}
