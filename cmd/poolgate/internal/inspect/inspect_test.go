@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/poolgate/poolgate/internal/control/adminapi"
+	"github.com/poolgate/poolgate/internal/diagnosis"
 	"github.com/poolgate/poolgate/internal/pool/activity"
 	. "github.com/poolgate/poolgate/internal/testkit/expect"
 )
