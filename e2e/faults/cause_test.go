@@ -124,6 +124,6 @@ func TestLongQueryOnAnIdlePoolOpensNoOtherSession(t *testing.T) {
 			Must(t, h.Exec(t.Context(), query))
 		}
 		Equal(t, "sessions", len(r.relay.Dials()), 1)
-		Equal(t, "log lines", len(r.log.With("a statement is stuck")), 0)
+		Equal(t, "log lines", len(r.log.With()), 0)
 	})
 }
