@@ -125,6 +125,7 @@ func state(s *adminapi.Status) string {
 		string(s.Mode), "version " + s.Config.Version.ID, when(s.Config.FileError != "", "config file refused"),
 		when(s.Conns.Breaker != poolgate.BreakerClosed, "breaker "+string(s.Conns.Breaker)),
 		when(s.Draining, "draining"), when(s.Leaks > 0, fmt.Sprintf("leaks: %d", s.Leaks)),
+		when(s.Fleet != nil && s.Fleet.Error != "", "no answer from the fleet's store"),
 		when(len(s.Config.Overrides) > 0, fmt.Sprintf("overrides: %d", len(s.Config.Overrides))),
 		when(len(s.Unmatched) > 0, fmt.Sprintf("unmatched rules: %d", len(s.Unmatched))),
 	}
@@ -174,11 +175,12 @@ func listing[T any](c *ctl, use, short string, headings []string, items func(*ad
 var overrideHeadings = []string{"ID", "OVERRIDE", "LEFT", "BY"}
 
 func overrideRow(s *adminapi.Status, o config.ActiveOverride) []string {
-	return []string{o.ID, o.String() + when(o.Published, " (whole fleet)"), left(s, o.Expires), author(o.Author)}
+	what := o.String() + when(o.Published, " (whole fleet)") + when(o.Dormant != "", " (not in force: "+o.Dormant+")")
+	return []string{o.ID, what, left(s, o.Expires), author(o.Author)}
 }
 
 func (c *ctl) overrides() *cobra.Command {
-	return listing(c, "overrides", "List the overrides in force", overrideHeadings,
+	return listing(c, "overrides", "List the overrides", overrideHeadings,
 		func(s *adminapi.Status) []config.ActiveOverride { return s.Config.Overrides }, overrideRow)
 }
 
