@@ -28,7 +28,7 @@ func (h *poolAPI) checkGrowth(ctx context.Context, from, size int) error {
 	if err != nil {
 		return fmt.Errorf("the database did not say whether it has room for %d connections: %w", size, err)
 	}
-	if c == nil || c.Pooler {
+	if c == nil {
 		return nil
 	}
 	most, why := c.Max-c.Reserved, fmt.Sprintf("it allows %d", c.Max)

@@ -5,8 +5,6 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/chromedp/chromedp"
-
 	"github.com/poolgate/poolgate"
 	"github.com/poolgate/poolgate/config"
 	"github.com/poolgate/poolgate/lab/stage"
@@ -15,8 +13,7 @@ import (
 
 func (b browser) signIn(token string) {
 	b.t.Helper()
-	b.sees("#signin", "Admin token")
-	b.do(chromedp.SetValue(chromedp.CSS("#signin input"), token))
+	b.fill("token", token)
 	b.click("#signin button")
 }
 

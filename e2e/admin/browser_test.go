@@ -124,7 +124,7 @@ func button(label string) string { return fmt.Sprintf("button[aria-label=%q]", l
 
 func (b browser) fill(field, value string) {
 	b.t.Helper()
-	b.do(chromedp.SetValue(chromedp.CSS("#change [name="+field+"]"), value))
+	b.await(fmt.Sprintf(`((e) => e.checkVisibility() && (e.value = %q, true))(document.querySelector("[name=%s]"))`, value, field))
 }
 
 // submit sends the open dialog.

@@ -14,15 +14,14 @@ type Capacity struct {
 	dialect.Limits
 	// Others counts the server's connections that are not the gate's.
 	Others int
-	// Pooler is set if the connections end at a pooler or proxy, which needs no backend for each.
-	Pooler bool
 }
 
 // CapacityOf asks g's server, on the control connection. It returns nil if there
-// is no limit to learn: g has no pool, or the database is of a kind that tells none.
+// is no limit to learn: g has no pool, the database is of a kind that tells none, or
+// the connections end at a pooler or proxy, which needs no backend for each.
 func CapacityOf(ctx context.Context, g *poolgate.Gate) (*Capacity, error) {
 	db, noPool := Control(g)
-	if noPool != nil {
+	if noPool != nil || g.Config().Conns.Multiplexed || stateOf(g).sawPooler.Load() {
 		return nil, nil
 	}
 	conn, err := db.Conn(ctx)
@@ -30,7 +29,8 @@ func CapacityOf(ctx context.Context, g *poolgate.Gate) (*Capacity, error) {
 		return nil, err
 	}
 	defer conn.Close()
-	c := Capacity{Pooler: g.Config().Conns.Multiplexed}
+	var c Capacity
+	var pooled bool
 	query := func(ctx context.Context, query string, dest ...any) error {
 		return conn.QueryRowContext(ctx, query).Scan(dest...)
 	}
@@ -44,14 +44,14 @@ func CapacityOf(ctx context.Context, g *poolgate.Gate) (*Capacity, error) {
 	if err == nil {
 		err = conn.Raw(func(raw any) error {
 			inside := peek.Conn(raw.(driver.Conn))
-			c.Pooler = c.Pooler || dialect.Of(inside.Packages...).Pooled(inside.PID())
+			pooled = dialect.Of(inside.Packages...).Pooled(inside.PID())
 			return nil
 		})
 	}
 	switch {
 	case err != nil && (ctx.Err() != nil || dialect.FailureOf(err) != dialect.FailurePermanent):
 		return nil, err
-	case err != nil || c.Max <= 0:
+	case err != nil || c.Max <= 0 || pooled:
 		return nil, nil
 	}
 	c.Others = max(0, c.Others-g.Stats().Conns.Open-1) // the one is the control connection

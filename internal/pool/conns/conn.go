@@ -122,6 +122,9 @@ func (c *Conn) Attach(link Link, t Traits) {
 		t.Socket = nil
 	}
 	c.link, c.traits, c.backend.ID = link, t, t.ID
+	if t.Dialect.Pooled(t.ID) {
+		stateOf(c.pool.gate).sawPooler.Store(true)
+	}
 	c.session.manual = t.Uncommitted != nil && t.Uncommitted()
 	if t.Socket != nil {
 		c.raw = rawConn(t.Socket)

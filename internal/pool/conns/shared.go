@@ -40,6 +40,8 @@ type shared struct {
 // gateState is what this package keeps in each gate.
 type gateState struct {
 	label atomic.Pointer[Labeler]
+	// sawPooler is set once a connection has ended at a pooler, which the control connection may bypass.
+	sawPooler atomic.Bool
 
 	mu     sync.Mutex
 	shared *shared // nil while the gate has no pool

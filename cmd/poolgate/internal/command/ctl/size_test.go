@@ -1,6 +1,7 @@
 package ctl_test
 
 import (
+	"database/sql"
 	"fmt"
 	"log/slog"
 	"path/filepath"
@@ -21,14 +22,19 @@ import (
 // sized is an instance whose pool starts with 5 connections.
 type sized struct {
 	t     *testing.T
+	db    *sql.DB
 	gate  *poolgate.Gate
 	flags []string
 }
 
 func newSized(t *testing.T, driver, dsn string) sized {
-	pool := Got(sqlgate.Open(driver, dsn, poolgate.Config{MaxConns: 5, Logger: slog.New(slog.DiscardHandler)}))
+	return newSizedWith(t, driver, dsn, poolgate.ConnConfig{})
+}
+
+func newSizedWith(t *testing.T, driver, dsn string, conns poolgate.ConnConfig) sized {
+	pool := Got(sqlgate.Open(driver, dsn, poolgate.Config{MaxConns: 5, Conns: conns, Logger: slog.New(slog.DiscardHandler)}))
 	t.Cleanup(func() { OK(t, pool.Close()) })
-	return sized{t, pool.Gate(), stage.Admin(t, pool.Gate())}
+	return sized{t, pool.DB(), pool.Gate(), stage.Admin(t, pool.Gate())}
 }
 
 func (s sized) run(args ...string) string {
@@ -106,6 +112,10 @@ func TestSizeIsFreeWhereTheServersLimitDoesNotBind(t *testing.T) {
 	// One client of PgBouncer in 500 looks like a direct one, so each try has a new pool.
 	testdb.Eventually(t, "a large pool behind PgBouncer", func() bool {
 		return strings.Contains(newSized(t, db.Driver(), dsn).run("resize", "5000"), "resize to 5000")
+	})
+	testdb.Eventually(t, "the same with a control connection that bypasses PgBouncer", func() bool {
+		s := newSizedWith(t, db.Driver(), dsn, poolgate.ConnConfig{ControlDSN: db.DSN()})
+		return s.db.PingContext(t.Context()) == nil && strings.Contains(s.run("resize", "5000"), "resize to 5000")
 	})
 }
 
