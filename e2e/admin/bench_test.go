@@ -48,6 +48,7 @@ func BenchmarkPage(b *testing.B) {
 		server, browser := httptest.NewServer(busyHandler(b, scale)), newBrowser(b)
 		defer server.Close()
 		browser.do(chromedp.Navigate(server.URL + "/#token=" + token))
+		browser.sees("#events", "Override set") // the token is now stored
 		for b.Loop() {
 			browser.do(chromedp.Navigate(server.URL))
 			browser.sees("#events", "Override set")
