@@ -18,6 +18,7 @@ import (
 
 	"github.com/poolgate/poolgate/config"
 	"github.com/poolgate/poolgate/internal/control/adminapi"
+	"github.com/poolgate/poolgate/internal/gate"
 )
 
 // Access is what a caller may do.
@@ -85,6 +86,9 @@ func New(m *config.Manager, cfg Config) (*Handler, error) {
 	}
 	h := &Handler{manager: m, cfg: cfg, pools: map[string]*poolAPI{}}
 	for _, m := range m.All() {
+		if m != h.manager {
+			(*gate.Gate)(m.Gate()).SetPoolName(m.Pool())
+		}
 		h.pools[m.Pool()] = &poolAPI{manager: m, sampler: startSampler(m.Gate()), instance: cmp.Or(cfg.Instance, host), names: names}
 	}
 	return h, nil

@@ -44,11 +44,7 @@ func (h *poolAPI) serveStatus(c call) {
 	}
 	s.WaitBuckets = append(s.WaitBuckets, stats.Wait.Count)
 	s.Holders = holders(g.Holders())
-	pool := ""
-	if s.Pool != h.names[0] {
-		pool = s.Pool
-	}
-	s.Bottleneck = diagnosis.Of(vitals, pool)
+	s.Bottleneck = diagnosis.Of(vitals)
 	reply(c, http.StatusOK, s)
 }
 

@@ -43,7 +43,7 @@ func (c *Checker) diagnose() (diagnosis.Diagnosis, *gate.Vitals) {
 	v := (*gate.Gate)(c.gate).Vitals()
 	// The probe is no part of the service's work.
 	v.Operations = slices.DeleteFunc(v.Operations, func(op gate.OperationVitals) bool { return op.Name == probeOperation })
-	return diagnosis.Of(v, ""), v
+	return diagnosis.Of(v), v
 }
 
 // observeLocked learns from stats, and starts a probe if they do not show whether

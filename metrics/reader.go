@@ -128,7 +128,7 @@ func (r *Reading) readGate(holders []poolgate.Holder) {
 }
 
 func (r *Reading) readDiagnosis(v *gate.Vitals) {
-	d := diagnosis.Of(v, "")
+	d := diagnosis.Of(v)
 	r.add(diagnosed, 1, string(d.Level), string(d.Kind), label(d.Operation))
 	r.flag(trouble, d.Alarming())
 	r.flag(storeLost, v.StoreError != nil)

@@ -39,13 +39,13 @@ func (e *exam) outage() *Diagnosis {
 func (e *exam) blockage() *Diagnosis {
 	// Under overload calls also run out of time, having spent it in the queue.
 	hopeless := e.most(func(op *gate.OperationVitals) float64 {
-		if r := &op.Recent; failed(r) >= several && 2*failed(r) >= r.Finished && r.Hold >= r.Wait/4 {
+		if r := &op.Recent; !e.aside(op) && r.HeldUp >= several && 2*failed(r) >= r.Finished && r.Hold >= r.Wait/4 {
 			return r.Hold.Seconds()
 		}
 		return 0
 	})
 	ownLimit := e.most(func(op *gate.OperationVitals) float64 {
-		if 2*op.Stuck.Count >= op.Running && 2*op.Waiting > e.waiting {
+		if !e.aside(op) && 2*op.Stuck.Count >= op.Running && 2*op.Waiting > e.contending {
 			return float64(op.Stuck.Count)
 		}
 		return 0
@@ -56,7 +56,7 @@ func (e *exam) blockage() *Diagnosis {
 	case e.reasons[gate.CodeDeadlock] > 0 && sched.Reason(commonest(e.reasons[:])) == gate.CodeDeadlock:
 		return finding(Application, "The refusal's error names both call sites. Pass the transaction down instead.",
 			"Code asks for a second connection while it holds one.")
-	case e.crowds(e.stuck) && (e.stuck >= several || e.pressed), e.locked >= several, ownLimit != nil:
+	case e.crowds(e.stuck) && e.pressed, e.jammed, ownLimit != nil:
 		return e.stuckWork()
 	case hopeless != nil:
 		return e.timeoutsOf(hopeless)
@@ -72,15 +72,17 @@ func (e *exam) leak() *Diagnosis {
 	h := op.Leaked.Worst
 	next := "Look there for rows that are not closed or a transaction that is not ended. A class's max_hold takes such connections back."
 	if e.pressed {
-		next = "Take them back, if all that operation's open work may be lost: " + e.command("cancel", op.Name) + ". " + next
+		next = "Take them back, if all that operation's open work may be lost: " + e.cancelCommand(op.Name) + ". " + next
 	}
 	return finding(Leak, next,
 		"%d of %d connections look leaked; one was taken %s ago by %s.", e.leaked, e.Limit, Round(h.Age), h.Site).blaming(op)
 }
 
 func (e *exam) stuckWork() *Diagnosis {
-	// A known wait for a lock counts for more than a guess.
-	op := e.most(func(op *gate.OperationVitals) float64 { return float64(op.Stuck.Count + op.Stuck.Locked*e.stuck) })
+	// A known wait for a lock counts for more than a guess, and long work for least.
+	op := e.most(func(op *gate.OperationVitals) float64 {
+		return float64(op.Stuck.Count + (op.Stuck.Abnormal+op.Stuck.Locked*e.stuck)*e.stuck)
+	})
 	if op == nil {
 		return nil
 	}
@@ -106,7 +108,7 @@ func (e *exam) explained(d *Diagnosis, c gate.Cause) *Diagnosis {
 		d.Next = "Run poolgate doctor as a monitoring role, to find who holds the lock."
 	case b.Operation != "":
 		d.Sentence += fmt.Sprintf(" It waits for a lock (%s), behind %q of this pool: see %s.", c.Lock, b.Operation, b.Site)
-		d.Next = "Free the lock, if the holder's work may be lost: " + e.command("cancel", b.Operation) + "."
+		d.Next = "Free the lock, if the holder's work may be lost: " + e.cancelCommand(b.Operation) + "."
 	default:
 		d.Sentence += fmt.Sprintf(" It waits for a lock (%s), behind %s.", c.Lock, session(b))
 		d.Next = "Free the lock: `poolgate incident` finds the least destructive way, and asks first. Cancelling the waiters frees no lock."
@@ -116,8 +118,8 @@ func (e *exam) explained(d *Diagnosis, c gate.Cause) *Diagnosis {
 
 func (e *exam) timeouts() *Diagnosis {
 	op := e.most(func(op *gate.OperationVitals) float64 {
-		if failing(op) {
-			return float64(failed(&op.Recent))
+		if r := &op.Recent; often(failed(r), r.Finished) && (!e.harmed || r.HeldUp > 0 && !givesWay(op)) {
+			return float64(failed(r))
 		}
 		return 0
 	})

@@ -63,11 +63,11 @@ type Diagnosis struct {
 // Alarming reports whether someone should hear of d. Every shutdown drains, so that is no news.
 func (d Diagnosis) Alarming() bool { return d.Level == Trouble && d.Kind != Draining }
 
-// Of diagnoses a snapshot. pool is the name that poolgate ctl needs to reach the gate, if it needs one.
+// Of diagnoses a snapshot.
 //
 // The level comes from the symptoms alone, so that no choice of cause can hide them.
-func Of(v *gate.Vitals, pool string) Diagnosis {
-	e := examine(v, pool)
+func Of(v *gate.Vitals) Diagnosis {
+	e := examine(v)
 	d := e.cause()
 	if e.harmed {
 		d.Level = Trouble
@@ -88,7 +88,7 @@ func (e *exam) busy(d Diagnosis) string {
 		return "the circuit breaker is half_open"
 	case e.waiting > 0:
 		return "callers are waiting for connections"
-	case e.Enforce && e.refused() > 0:
+	case e.Enforce && e.refused > 0:
 		return "calls are being refused"
 	case d.Full:
 		return "every connection is in use"

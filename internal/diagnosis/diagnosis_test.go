@@ -54,6 +54,7 @@ func TestALockedOperationIsNamedEverywhere(t *testing.T) {
 
 func TestLongTimeoutsDoNotBecomeTheUsualHold(t *testing.T) {
 	withService(t, poolgate.Config{MaxConns: 8}, func(s *service) {
+		s.call("write", time.Second)
 		s.takes("write", time.Hour)
 		for range 4 {
 			for range 4 {
@@ -63,6 +64,24 @@ func TestLongTimeoutsDoNotBecomeTheUsualHold(t *testing.T) {
 			time.Sleep(25 * time.Second)
 		}
 	})
+}
+
+func TestAQuietServiceWhoseCallsAllFailIsInTrouble(t *testing.T) {
+	for name, start := range map[string]func(*service){
+		"one rare operation": func(s *service) { s.offer("pay", 6*time.Second, time.Hour, 500*ms) },
+		"many, each called once": func(s *service) {
+			for i := range 5 {
+				time.Sleep(time.Second)
+				s.offer(string(rune('a'+i)), time.Hour, time.Hour, 500*ms)
+			}
+		},
+	} {
+		withService(t, poolgate.Config{MaxConns: 8}, func(s *service) {
+			start(s)
+			s.after(10 * time.Second)
+			Has(t, name+strings.Join(s.logged(), ""), "WARN", "kind=timeouts")
+		})
+	}
 }
 
 func TestWorkThatIsAlwaysLongIsNotStuck(t *testing.T) {
@@ -143,7 +162,7 @@ func TestCausesThatOnlyAPoolShows(t *testing.T) {
 	locked := func(b *gate.Blocker) func(*gate.Vitals) {
 		return func(v *gate.Vitals) {
 			v.Operations[0].Cause = gate.Cause{Statement: "update t set n = ?", Lock: "row", Blocker: b}
-			v.Operations[0].Stuck = gate.Suspects{Count: 2, Locked: 2, Longest: 5 * time.Second, Worst: &gate.Holder{}}
+			v.Operations[0].Stuck = gate.Suspects{Count: 2, Abnormal: 2, Locked: 2, Longest: 5 * time.Second, Worst: &gate.Holder{}}
 		}
 	}
 	for want, change := range map[string]func(*gate.Vitals){
@@ -158,9 +177,9 @@ func TestCausesThatOnlyAPoolShows(t *testing.T) {
 		"`poolgate ctl cancel -m incident --pool audit -- '-it'\\''s $(x)'`":               locked(&gate.Blocker{Operation: "-it's $(x)"}),
 	} {
 		web := gate.OperationVitals{Name: "web", Running: 10, Waiting: 40, Recent: gate.Counts{Finished: 500, Wait: 10 * time.Second, Hold: 10 * time.Second, SQL: 10 * time.Second}}
-		v := &gate.Vitals{Load: gate.Load{MaxConns: 10, Limit: 10, Running: 10, Waiting: 40}, Window: time.Second, Operations: []gate.OperationVitals{web}}
+		v := &gate.Vitals{Load: gate.Load{MaxConns: 10, Limit: 10, Running: 10, Waiting: 40}, Pool: "audit", Enforce: true, Window: time.Second, Operations: []gate.OperationVitals{web}}
 		change(v)
-		d := diagnosis.Of(v, "audit")
+		d := diagnosis.Of(v)
 		Has(t, d.Sentence+d.Next, want)
 	}
 }

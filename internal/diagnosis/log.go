@@ -32,7 +32,7 @@ type cause struct {
 
 // Look is a [gate.Watcher].
 func (l *Log) Look(v *gate.Vitals, log *slog.Logger) (again bool) {
-	d, now := Of(v, ""), time.Now()
+	d, now := Of(v), time.Now()
 	var seen cause
 	if l.troubled++; d.Alarming() {
 		seen = cause{d.Kind, d.Operation}

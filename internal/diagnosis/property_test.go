@@ -158,13 +158,14 @@ func draw(r *rand.Rand) *gate.Vitals {
 		}
 		if n := rarely(op.Running - op.Leaked.Count); n > 0 {
 			op.Stuck = gate.Suspects{Count: n, Locked: rarely(n), Longest: 3 * time.Second, Worst: &gate.Holder{State: pick(r, gate.InSQL, gate.IdleInTx)}}
-			if op.Stuck.Locked > 0 {
+			if op.Stuck.Abnormal = pick(r, n, op.Stuck.Locked); op.Stuck.Locked > 0 {
 				op.Cause.Lock, op.Cause.Blocker = "row", pick(r, nil, &gate.Blocker{ID: r.Uint64()})
 			}
 		}
 		c := &op.Recent
 		c.Finished = pick[uint64](r, 0, 3, 1000)
 		c.Abandoned, c.TimedOut = uint64(rarely(int(c.Finished))), uint64(rarely(rarely(5)))
+		c.HeldUp = pick(r, c.Abandoned+c.TimedOut, c.Abandoned+c.TimedOut, 0)
 		c.Hold, c.Wait = time.Duration(c.Finished)*pick(r, ms, 30*ms, time.Second), time.Duration(c.Finished)*pick(r, 0, 0, 10*ms, time.Second)
 		c.SQL = c.Hold / pick[time.Duration](r, 1, 1, 10)
 		code := 1 + r.IntN(int(gate.CodeCount)-1)
@@ -187,8 +188,8 @@ func leastLevel(v *gate.Vitals) diagnosis.Level {
 		c, paused := &op.Recent, slices.Contains(v.Paused, op.Class)
 		failed, shed := c.Abandoned+c.TimedOut, c.Refused[sched.Shed]+c.Refused[sched.Expired]+c.Refused[sched.Doomed]
 		grave := !paused && (op.LongestWait >= time.Second || shed > 1 && 10*shed > c.Finished) ||
-			op.Stuck.Locked > 1 || op.Stuck.Count > 1 && 2*op.Stuck.Count >= v.Limit ||
-			failed > 1 && 10*failed > c.Finished && c.Hold > time.Duration(failed)*100*ms
+			op.Stuck.Locked > 1 || op.Stuck.Abnormal > 1 && 2*op.Stuck.Abnormal >= v.Limit ||
+			c.HeldUp > 1 && 10*c.HeldUp > c.Finished
 		switch {
 		case grave && op.Class != "batch":
 			return diagnosis.Trouble
@@ -208,11 +209,11 @@ func TestNoDrawnSnapshotIsPlayedDownOrMisquoted(t *testing.T) {
 	kinds := map[diagnosis.Kind]bool{}
 	for seed := range uint64(*seeds * 200) {
 		v := draw(rand.New(rand.NewPCG(seed, 0)))
-		d := diagnosis.Of(v, "")
+		d := diagnosis.Of(v)
 		if err := contradiction(v, d); err != nil || below(d.Level, leastLevel(v)) {
 			t.Fatalf("seed %d: %v; want at least %s:\n%+v\n%+v", seed, err, leastLevel(v), d, v)
 		}
-		if slices.Reverse(v.Operations); diagnosis.Of(v, "") != d {
+		if slices.Reverse(v.Operations); diagnosis.Of(v) != d {
 			t.Fatalf("seed %d: the order of the operations matters", seed)
 		}
 		kinds[d.Kind] = true
@@ -287,9 +288,17 @@ func (s *service) offer(name string, every, hold, patience time.Duration) {
 	})
 }
 
+// call runs the operation "batch" in that class.
 func (s *service) call(name string, patience time.Duration) {
 	ctx, cancel := context.WithTimeout(poolgate.WithOperation(s.ctx, name), patience)
 	defer cancel()
+	if name == "batch" {
+		ctx = poolgate.WithClass(ctx, poolgate.Batch)
+	}
+	s.callWith(ctx, name)
+}
+
+func (s *service) callWith(ctx context.Context, name string) {
 	since, hold := time.Now(), time.Duration(0)
 	s.locked(func() { s.waiting[&since] = true })
 	lease, err := s.group.Acquire(ctx)
@@ -321,7 +330,7 @@ func (s *service) after(d time.Duration) diagnosis.Diagnosis {
 	s.engine.Load() // a look lets the scheduler decide, and its callers must hear of that
 	synctest.Wait()
 	v := s.engine.Vitals()
-	found := diagnosis.Of(v, "")
+	found := diagnosis.Of(v)
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if err := contradiction(v, found); err != nil || v.Running != len(s.holding) || v.Waiting != len(s.waiting) {

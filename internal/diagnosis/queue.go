@@ -31,7 +31,7 @@ func (e *exam) queue() *Diagnosis {
 		return e.fullPool()
 	}
 	op := e.most(func(op *gate.OperationVitals) float64 {
-		if e.paused(op) {
+		if e.aside(op) {
 			return 0
 		}
 		return float64(op.Recent.Bounds[limit])
@@ -84,6 +84,9 @@ func (e *exam) fullPool() *Diagnosis {
 	next := "Pause work that can wait, or resize the pool if the database has room."
 	if shared {
 		next = "Pause work that can wait, or raise the fleet's budget if the database has room. No resize can lift this instance's share."
+	}
+	if e.harmed && e.refused+failed(&e.all) == 0 {
+		next += " Workers that are meant to queue belong in the class batch, whose waits are no trouble."
 	}
 	switch {
 	case e.Running < e.Limit:

@@ -16,8 +16,6 @@ const (
 	longMean, longWait = 250 * time.Millisecond, time.Second
 	// An operation fails when it loses one call in this many. Clients hang up on fewer when all is well.
 	failsOneIn = 50
-	// Calls that are cut short sooner than this were not held up: they are hedges, or NOWAIT.
-	briefHold = 20 * time.Millisecond
 	// One stuck or lost call can be anything.
 	several = 2
 )
@@ -25,63 +23,89 @@ const (
 // exam is a snapshot and its symptoms. They leave out what an operator chose to pause, block or drain.
 type exam struct {
 	*gate.Vitals
-	pool string
 	// all adds up every operation, an operator's refusals too, as the figures beside a diagnosis do.
 	all gate.Counts
 
-	waiting               int
-	longestWait           time.Duration
-	stuck, locked, leaked int
-	reasons               [gate.CodeCount]uint64
-	bounds                [gate.LimitCount]uint64
-	// pressed is true if calls queue noticeably or are refused, and harmed if that or anything else is trouble.
-	pressed, harmed bool
+	waiting, stuck, leaked int
+	longestWait            time.Duration
+	refused                uint64
+	// queued is true if any calls queue noticeably or are refused, and harmed if that or
+	// anything else is trouble. jammed is true if stuck leases are trouble by themselves.
+	queued, harmed, jammed bool
+	// pressure is that of the work whose trouble it is or, with no trouble, of all work.
+	pressure
 }
 
-func examine(v *gate.Vitals, pool string) *exam {
-	e, stuck, locked := &exam{Vitals: v, pool: pool}, 0, 0
+// pressure is what holds some callers back.
+type pressure struct {
+	reasons    [gate.CodeCount]uint64
+	bounds     [gate.LimitCount]uint64
+	contending int  // the callers that wait
+	pressed    bool // they queue noticeably or are refused
+	long       bool // some wait long
+}
+
+func examine(v *gate.Vitals) *exam {
+	e := &exam{Vitals: v}
+	var important pressure
+	var stuck gate.Suspects
+	var lost, calls uint64
 	for i := range v.Operations {
 		op := &v.Operations[i]
 		e.all.Add(&op.Recent)
 		e.stuck += op.Stuck.Count
-		e.locked += op.Stuck.Locked
 		e.leaked += op.Leaked.Count
 		e.longestWait = max(e.longestWait, op.LongestWait)
-		harmed := e.examineQueue(op)
-		// Batch and monitor work is meant to give way.
-		if op.Class != "batch" && op.Class != "monitor" {
-			stuck, locked = stuck+op.Stuck.Count, locked+op.Stuck.Locked
-			e.harmed = e.harmed || harmed || failing(op) && failed(&op.Recent) >= several && op.Recent.Hold >= time.Duration(failed(&op.Recent))*briefHold
+		if !e.paused(op) {
+			e.add(op)
 		}
+		if givesWay(op) {
+			continue
+		}
+		stuck.Count, stuck.Abnormal, stuck.Locked = stuck.Count+op.Stuck.Count, stuck.Abnormal+op.Stuck.Abnormal, stuck.Locked+op.Stuck.Locked
+		r, refused := &op.Recent, uint64(0)
+		if !e.paused(op) {
+			refused = important.add(op)
+		}
+		lost, calls = lost+r.HeldUp+refused, calls+r.Finished+refused
+		e.harmed = e.harmed || failing(r.HeldUp+refused, r.Finished+refused) || r.HeldUp > 0 && op.HeldUpInARow >= several
 	}
-	e.harmed = e.harmed || locked >= several || stuck >= min(several, v.Limit) && e.crowds(stuck)
+	e.waiting, e.queued, e.refused = e.contending, e.pressed, sum(e.reasons[:])
+	fill := func(leases int) bool { return leases >= min(several, v.Limit) && e.crowds(leases) }
+	e.jammed = stuck.Locked >= several || fill(stuck.Abnormal) || fill(stuck.Count) && important.pressed
+	if e.harmed = e.harmed || e.jammed || important.long || failing(lost, calls); e.harmed {
+		e.pressure = important
+	}
 	return e
 }
 
-// examineQueue reports whether the operation's callers wait long or are refused often.
-func (e *exam) examineQueue(op *gate.OperationVitals) (harmed bool) {
-	if e.paused(op) {
-		return false
-	}
-	var refused, unadmitted uint64
+// add returns the operation's refusals. A call that only would be refused has lost nothing by that.
+func (p *pressure) add(op *gate.OperationVitals) (refused uint64) {
+	var spared uint64
+	r := &op.Recent
 	for code := range gate.CodeCount {
 		if code != sched.Paused && code != gate.CodeBlocked && code != gate.CodeDraining && code != gate.CodeClosed {
-			n := op.Recent.Refused[code] + op.Recent.WouldRefuse[code]
-			e.reasons[code], refused, unadmitted = e.reasons[code]+n, refused+n, unadmitted+op.Recent.Refused[code]
+			p.reasons[code] += r.Refused[code] + r.WouldRefuse[code]
+			refused, spared = refused+r.Refused[code], spared+r.WouldRefuse[code]
 		}
 	}
-	for limit, n := range op.Recent.Bounds {
-		e.bounds[limit] += n
+	for limit, n := range r.Bounds {
+		p.bounds[limit] += n
 	}
-	e.waiting += op.Waiting
-	wait := mean(op.Recent.Wait, &op.Recent)
-	e.pressed = e.pressed || refused > 0 || wait >= longMean || op.LongestWait >= noticeableWait || op.Waiting > 0 && wait > noticeableMean
-	return op.LongestWait >= longWait || op.Waiting > 0 && wait >= longMean || refused >= several && failsOneIn*refused >= op.Recent.Finished+unadmitted
+	p.contending += op.Waiting
+	wait := mean(r.Wait, r)
+	p.pressed = p.pressed || refused+spared > 0 || wait >= longMean || op.LongestWait >= noticeableWait || op.Waiting > 0 && wait > noticeableMean
+	p.long = p.long || op.LongestWait >= longWait || op.Waiting > 0 && wait >= longMean
+	return refused
 }
+
+// givesWay reports whether the work is meant to wait for the rest.
+func givesWay(op *gate.OperationVitals) bool { return op.Class == "batch" || op.Class == "monitor" }
 
 func (e *exam) paused(op *gate.OperationVitals) bool { return slices.Contains(e.Paused, op.Class) }
 
-func (e *exam) refused() uint64 { return sum(e.reasons[:]) }
+// aside reports whether what holds the operation's callers back is beside the point.
+func (e *exam) aside(op *gate.OperationVitals) bool { return e.paused(op) || e.harmed && givesWay(op) }
 
 // crowds reports whether so many leases are a quarter of the pool.
 func (e *exam) crowds(leases int) bool { return leases > 0 && 4*leases >= e.Limit }
@@ -94,10 +118,9 @@ func (e *exam) cutOff() bool {
 // failed counts the calls that got a connection and then ran out of time, or lost their caller.
 func failed(c *gate.Counts) uint64 { return c.Abandoned + c.TimedOut }
 
-func failing(op *gate.OperationVitals) bool {
-	n := failed(&op.Recent)
-	return n > 0 && failsOneIn*n >= op.Recent.Finished
-}
+func often(lost, calls uint64) bool { return lost > 0 && failsOneIn*lost >= calls }
+
+func failing(lost, calls uint64) bool { return lost >= several && often(lost, calls) }
 
 // most returns the operation with the highest score, or nil if none is above zero.
 func (e *exam) most(score func(*gate.OperationVitals) float64) (top *gate.OperationVitals) {

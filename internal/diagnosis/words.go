@@ -41,22 +41,22 @@ func (e *exam) inUse() string { return fmt.Sprintf("%d of %d connections in use"
 
 // cost returns the sentences on what callers suffer, each after a space.
 func (e *exam) cost() (text string) {
-	if e.pressed && e.Waiting > 0 {
+	if e.queued && e.Waiting > 0 {
 		text = fmt.Sprintf(" Now %s waiting, for up to %s.", count(e.Waiting, "call is", "calls are"), Round(e.longestWait))
 	}
-	often := func(calls uint64, what string) {
+	tell := func(calls uint64, what string) {
 		if rate := float64(calls) / max(e.Window, time.Millisecond).Seconds(); rate >= 1.5 {
 			text += fmt.Sprintf(" Each second, %.0f calls %s.", rate, what)
 		} else if calls > 0 {
 			text += fmt.Sprintf(" A few calls %s.", what)
 		}
 	}
-	if e.refused() > 0 {
-		often(sum(e.all.Refused[:]), "are refused")
-		often(sum(e.all.WouldRefuse[:]), "would be refused")
+	if e.refused > 0 {
+		tell(sum(e.all.Refused[:]), "are refused")
+		tell(sum(e.all.WouldRefuse[:]), "would be refused")
 	}
 	if e.harmed {
-		often(failed(&e.all), "time out or are cut short")
+		tell(failed(&e.all), "time out or are cut short")
 	}
 	return text
 }
@@ -71,7 +71,7 @@ func (e *exam) contain(op *gate.OperationVitals) string {
 }
 
 func (e *exam) capCommand(op *gate.OperationVitals) string {
-	return e.command("cap-operation", op.Name, fmt.Sprint((e.Limit+9)/10))
+	return e.enforced() + e.command("cap-operation", op.Name, fmt.Sprint((e.Limit+9)/10))
 }
 
 var plainWord = regexp.MustCompile(`^[\w.:@/-]*$`)
@@ -85,11 +85,23 @@ func ShellWord(name string) string {
 	return "'" + strings.NewReplacer(`'`, `'\''`, `\`, `'\\'`).Replace(name) + "'"
 }
 
+// enforced is the step that must come before a cap or a cancel.
+func (e *exam) enforced() string {
+	if e.Enforce {
+		return ""
+	}
+	return e.command("mode", "enforce") + ", then "
+}
+
+func (e *exam) cancelCommand(operation string) string {
+	return e.enforced() + e.command("cancel", operation)
+}
+
 // command returns a line of poolgate ctl that is safe to paste into a shell.
 func (e *exam) command(verb string, args ...string) string {
 	words := []string{"poolgate", "ctl", verb, "-m", "incident"}
-	if e.pool != "" {
-		words = append(words, "--pool", e.pool)
+	if e.Pool != "" {
+		words = append(words, "--pool", e.Pool)
 	}
 	if strings.HasPrefix(args[0], "-") {
 		words = append(words, "--")

@@ -191,6 +191,7 @@ func (l *Lease) Release() {
 	}
 	outcome := l.outcome(now)
 	op.symptoms.note(now, l, outcome, inSQL)
+	op.noteEnd(now, l, outcome)
 	if outcome == sched.Cut {
 		op.Abandoned++
 	} else if outcome != sched.Unused {

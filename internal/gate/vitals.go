@@ -17,6 +17,8 @@ const (
 // and what it did within Window.
 type Vitals struct {
 	Load
+	// Pool is the name that poolgate ctl needs to reach the gate, if it needs one.
+	Pool              string
 	Window            time.Duration
 	Enforce, Draining bool
 	// Paused is the paused classes, by name.
@@ -40,25 +42,36 @@ type OperationVitals struct {
 	Cause Cause
 	// Recent covers the window. Its Bounds also count the present waiters.
 	Recent Counts
+	// HeldUpInARow counts its latest leases that were all held up, however long ago.
+	HeldUpInARow uint64
 	// Sizes is the size of each limit when it last held one of the calls back.
 	Sizes [LimitCount]int32
 }
 
 // Suspects is some leases. Worst has been in its state for the longest.
 type Suspects struct {
-	// Locked counts those that the server says wait for a lock.
-	Count, Locked int
-	Longest       time.Duration
-	Worst         *Holder
+	// Abnormal counts those that cannot simply be long work, and Locked those of
+	// them that the server says wait for a lock.
+	Count, Abnormal, Locked int
+	Longest                 time.Duration
+	Worst                   *Holder
 }
 
 func (s *Suspects) add(l *Lease, now, lasted time.Duration) {
-	if l.cause().Lock != "" {
-		s.Locked++
-	}
 	if s.Count++; s.Worst == nil || lasted > s.Longest {
 		s.Worst, s.Longest = new(l.holder(now)), lasted
 	}
+}
+
+// NamedLock reports whether a lock, as [Cause] names it, is an advisory or named one.
+// A standby waits for such a lock for as long as its leader is well.
+func NamedLock(lock string) bool { return lock == "advisory" || lock == "User lock" }
+
+// SetPoolName sets the Pool of the vitals.
+func (g *Gate) SetPoolName(name string) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	g.window.pool = name
 }
 
 // SetStoreError says that the store of the gate's fleet is lost, or with nil that it is not.
@@ -82,7 +95,7 @@ func (g *Gate) Vitals() *Vitals {
 
 func (g *Gate) vitalsLocked() *Vitals {
 	p, w := g.policy.Load(), &g.window
-	v := &Vitals{Load: g.loadLocked(), Enforce: p.Enforce, Draining: p.Draining || g.life != open, Fleet: w.fleet, StoreError: w.storeError}
+	v := &Vitals{Load: g.loadLocked(), Pool: w.pool, Enforce: p.Enforce, Draining: p.Draining || g.life != open, Fleet: w.fleet, StoreError: w.storeError}
 	now := g.now()
 	v.Window, v.Conns.Breaker = w.length(now), g.breakerStateLocked()
 	for name, c := range p.classes {
@@ -100,7 +113,7 @@ func (g *Gate) vitalsLocked() *Vitals {
 		// A lease that is taken back unused was admitted only for a while.
 		recent.Admitted = max(recent.Admitted, op.past[w.oldest].Admitted)
 		if recent.subtract(&op.past[w.oldest]); op.Running+op.Waiting > 0 || recent != (Counts{}) {
-			v.Operations = append(v.Operations, OperationVitals{Name: op.name, Class: op.class, Running: op.Running, Waiting: op.Waiting, Recent: recent, Sizes: op.sizes})
+			v.Operations = append(v.Operations, OperationVitals{Name: op.name, Class: op.class, Running: op.Running, Waiting: op.Waiting, Recent: recent, HeldUpInARow: op.heldUpInARow, Sizes: op.sizes})
 			listed[op] = len(v.Operations) - 1
 		}
 	}
@@ -128,5 +141,17 @@ func (op *OperationVitals) addHolder(now time.Duration, l *Lease) {
 	// Holds that end in a timeout are not what the work usually takes.
 	case cause.Lock != "" || l.op.failing || now-since >= stuckHolds*l.ticket.UsualHold():
 		op.Stuck.add(l, now, now-since)
+		if l.op.failing || cause.Lock != "" && !NamedLock(cause.Lock) || l.outlasts(now-since) {
+			if op.Stuck.Abnormal++; cause.Lock != "" {
+				op.Stuck.Locked++
+			}
+		}
 	}
+}
+
+// outlasts reports whether the lease's work has been seen to end far sooner. The scheduler's
+// usual hold is only a guess for work that is new, or that it has forgotten.
+func (l *Lease) outlasts(lasted time.Duration) bool {
+	holds := &l.op.Times.Hold
+	return l.op.symptoms.known&l.statementBit() != 0 && lasted/stuckHolds >= holds.Sum/time.Duration(max(1, holds.Count))
 }

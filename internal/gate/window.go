@@ -13,6 +13,9 @@ const (
 	markEvery   = time.Second
 )
 
+// A call that is cut short sooner than this, and before its deadline, was not held up: it is a hedge, or NOWAIT.
+const briefHold = 20 * time.Millisecond
+
 // LimitCount is the length of a table by [sched.Limit].
 const LimitCount = sched.KeyLimit + 1
 
@@ -24,7 +27,9 @@ type Counts struct {
 	Finished, Abandoned, RolledBack, Repeats uint64
 	Wait, Hold, SQL                          time.Duration
 	// TimedOut counts the other leases that failed: the server gave up on a statement of theirs.
-	TimedOut             uint64
+	TimedOut uint64
+	// HeldUp counts those of Abandoned and TimedOut that were not brief.
+	HeldUp               uint64
 	Refused, WouldRefuse [CodeCount]uint64
 	// Bounds counts refusals by the limit that held them back.
 	Bounds [LimitCount]uint64
@@ -43,6 +48,7 @@ func (c *Counts) addTimes(other *Counts, sign int) {
 	c.RolledBack += n * other.RolledBack
 	c.Repeats += n * other.Repeats
 	c.TimedOut += n * other.TimedOut
+	c.HeldUp += n * other.HeldUp
 	c.Wait += time.Duration(sign) * other.Wait
 	c.Hold += time.Duration(sign) * other.Hold
 	c.SQL += time.Duration(sign) * other.SQL
@@ -57,17 +63,27 @@ func (c *Counts) addTimes(other *Counts, sign int) {
 
 // history is what the window keeps with each operation.
 type history struct {
-	bounds  [LimitCount]uint64
-	sizes   [LimitCount]int32
-	past    [windowMarks]Counts // its counts at each mark
-	failing bool                // most of its latest leases were cut short or timed out
+	bounds               [LimitCount]uint64
+	sizes                [LimitCount]int32
+	past                 [windowMarks]Counts // its counts at each mark
+	heldUp, heldUpInARow uint64
+	failing              bool // most of its latest leases were cut short or timed out
+}
+
+func (h *history) noteEnd(now sched.Time, l *Lease, outcome sched.Outcome) {
+	if (outcome == sched.Cut || l.timedOut.Load()) && (now-l.ticket.Granted >= briefHold || now >= l.deadline) {
+		h.heldUp++
+		h.heldUpInARow++
+	} else if outcome != sched.Unused {
+		h.heldUpInARow = 0
+	}
 }
 
 func (op *operation) counts() Counts {
 	return Counts{
 		Admitted: op.Admitted + uint64(op.Running), Finished: op.Times.Hold.Count, Abandoned: op.Abandoned, RolledBack: op.RolledBack, Repeats: op.Repeats,
 		Wait: op.Times.Wait.Sum, Hold: op.Times.Hold.Sum, SQL: op.Times.SQL.Sum,
-		TimedOut: op.symptoms.timedOut, Refused: op.Refused, WouldRefuse: op.WouldRefuse, Bounds: op.bounds,
+		TimedOut: op.symptoms.timedOut, HeldUp: op.heldUp, Refused: op.Refused, WouldRefuse: op.WouldRefuse, Bounds: op.bounds,
 	}
 }
 
@@ -99,8 +115,8 @@ type window struct {
 	watcher Watcher
 	listed  int // how many operations the last vitals had
 
-	fleet      string
-	storeError error
+	pool, fleet string
+	storeError  error
 }
 
 type mark struct {
@@ -165,7 +181,7 @@ func (g *Gate) markLocked(dialErrors uint64) {
 	for _, op := range g.operations.byKey {
 		now, last := op.counts(), &op.past[(w.oldest+windowMarks-1)%windowMarks]
 		if finished := now.Finished - last.Finished; finished > 0 {
-			op.failing = 2*(now.Abandoned+now.TimedOut-last.Abandoned-last.TimedOut) > finished
+			op.failing = 2*(now.HeldUp-last.HeldUp) > finished
 		}
 		op.past[w.oldest] = now
 	}
