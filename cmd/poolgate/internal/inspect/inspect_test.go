@@ -55,6 +55,28 @@ func TestTheRootIsStoppedWhereNoBarrierCanBe(t *testing.T) {
 	Equal(t, "a standby's replay", remedy(1, "startup"), "[1]")
 }
 
+func TestWorkGoesOnWhileOnlyMigrationsWaitForIt(t *testing.T) {
+	remedy := func(root State, barrier bool, waiters ...string) string {
+		sessions := []*Backend{{ID: 1, State: root, InState: 60, session: "dump"}}
+		for i, query := range waiters {
+			sessions = append(sessions, &Backend{ID: uint64(10 + i), State: Locked, Query: query, session: "ddl", barrier: barrier, blockers: []uint64{1}})
+		}
+		s := &Server{}
+		s.finish(sessions)
+		var stops []string
+		for _, stop := range Remedies(Window{{Server: s}}.Roots()) {
+			stops = append(stops, fmt.Sprint(stop.How, " ", stop.Backend.ID))
+		}
+		return strings.Join(stops, ", ")
+	}
+	const alter, index, lock = "alter table t add c int", "create index concurrently on t (c)", "lock table t"
+	Equal(t, "two runners of one migration", remedy(Running, true, alter, alter), "cancel 10, cancel 11")
+	Equal(t, "an index that waits for old snapshots", remedy(Running, false, index), "cancel 10")
+	Equal(t, "a forgotten transaction", remedy(IdleInTx, false, index), "terminate 1")
+	Equal(t, "other work waits too", remedy(Running, false, index, "delete from t"), "cancel 1")
+	Equal(t, "an application that locks tables", remedy(Running, true, lock, lock), "cancel 1")
+}
+
 func TestAUsersPoolSizeReplacesTheDatabases(t *testing.T) {
 	// PgBouncer pads the number, and leaves it empty for a user who has none.
 	p := newPooler("", map[string][]activity.Row{

@@ -2,6 +2,7 @@ package inspect
 
 import (
 	"fmt"
+	"regexp"
 	"slices"
 	"strings"
 
@@ -68,43 +69,77 @@ func (b *Backend) Stoppable() bool { return b.Ref != "" }
 const (
 	// More barriers than this are an application's routine: others would take their place.
 	mostBarriers = 3
+	// More waiters than this for an advisory or named lock are work that queues, and no standbys.
+	mostStandbys = 2
 	// A statement or a pause that is shorter than this will be over before anyone can act.
 	settled Seconds = 0.5
 )
 
+// Remedies returns the remedy of each root, with one signal to a backend.
+func Remedies(roots []Root) (stops []Stop) {
+	for _, root := range roots {
+		for _, stop := range root.Remedy() {
+			if !slices.ContainsFunc(stops, func(s Stop) bool { return s.Backend.ID == stop.Backend.ID }) {
+				stops = append(stops, stop)
+			}
+		}
+	}
+	return stops
+}
+
 // Remedy returns the least destructive signals that free those behind the root.
 // It leaves out a root that cannot be stopped.
 //
-// A barrier that is cancelled loses only its place in the queue, so it goes
-// before a root that may have worked for hours.
+// A migration that is cancelled while it waits loses little but its place in the
+// queue, so it goes before a root that may have worked for hours.
 func (r Root) Remedy() (stops []Stop) {
 	var barriers []*Backend
-	rootNeeded := false
+	rootNeeded, onlyMigrations := false, len(r.Behind) > 0
 	for _, b := range r.Behind {
 		if b.barrier {
 			barriers = append(barriers, b)
 		}
 		// Once a flush has begun, its tables stay shut until their old users end.
-		rootNeeded = rootNeeded || (!b.barrier || b.Wait == activity.FlushWait) && slices.Contains(b.blockers, r.ID)
+		flush := b.Wait == activity.FlushWait
+		rootNeeded = rootNeeded || (!b.barrier || flush) && slices.Contains(b.blockers, r.ID)
+		onlyMigrations = onlyMigrations && b.Migrates() && !flush && (len(r.Behind) == 1 || !locksTable.MatchString(b.Query))
 	}
-	working := r.Is(Running) || r.State != Hidden && r.InState < settled
-	// A standby's replay is a barrier too, and nobody can cancel that.
-	movable := len(barriers) <= mostBarriers && !slices.ContainsFunc(barriers, func(b *Backend) bool { return !b.Stoppable() })
-	if movable && (r.Queued || !rootNeeded && working && len(barriers) == 1) {
-		for _, b := range barriers {
+	cancel := func(waiters []*Backend, why string) bool {
+		// A standby's replay is a barrier too, and nobody can cancel that.
+		if len(waiters) > mostBarriers || slices.ContainsFunc(waiters, func(b *Backend) bool { return !b.Stoppable() }) {
+			return false
+		}
+		for _, b := range waiters {
 			stop := b.Stop(Cancel)
-			stop.Why = "other work queues behind its request for a lock"
 			// MySQL lets a cancelled flush go on to take its lock.
-			if b.Wait == activity.FlushWait {
+			if stop.Why = why; b.Wait == activity.FlushWait {
 				stop.How = Terminate
 			}
 			stops = append(stops, stop)
 		}
+		return true
+	}
+	working := r.Is(Running) || r.State != Hidden && r.InState < settled
+	switch {
+	case onlyMigrations && working && cancel(r.Behind, "only migrations wait, and the work ahead of them goes on"):
+		return stops
+	case r.Queued:
+		cancel(barriers, "other work queues behind its request for a lock")
 	}
 	if rootNeeded || len(stops) == 0 {
 		stops = append(stops, r.release())
 	}
 	return slices.DeleteFunc(stops, func(s Stop) bool { return !s.Backend.Stoppable() })
+}
+
+// Several sessions that wait to lock a table are an application, and no migration.
+var locksTable = regexp.MustCompile(`(?i)(^|; ?)lock\b`)
+
+// Leads reports whether the root looks like an elected leader: only standbys wait for it,
+// and it has not been idle in a transaction for tooLong.
+func (l *Lock) Leads(tooLong Seconds) bool {
+	return len(l.Behind) <= mostStandbys && !slices.ContainsFunc(l.Behind, func(b *Backend) bool { return !b.WaitsForName() }) &&
+		(!l.Is(IdleInTx) || l.InState < tooLong)
 }
 
 // release returns the gentlest signal that is sure to free the root's own locks.
@@ -124,4 +159,14 @@ func (r Root) release() Stop {
 		stop.How, stop.Why = Cancel, "its locks end with its statement"
 	}
 	return stop
+}
+
+// Standbys returns the backends that wait for a leader.
+func (s *Server) Standbys() (standbys []*Backend) {
+	for _, root := range s.Locks {
+		if root.Leads(LeastIdle) {
+			standbys = append(standbys, root.Behind...)
+		}
+	}
+	return standbys
 }

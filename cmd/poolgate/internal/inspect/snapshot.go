@@ -12,6 +12,7 @@ import (
 
 	"github.com/poolgate/poolgate/cmd/poolgate/internal/adminclient"
 	"github.com/poolgate/poolgate/internal/control/adminapi"
+	"github.com/poolgate/poolgate/internal/gate"
 	"github.com/poolgate/poolgate/internal/pool/activity"
 )
 
@@ -217,9 +218,7 @@ func (b *Backend) Is(states ...State) bool { return slices.Contains(states, b.St
 
 // WaitsForName reports whether the backend waits for an advisory or named lock,
 // as a standby does for as long as its leader is well.
-func (b *Backend) WaitsForName() bool {
-	return b.State == Locked && (b.Wait == "advisory" || b.Wait == "User lock")
-}
+func (b *Backend) WaitsForName() bool { return b.State == Locked && gate.NamedLock(b.Wait) }
 
 // Holder is the lease that has a backend.
 type Holder struct {

@@ -38,6 +38,12 @@ func (e *exam) lockChain() *finding {
 	if len(roots) == 0 {
 		return nil
 	}
+	// A leader is named only if nothing else blocks.
+	others := slices.DeleteFunc(slices.Clone(roots), func(root inspect.Root) bool { return root.Leads(e.tooLong) })
+	leaders := len(others) == 0
+	if !leaders {
+		roots = others
+	}
 	f := &finding{Kind: lockChain, Severity: critical}
 	waiters := map[*inspect.Backend]bool{}
 	for i, root := range roots {
@@ -61,11 +67,9 @@ func (e *exam) lockChain() *finding {
 		return f
 	}
 	f.Next = e.unblock(f, roots)
-	// A standby that waits for a leader's session lock looks just like this.
-	if len(waiters) < several && !slices.ContainsFunc(roots, func(root inspect.Root) bool {
-		return slices.ContainsFunc(root.Behind, func(b *inspect.Backend) bool { return !b.WaitsForName() }) || root.Is(inspect.IdleInTx) && root.InState >= e.tooLong
-	}) {
-		f.Severity = notice
+	// Many waiters behind busy holders are more likely work that locks by key.
+	if leaders && (len(waiters) < several || !slices.ContainsFunc(roots, func(root inspect.Root) bool { return !root.Is(inspect.Idle) })) {
+		f.Severity, f.Next = notice, "Do nothing if these are leaders and their standbys. "+f.Next
 	}
 	return f
 }
@@ -73,23 +77,15 @@ func (e *exam) lockChain() *finding {
 // unblock returns the advice that frees the worst root's waiters, from that root
 // and from any other that they also wait for.
 func (e *exam) unblock(f *finding, roots []inspect.Root) string {
-	var stops []inspect.Stop
 	worst := map[uint64]bool{}
 	for _, b := range roots[0].Behind {
 		worst[b.ID] = true
 	}
-	for _, root := range roots {
-		if !slices.ContainsFunc(root.Behind, func(b *inspect.Backend) bool { return worst[b.ID] }) {
-			continue
-		}
-		for _, stop := range root.Remedy() {
-			if slices.ContainsFunc(stops, func(s inspect.Stop) bool { return s.Backend.ID == stop.Backend.ID }) {
-				continue
-			}
-			if stops = append(stops, stop); len(stops) <= examples {
-				f.because("To %s, since %s: %v", stop.How, stop.Why, stop.Backend)
-			}
-		}
+	stops := inspect.Remedies(slices.DeleteFunc(slices.Clone(roots), func(root inspect.Root) bool {
+		return !slices.ContainsFunc(root.Behind, func(b *inspect.Backend) bool { return worst[b.ID] })
+	}))
+	for _, stop := range stops[:min(len(stops), examples)] {
+		f.because("To %s, since %s: %v", stop.How, stop.Why, stop.Backend)
 	}
 	switch root := roots[0]; {
 	case len(stops) > 0:

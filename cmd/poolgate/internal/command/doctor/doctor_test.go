@@ -397,6 +397,26 @@ func TestAWaitThatWasRoundedUpToTheLimitIsNoLockChain(t *testing.T) {
 	}
 }
 
+func TestLeadersAreNoAlarmAndHideNoLockChain(t *testing.T) {
+	root := func(id uint64, state inspect.State, wait string, waiters int) *inspect.Lock {
+		lock := &inspect.Lock{Backend: &inspect.Backend{ID: id, State: state, InState: 60}, Blocks: waiters, LongestWait: 60}
+		for i := range uint64(waiters) {
+			lock.Behind = append(lock.Behind, &inspect.Backend{ID: id + 1 + i, State: inspect.Locked, Wait: wait})
+		}
+		return lock
+	}
+	for want, locks := range map[string][]*inspect.Lock{
+		"notice A lock chain: 4 sessions behind 2 root blockers.":   {root(10, inspect.Idle, "advisory", 2), root(20, inspect.Idle, "advisory", 2)},
+		"critical A lock chain: 4 sessions behind 2 root blockers.": {root(10, inspect.Running, "advisory", 2), root(20, inspect.Running, "advisory", 2)},
+		"critical A lock chain: 1 session behind 1 root blocker.":   {root(10, inspect.Idle, "User lock", 2), root(20, inspect.IdleInTx, "row", 1)},
+	} {
+		f := newExam(inspect.Window{{Server: &inspect.Server{Locks: locks}}}, time.Second).lockChain()
+		if got := fmt.Sprint(f.Severity, " ", f.Summary); got != want {
+			t.Errorf("got %q, want %q", got, want)
+		}
+	}
+}
+
 func TestDialsAreTracedToTheirCause(t *testing.T) {
 	// Twenty sessions come, wait for a lock or not, and go, in a second.
 	advice := func(state inspect.State, connects float64, flow inspect.Flow) (next string) {

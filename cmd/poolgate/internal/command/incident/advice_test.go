@@ -330,6 +330,23 @@ func TestRootsLeavesALeaderAlone(t *testing.T) {
 	})
 }
 
+func TestALeaderWithAStandbyIsNotSuggested(t *testing.T) {
+	t.Parallel()
+	s := stage.Private(t, "postgres", nil).New(t)
+	tr := &trouble{Stage: s, Bystanders: &stage.Bystanders{}}
+	const lead = "select pg_advisory_lock(7)"
+	s.Session(s.App, lead)
+	s.Session(s.App, "begin", stage.Update(1))
+	tr.block(lead, stage.Update(1))
+	testdb.Eventually(t, "the open transaction to be suggested", func() bool {
+		text, _ := run(s)
+		if strings.Count(text, "Suggested: ") > 1 {
+			t.Fatal(text)
+		}
+		return strings.Count(text, "blocks 1: ") == 2 && strings.Contains(text, "Suggested: --terminate ")
+	})
+}
+
 func TestSessionsAreChosenByWhoTheyAre(t *testing.T) {
 	t.Parallel()
 	stage.Each(t, nil, func(t *testing.T, site *stage.Site) {

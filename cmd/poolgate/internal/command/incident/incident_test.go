@@ -268,6 +268,20 @@ func TestAnIdleTransactionIsStuckAtItsFirstWaiter(t *testing.T) {
 	Equal(t, "in a statement that may just have got the lock", seenOnce(inspect.Running, 3), false)
 }
 
+func TestAStandbyDoesNotCountAsWaiting(t *testing.T) {
+	for wait, want := range map[string]int{"advisory": 0, "row": 1} {
+		holder := &inspect.Backend{ID: 1, Ref: "1@a", State: inspect.IdleInTx, InState: 60}
+		if wait == "advisory" {
+			holder.State = inspect.Idle
+		}
+		waiter := &inspect.Backend{ID: 2, State: inspect.Locked, Wait: wait}
+		window := inspect.Window{{Server: &inspect.Server{
+			Backends: []*inspect.Backend{holder, waiter}, Locks: []*inspect.Lock{{Backend: holder, Behind: []*inspect.Backend{waiter}}},
+		}}}
+		Equal(t, "waiting for "+wait, (&walk{}).measure(window, inspect.Memory{}).waiting, float64(want))
+	}
+}
+
 func TestASlowTailIsNoRecovery(t *testing.T) {
 	t.Parallel()
 	s := (&stage.Site{DB: testdb.Postgres(t)}).New(t)

@@ -41,16 +41,12 @@ func (w *walk) stuckRoots() []inspect.Root {
 }
 
 // remedies returns the first few signals that would free the run's databases.
-func (w *walk) remedies() (stops []inspect.Stop) {
-	for _, root := range w.stuckRoots() {
-		for _, stop := range root.Remedy() {
-			known := slices.ContainsFunc(stops, func(s inspect.Stop) bool { return s.Backend.ID == stop.Backend.ID })
-			if !known && len(stops) < rootsShown && w.inScope(root.Backend, root.Behind) && w.filter.FromSource(stop.Backend) {
-				stops = append(stops, stop)
-			}
-		}
-	}
-	return stops
+func (w *walk) remedies() []inspect.Stop {
+	roots := slices.DeleteFunc(w.stuckRoots(), func(root inspect.Root) bool {
+		return root.Leads(inspect.LeastIdle) || !w.inScope(root.Backend, root.Behind)
+	})
+	stops := slices.DeleteFunc(inspect.Remedies(roots), func(s inspect.Stop) bool { return !w.filter.FromSource(s.Backend) })
+	return stops[:min(len(stops), rootsShown)]
 }
 
 // stopRoots is the choice "roots". Where more than one answer could be right it

@@ -54,8 +54,9 @@ func (w *walk) measure(window inspect.Window, memory inspect.Memory) figures {
 	f.rates, f.counted = rates, seconds > 0
 	f.waiting = float64(f.flow.Waiting) + window.Mean(func(s *inspect.Server) int {
 		n := s.UnreadWaits
+		standbys := s.Standbys()
 		for _, b := range s.Backends {
-			if b.State == inspect.Locked && w.concerns(b) {
+			if b.State == inspect.Locked && w.concerns(b) && !slices.Contains(standbys, b) {
 				n++
 			}
 		}
