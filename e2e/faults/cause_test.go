@@ -92,6 +92,29 @@ func TestAnOrdinaryUserIsToldWhatItCannotSee(t *testing.T) {
 	})
 }
 
+func TestStuckStatementsNameATableLock(t *testing.T) {
+	each(t, []Kind{Pq, MySQL}, func(t *testing.T, r *rig) {
+		r.createAccount(t)
+		lock, unlock, want := "begin; lock table account", "rollback", "RowExclusiveLock on public.account"
+		if r.Kind == MySQL {
+			lock, unlock, want = "lock tables account write", "unlock tables", "table metadata lock"
+		}
+		locker := Got(r.db.Observer.Conn(t.Context()))
+		defer locker.Close()
+		Got(locker.ExecContext(t.Context(), lock))
+		defer func() { Got(locker.ExecContext(t.Context(), unlock)) }()
+		var id uint64
+		Must(t, locker.QueryRowContext(t.Context(), r.Backend()).Scan(&id))
+		h := r.open(t, poolgate.Config{MaxConns: 2})
+		got := pileUp(t, r, h, func(h poolgate.Holder) bool { return h.Lock == want })
+		if r.db.IsMariaDB() {
+			Has(t, got.Unseen, "who holds the lock", "performance_schema is off")
+		} else if got.Blocker == nil || got.Blocker.ID != id {
+			t.Errorf("got %+v, %q; want session %d", got.Blocker, got.Unseen, id)
+		}
+	})
+}
+
 func TestBehindPgBouncerNoSessionIsNamed(t *testing.T) {
 	each(t, []Kind{Pgx}, func(t *testing.T, r *rig) {
 		defer r.lockAccount(t)()

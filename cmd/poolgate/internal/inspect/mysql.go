@@ -107,7 +107,7 @@ func (m *mySQL) query(ctx context.Context, query string) ([]activity.Row, error)
 	}
 	ctx, cancel := context.WithTimeout(ctx, m.timeout+timeoutGrace)
 	defer cancel()
-	rows, err := activity.ScanAll(m.conn.QueryContext(ctx, query))
+	rows, err := activity.ScanAll(m.conn.QueryContext(ctx, query)) //nolint:rowserrcheck // ScanAll does
 	if err != nil && dialect.MySQLNumber(err) == 0 {
 		m.drop()
 	}

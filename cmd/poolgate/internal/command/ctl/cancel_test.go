@@ -31,6 +31,8 @@ func TestCancelReachesEveryInstanceAndTheNamedPool(t *testing.T) {
 	f.urls, inAudit = f.urls[1:], begin(audit, "export")
 	f.want("cancel export --pool audit -m why --json", 0, `"cancelled": 1`)
 	Is(t, inAudit(), poolgate.ErrCancelled)
+	defer Got(orders.Acquire(poolgate.WithOperation(t.Context(), "direct"))).Release()
+	f.want("cancel direct -m why", 0, "stopped 0 calls", "1 cannot be interrupted")
 	f.want("mode observe -m why", 0)
 	f.want("cancel export -m why", 1, "the mode is observe")
 }
