@@ -233,10 +233,11 @@ type page struct{ w *tabwriter.Writer }
 func newPage(w io.Writer) *page { return &page{tabwriter.NewWriter(w, 0, 0, 2, ' ', 0)} }
 
 func (p *page) row(cells ...string) {
+	printable := make([]string, len(cells))
 	for i, cell := range cells {
-		cells[i] = adminclient.Printable(cell)
+		printable[i] = adminclient.Printable(cell)
 	}
-	fmt.Fprintln(p.w, strings.Join(cells, "\t"))
+	fmt.Fprintln(p.w, strings.Join(printable, "\t"))
 }
 
 func (p *page) line(format string, args ...any) { p.row(fmt.Sprintf(format, args...)) }
