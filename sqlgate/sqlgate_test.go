@@ -1,6 +1,7 @@
 package sqlgate_test
 
 import (
+	"context"
 	"database/sql"
 	"database/sql/driver"
 	"io"
@@ -11,6 +12,7 @@ import (
 	"go.uber.org/goleak"
 
 	"github.com/poolgate/poolgate"
+	. "github.com/poolgate/poolgate/internal/testkit/expect"
 	"github.com/poolgate/poolgate/sqlgate"
 )
 
@@ -85,4 +87,32 @@ func TestNoDriverIsCompiledIn(t *testing.T) {
 			t.Errorf("sqlgate depends on %s", module)
 		}
 	}
+}
+
+// unsent is a driver that calls back, and then reports that it has sent nothing.
+type unsent struct {
+	timedConn
+	before func()
+}
+
+func (d unsent) Connect(context.Context) (driver.Conn, error) { return d, nil }
+func (unsent) Driver() driver.Driver                          { return echo{} }
+
+func (d unsent) ExecContext(context.Context, string, []driver.NamedValue) (driver.Result, error) {
+	d.before()
+	return nil, driver.ErrBadConn
+}
+
+func TestAContextThatEndsInTheLastTryGivesItsOwnError(t *testing.T) {
+	ctx, cancel := context.WithCancel(t.Context())
+	defer cancel()
+	tries := 3 // database/sql makes that many
+	pool := Got(sqlgate.New(unsent{before: func() {
+		if tries--; tries == 0 {
+			cancel()
+		}
+	}}, poolgate.Config{MaxConns: 1}))
+	defer pool.Close()
+	_, err := pool.DB().ExecContext(ctx, "update t set n = 1")
+	Is(t, err, context.Canceled)
 }

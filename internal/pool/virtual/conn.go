@@ -179,6 +179,10 @@ func (v *conn) judgeLocked(c call, err error) error {
 		return withCause(poolgate.ErrStatementLimit, err)
 	case r.Dialect().AwaitsCancel && errors.Is(err, os.ErrDeadlineExceeded): // the server never answered
 		return ended
+	case v.lone && errors.Is(err, driver.ErrBadConn):
+		// database/sql would give this on its next try, but idle connections of ours may have used the tries up.
+		v.bad = true
+		return ended
 	}
 	return err
 }
