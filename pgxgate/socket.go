@@ -88,3 +88,7 @@ func (s *socket) Close() error {
 	s.link.socketGone.Store(true)
 	return s.Conn.Close()
 }
+
+// Cause returns why the connection was taken from its holder, or nil. pgx gives
+// that once, and afterwards says only that the connection is closed.
+func (s *socket) Cause() error { return s.link.Cause() }

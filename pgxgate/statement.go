@@ -25,6 +25,8 @@ type statement struct {
 	outer  *statement // the one that was open when it began
 	sql    string
 	kind   kind
+	// commits means that a cancel spares it.
+	commits bool
 }
 
 type kind uint8
@@ -95,7 +97,7 @@ func (s *statement) limit() {
 		left, late = false, false
 	}
 	var seized error
-	if s.sql == "commit" {
+	if s.commits = dialect.Pgx.Commits(s.sql); s.commits {
 		seized = l.BeginCommit(s.lease)
 	}
 	switch {
@@ -143,7 +145,7 @@ func (s *statement) end(tag pgconn.CommandTag, err error) {
 	if s.lease == nil {
 		return
 	}
-	if s.sql == "commit" {
+	if s.commits {
 		l.EndCommit(s.lease)
 	}
 	pg := l.conn.PgConn()

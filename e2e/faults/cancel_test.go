@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -79,24 +80,35 @@ func TestCancelSparesACommitThatWasSent(t *testing.T) {
 	each(t, Servers, func(t *testing.T, r *rig) {
 		r.createAccount(t)
 		h := r.open(t, poolgate.Config{MaxConns: 2})
+		cancelDuring := func(commit func() error) {
+			t.Helper()
+			sent, proceed := make(chan struct{}), make(chan struct{})
+			hold := sync.OnceFunc(func() { close(sent); <-proceed })
+			r.relay.DropRequest(func(request []byte) bool { // it only holds the COMMIT up
+				if relay.Commit(request) {
+					hold()
+				}
+				return false
+			})
+			committed := start(commit)
+			<-sent
+			count := cancelOperation(h, "pay")
+			close(proceed)
+			Equal(t, "the count", count, gate.Cancellation{Committing: 1})
+			Must(t, <-committed)
+		}
 		tx := h.MustBegin(named(t, "pay"), t)
 		Must(t, tx.Exec(t.Context(), bump))
-		sent := make(chan struct{})
-		proceed := make(chan struct{})
-		r.relay.DropRequest(func(request []byte) bool { // it only holds the COMMIT up
-			if relay.Commit(request) {
-				close(sent)
-				<-proceed
-			}
-			return false
-		})
-		committed := start(tx.Commit)
-		<-sent
-		count := cancelOperation(h, "pay")
-		close(proceed)
-		Equal(t, "the count", count, gate.Cancellation{Committing: 1})
-		Must(t, <-committed)
-		Equal(t, "the balance", r.db.Int(t, "select n from account"), 1)
+		cancelDuring(tx.Commit)
+		h.AwaitQuiet(t)
+
+		pinned := Got(h.Pin(named(t, "pay")))
+		defer pinned.Release()
+		Must(t, pinned.Exec(t.Context(), "BEGIN"))
+		Must(t, pinned.Exec(t.Context(), bump))
+		cancelDuring(func() error { return pinned.Exec(t.Context(), "COMMIT") })
+		Equal(t, "the balance", r.db.Int(t, "select n from account"), 2)
+		Equal(t, "once it has committed", cancelOperation(h, "pay"), gate.Cancellation{Stopped: 1})
 	})
 }
 

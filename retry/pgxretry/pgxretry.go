@@ -7,12 +7,14 @@ import (
 	"database/sql"
 	"errors"
 	"fmt"
+	"net"
 	"time"
 
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/jackc/pgx/v5/pgxpool"
 
+	"github.com/poolgate/poolgate"
 	"github.com/poolgate/poolgate/internal/pool/dialect"
 	"github.com/poolgate/poolgate/internal/write/txn"
 	"github.com/poolgate/poolgate/pgxgate"
@@ -72,8 +74,32 @@ type transaction struct {
 }
 
 func (t *transaction) Native() pgx.Tx              { return t.tx }
-func (t *transaction) Commit(by time.Time) error   { return t.end(by, pgx.Tx.Commit) }
 func (t *transaction) Rollback(by time.Time) error { return t.end(by, pgx.Tx.Rollback) }
+
+func (t *transaction) Commit(by time.Time) error {
+	if !cancelled(t.tx) {
+		return t.end(by, pgx.Tx.Commit)
+	}
+	if err := t.Rollback(by); errors.Is(err, txn.ErrEndedByCaller) { // the connection is another's by now
+		return err
+	}
+	return poolgate.ErrCancelled
+}
+
+// cancelled reports whether an operator took the transaction's connection back. If the
+// function ignored that error, pgx's next would pass for a lost session, which is retried.
+func cancelled(tx pgx.Tx) bool {
+	for socket := tx.Conn().PgConn().Conn(); ; {
+		switch s := socket.(type) {
+		case interface{ Cause() error }:
+			return errors.Is(s.Cause(), poolgate.ErrCancelled)
+		case interface{ NetConn() net.Conn }:
+			socket = s.NetConn()
+		default:
+			return false
+		}
+	}
+}
 
 func (t *transaction) end(by time.Time, how func(pgx.Tx, context.Context) error) error {
 	ctx, cancel := context.WithDeadline(t.values, by)
@@ -94,6 +120,9 @@ type querier struct {
 
 func (q querier) Exec(ctx context.Context, query string, args ...any) (int64, error) {
 	tag, err := q.on.Exec(ctx, query, args...)
+	if tx, ok := q.on.(pgx.Tx); ok && dialect.FailureOf(err) == dialect.FailureLost && cancelled(tx) {
+		err = poolgate.ErrCancelled
+	}
 	return tag.RowsAffected(), err
 }
 

@@ -51,6 +51,8 @@ type call struct {
 	by     time.Time
 	grace  *conns.Grace
 	query  string
+	// commits means that a cancel spares it.
+	commits bool
 }
 
 // usableLocked returns the error of a conn whose real one is gone or was seized.
@@ -93,8 +95,14 @@ func (v *conn) beginLocked(ctx context.Context, query string) (call, error) {
 	if err != nil {
 		return call{}, err
 	}
+	commits := v.real.Dialect().Commits(query)
+	if commits && v.real.BeginCommit(v.lease) != nil {
+		return call{}, v.usableLocked()
+	}
 	v.real.Sending(v.lease, query)
-	return v.sendLocked(ctx, by), nil
+	c := v.sendLocked(ctx, by)
+	c.commits = commits
+	return c, nil
 }
 
 func (v *conn) sendLocked(ctx context.Context, by time.Time) call {
@@ -122,6 +130,9 @@ func (v *conn) beforeLocked(c *call, query string, args []driver.NamedValue) {
 
 // endLocked finishes a call, and returns the error for its caller.
 func (v *conn) endLocked(c call, err error) error {
+	if c.commits {
+		defer v.real.EndCommit(v.lease)
+	}
 	err = v.judgeLocked(c, err)
 	c.grace.End()
 	switch {
