@@ -1,6 +1,7 @@
 package poolgate_test
 
 import (
+	"context"
 	"testing"
 	"time"
 
@@ -79,6 +80,39 @@ func TestOperationThatTimesOutIsStuckAtOnce(t *testing.T) {
 			time.Sleep(10 * time.Second)
 			defer r.send("update a").Release()
 			Equal(t, name+": stuck once that is over", len(r.stuckAfter(200*ms)), 0)
+		})
+	}
+}
+
+func TestLeaseThatShowsALockIsAskedAboutUntilItShowsNone(t *testing.T) {
+	withGate(t, poolgate.Config{MaxConns: 1}, func(t *testing.T, r *rig) {
+		defer r.send("select report").Release()
+		ctx, leave := context.WithCancel(t.Context())
+		r.start(ctx)
+		stuck := r.stuckAfter(5 * time.Second)[0]
+		(*gate.Gate)(r.Gate).Explain(map[gate.Stuck]gate.Cause{stuck: {Lock: "row"}})
+		leave()
+		Equal(t, "once nobody waits", len(r.stuckAfter(time.Minute)), 1)
+		(*gate.Gate)(r.Gate).Explain(map[gate.Stuck]gate.Cause{stuck: {Statement: "select report"}})
+		Equal(t, "once it runs", len(r.stuckAfter(time.Minute)), 0)
+	})
+}
+
+func TestCallersWhoHangUpAreASignOnlyFarPastTheUsualHold(t *testing.T) {
+	for usual, want := range map[time.Duration]int{500 * ms: 0, 10 * ms: 1} {
+		withGate(t, poolgate.Config{MaxConns: 8}, func(t *testing.T, r *rig) {
+			r.finish("select a", 50, usual)
+			var leaving []*gate.Lease
+			for range 3 {
+				leaving = append(leaving, r.send("select a"))
+			}
+			time.Sleep(300 * ms)
+			for _, lease := range leaving {
+				lease.Abandon()
+				lease.Release()
+			}
+			defer r.send("select a").Release()
+			Equal(t, "stuck, where it usually takes "+usual.String(), len(r.stuckAfter(200*ms)), want)
 		})
 	}
 }

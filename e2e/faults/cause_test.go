@@ -2,6 +2,7 @@ package faults
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"strings"
 	"sync"
@@ -10,6 +11,7 @@ import (
 
 	"github.com/poolgate/poolgate"
 	. "github.com/poolgate/poolgate/e2e/handletest"
+	"github.com/poolgate/poolgate/internal/pool/conns"
 	. "github.com/poolgate/poolgate/internal/testkit/expect"
 	"github.com/poolgate/poolgate/lab/server"
 	"github.com/poolgate/poolgate/lab/testdb"
@@ -148,5 +150,19 @@ func TestLongQueryOnAnIdlePoolOpensNoOtherSession(t *testing.T) {
 		}
 		Equal(t, "sessions", len(r.relay.Dials()), 1)
 		Equal(t, "log lines", len(r.log.With()), 0)
+	})
+}
+
+func TestAskingForCapacityEndsOnASilentNetwork(t *testing.T) {
+	each(t, Servers, func(t *testing.T, r *rig) {
+		h := r.open(t, poolgate.Config{MaxConns: 2})
+		Got(conns.CapacityOf(t.Context(), h.Gate))
+		r.relay.FreezeAll()
+		defer r.relay.Thaw()
+		ctx := Within(t, 100*time.Millisecond)
+		err := resultWithin(30*time.Second, start(func() error { _, err := conns.CapacityOf(ctx, h.Gate); return err }))
+		if err == nil || errors.Is(err, errStillRunning) {
+			t.Errorf("got %v; want a failure at the deadline", err)
+		}
 	})
 }

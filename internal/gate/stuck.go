@@ -49,6 +49,8 @@ func (s *symptoms) note(now sched.Time, l *Lease, outcome sched.Outcome, inSQL t
 	case outcome == sched.Unused:
 	case outcome != sched.Cut && !l.timedOut.Load():
 		s.known |= l.statementBit()
+	case !l.timedOut.Load() && now < l.deadline && s.known&l.statementBit() != 0 && inSQL < lateFactor*l.ticket.UsualHold():
+		// Its caller hung up on a statement that was not late, as some do all day.
 	case inSQL >= briefWait:
 		copy(s.timeouts[1:], s.timeouts[:])
 		s.timeouts[0] = now
@@ -96,7 +98,8 @@ func (g *Gate) Stuck() (stuck []Stuck) {
 	suffering := g.waiters.head != nil || g.holders.refusedAt != 0 && now-g.holders.refusedAt < refusalLingers
 	for _, s := range waiting {
 		switch {
-		case s.Lease.op.symptoms.timingOut(now),
+		case s.Lease.cause().Lock != "", // the lock may have passed to another session, or to the lease
+			s.Lease.op.symptoms.timingOut(now),
 			s.late() && suffering && 4*late >= g.holders.count,
 			s.late() && (far > 1 || s.For >= loneWait) && g.farLocked(s):
 			stuck = append(stuck, s)

@@ -18,6 +18,10 @@ import (
 // twice as many overflow the tables. So past a thousand they are not listed.
 const mostRowWaits = 1000
 
+// Every instance of a service asks about the same queue, so each must stop far
+// sooner. This many cost a twenty-fifth as much.
+const mostRowWaitsUnasked = 200
+
 const (
 	// InnoDB gives times in the system's zone.
 	myNow       = `convert_tz(now(), @@session.time_zone, 'SYSTEM')`
@@ -43,6 +47,8 @@ const (
 type MySQL struct {
 	Query   Querier
 	MariaDB bool
+	// Unasked means that no person is asking, and that many others may be doing the same.
+	Unasked bool
 }
 
 func (m MySQL) processes() string {
@@ -88,8 +94,11 @@ func (m MySQL) Read(ctx context.Context) (*Listing, error) {
 			running++
 		}
 	}
-	waits := 0
-	if running > mostRowWaits {
+	waits, most := 0, mostRowWaits
+	if m.Unasked {
+		most = mostRowWaitsUnasked
+	}
+	if running > most {
 		if rows, err = m.Query(ctx, myWaitCount); err != nil {
 			return nil, err
 		}
@@ -98,7 +107,7 @@ func (m MySQL) Read(ctx context.Context) (*Listing, error) {
 	const erSpecificAccessDenied = 1227
 	byID := l.ByID()
 	m.correctIdleness(ctx, byID)
-	if waits > mostRowWaits {
+	if waits > most {
 		l.UnreadWaits = waits
 		l.TxUnseen = fmt.Sprintf("transactions, and which %d sessions wait for a row lock: reading so many would stall the server", waits)
 	} else if err := m.addTransactions(ctx, l, byID); dialect.AccessDenied(err) || dialect.MySQLNumber(err) == erSpecificAccessDenied {

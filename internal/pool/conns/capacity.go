@@ -2,7 +2,7 @@ package conns
 
 import (
 	"context"
-	"database/sql/driver"
+	"database/sql"
 
 	"github.com/poolgate/poolgate"
 	"github.com/poolgate/poolgate/internal/pool/dialect"
@@ -24,35 +24,32 @@ func CapacityOf(ctx context.Context, g *poolgate.Gate) (*Capacity, error) {
 	if noPool != nil || g.Config().Conns.Multiplexed || stateOf(g).sawPooler.Load() {
 		return nil, nil
 	}
-	conn, err := db.Conn(ctx)
-	if err != nil {
-		return nil, err
-	}
-	defer conn.Close()
 	var c Capacity
-	var pooled bool
-	query := func(ctx context.Context, query string, dest ...any) error {
-		return conn.QueryRowContext(ctx, query).Scan(dest...)
-	}
-	flavor, err := dialect.DetectFlavor(ctx, query)
-	if err == nil {
-		c.Limits, err = flavor.ReadLimits(ctx, query)
-	}
-	if err == nil {
-		c.Others, err = flavor.CountConnections(ctx, query)
-	}
-	if err == nil {
-		err = conn.Raw(func(raw any) error {
-			inside := peek.Conn(raw.(driver.Conn))
-			pooled = dialect.Of(inside.Packages...).Pooled(inside.PID())
+	var reached bool
+	err := onConn(ctx, db, func(conn *sql.Conn, inside peek.Inside) error {
+		if reached = true; dialect.Of(inside.Packages...).Pooled(inside.PID()) {
 			return nil
-		})
-	}
+		}
+		query := func(ctx context.Context, query string, dest ...any) error {
+			return conn.QueryRowContext(ctx, query).Scan(dest...)
+		}
+		flavor, err := dialect.DetectFlavor(ctx, query)
+		if err == nil {
+			c.Limits, err = flavor.ReadLimits(ctx, query)
+		}
+		if err == nil {
+			c.Others, err = flavor.CountConnections(ctx, query)
+		}
+		return err
+	})
 	switch {
-	case err != nil && (ctx.Err() != nil || dialect.FailureOf(err) != dialect.FailurePermanent):
+	case err != nil && (!reached || ctx.Err() != nil || dialect.FailureOf(err) != dialect.FailurePermanent):
 		return nil, err
-	case err != nil || c.Max <= 0 || pooled:
+	case err != nil || c.Max <= 0:
 		return nil, nil
+	}
+	if g.Config().Conns.ControlDSN != "" {
+		c.User = 0 // it may be another user's than the pool's
 	}
 	c.Others = max(0, c.Others-g.Stats().Conns.Open-1) // the one is the control connection
 	return &c, nil

@@ -78,7 +78,9 @@ func (p *Pool) survey(ctx context.Context, database dialect.Database) (_ *survey
 		rows, err = p.control.ask(ctx, postgresPrelude, activity.PostgresQuery)
 		look.Listing, look.application = activity.OfPostgres(rows), func(s *activity.Session) string { return s.Application }
 	} else {
-		server := activity.MySQL{Query: func(ctx context.Context, query string) ([]activity.Row, error) { return p.control.ask(ctx, "", query) }}
+		server := activity.MySQL{Unasked: true, Query: func(ctx context.Context, query string) ([]activity.Row, error) {
+			return p.control.ask(ctx, "", query)
+		}}
 		if err = server.Identify(ctx); err == nil {
 			look.Listing, err = server.Read(ctx)
 		}

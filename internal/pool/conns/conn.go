@@ -122,7 +122,8 @@ func (c *Conn) Attach(link Link, t Traits) {
 		t.Socket = nil
 	}
 	c.link, c.traits, c.backend.ID = link, t, t.ID
-	if t.Dialect.Pooled(t.ID) {
+	// A MySQL session is left unidentified only behind a proxy that shares sessions.
+	if t.Dialect.Pooled(t.ID) || t.Dialect.Database == dialect.MySQL && t.ID == 0 && t.Kill == nil {
 		stateOf(c.pool.gate).sawPooler.Store(true)
 	}
 	c.session.manual = t.Uncommitted != nil && t.Uncommitted()

@@ -17,9 +17,12 @@ const (
 	// connection. Cutting it off at once would cost the kill a dial, which takes longer.
 	killPatience = 20 * time.Millisecond
 	askPoll      = time.Millisecond
+	// A question gets at most this long while anyone else waits for the connection.
+	// A fleet's round has three times as long by default, and may have to dial.
+	queuePatience = 500 * time.Millisecond
 )
 
-var errGaveWay = errors.New("the control connection was needed to stop a statement")
+var errGaveWay = errors.New("the control connection was needed for more urgent work")
 
 // rightOfWay puts kills before questions on the control connection.
 type rightOfWay struct {
@@ -65,8 +68,8 @@ func (r *rightOfWay) beginQuestion(ctx context.Context) (_ context.Context, end 
 	}
 }
 
-// ask runs one query, and gives way to kills. A prelude runs before it in the same transaction.
-func (c *control) ask(ctx context.Context, prelude, query string) ([]activity.Row, error) {
+// ask runs one query, and gives way to all other work. A prelude runs before it in the same transaction.
+func (c *control) ask(ctx context.Context, prelude, query string) (rows []activity.Row, _ error) {
 	db, err := c.get()
 	if err != nil {
 		return nil, err
@@ -76,17 +79,37 @@ func (c *control) ask(ctx context.Context, prelude, query string) ([]activity.Ro
 		return nil, err
 	}
 	defer end()
-	rows, err := askOn(ctx, db, prelude, query)
-	if err != nil && ctx.Err() != nil {
-		err = context.Cause(ctx)
-	}
+	ctx, giveWay := context.WithCancelCause(ctx)
+	defer giveWay(nil)
+	waits := db.Stats().WaitCount
+	err = onConn(ctx, db, func(conn *sql.Conn, _ peek.Inside) (err error) {
+		go func() {
+			for ctx.Err() == nil {
+				select {
+				case <-ctx.Done():
+				case <-time.After(queuePatience):
+					if db.Stats().WaitCount > waits {
+						giveWay(errGaveWay)
+					}
+				}
+			}
+		}()
+		rows, err = askOn(ctx, conn, prelude, query)
+		return err
+	})
 	return rows, err
 }
 
-func askOn(ctx context.Context, db *sql.DB, prelude, query string) ([]activity.Row, error) {
+// onConn runs work on db's connection, and ends it when ctx ends, whatever the driver would do.
+func onConn(ctx context.Context, db *sql.DB, work func(*sql.Conn, peek.Inside) error) (err error) {
+	defer func() {
+		if err != nil && ctx.Err() != nil {
+			err = context.Cause(ctx)
+		}
+	}()
 	conn, err := db.Conn(ctx)
 	if err != nil {
-		return nil, err
+		return err
 	}
 	defer conn.Close()
 	var inside peek.Inside
@@ -102,6 +125,10 @@ func askOn(ctx context.Context, db *sql.DB, prelude, query string) ([]activity.R
 			}
 		}()
 	}
+	return work(conn, inside)
+}
+
+func askOn(ctx context.Context, conn *sql.Conn, prelude, query string) ([]activity.Row, error) {
 	if prelude == "" {
 		return activity.ScanAll(conn.QueryContext(ctx, query)) //nolint:rowserrcheck // ScanAll does
 	}

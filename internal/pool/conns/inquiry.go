@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"log/slog"
 	"math/rand/v2"
+	"strings"
 	"sync/atomic"
 	"time"
 
@@ -33,7 +34,10 @@ type inquiries struct {
 func (q *inquiries) due(now time.Duration) bool {
 	gap, first := now-q.sighted, q.sighted == 0
 	if q.sighted = now; first || gap > 2*firstPause {
-		q.pause, q.notBefore = firstPause, now+tick/2
+		if first || gap > longestPause { // trouble that comes and goes is still the same trouble
+			q.pause, q.notBefore = firstPause, 0
+		}
+		q.notBefore = max(q.notBefore, now+tick/2)
 		return false
 	}
 	if now < q.notBefore || !q.asking.CompareAndSwap(false, true) {
@@ -45,6 +49,9 @@ func (q *inquiries) due(now time.Duration) bool {
 	return true
 }
 
+// longestKept keeps an idle connection from holding on to the whole of a bulk insert. Far less is ever shown.
+const longestKept = 8 << 10
+
 // statement is the latest SQL of a holder.
 type statement struct {
 	lease *gate.Lease
@@ -53,6 +60,9 @@ type statement struct {
 
 // Sending notes the SQL that a holder is about to send, which is empty if it is not known.
 func (c *Conn) Sending(lease *gate.Lease, sql string) {
+	if len(sql) > longestKept {
+		sql = strings.Clone(sql[:longestKept])
+	}
 	c.mu.Lock()
 	c.statement = statement{lease, sql}
 	c.mu.Unlock()

@@ -86,6 +86,8 @@ func TestSizeThatTheServerCannotGiveIsRefused(t *testing.T) {
 		s = newSized(t, user.Driver(), user.DSN())
 		s.want("resize 8", "at most 7 connections, not 8: it allows this user 8", 5)
 		s.want("resize 7", "resize to 7", 7)
+		s = newSizedWith(t, user.Driver(), site.App.DSN(), poolgate.ConnConfig{ControlDSN: user.DSN()})
+		s.want("resize 8", "resize to 8", 8) // the limit is the control connection's alone
 
 		// A version is not refused, since the file could set the same.
 		s = newSized(t, site.App.Driver(), site.App.DSN())
