@@ -2,6 +2,7 @@ package faults
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"strings"
 	"sync"
@@ -10,6 +11,7 @@ import (
 
 	"github.com/poolgate/poolgate"
 	. "github.com/poolgate/poolgate/e2e/handletest"
+	"github.com/poolgate/poolgate/internal/pool/conns"
 	. "github.com/poolgate/poolgate/internal/testkit/expect"
 	"github.com/poolgate/poolgate/lab/server"
 	"github.com/poolgate/poolgate/lab/testdb"
@@ -92,6 +94,29 @@ func TestAnOrdinaryUserIsToldWhatItCannotSee(t *testing.T) {
 	})
 }
 
+func TestStuckStatementsNameATableLock(t *testing.T) {
+	each(t, []Kind{Pq, MySQL}, func(t *testing.T, r *rig) {
+		r.createAccount(t)
+		lock, unlock, want := "begin; lock table account", "rollback", "RowExclusiveLock on public.account"
+		if r.Kind == MySQL {
+			lock, unlock, want = "lock tables account write", "unlock tables", "table metadata lock"
+		}
+		locker := Got(r.db.Observer.Conn(t.Context()))
+		defer locker.Close()
+		Got(locker.ExecContext(t.Context(), lock))
+		defer func() { Got(locker.ExecContext(t.Context(), unlock)) }()
+		var id uint64
+		Must(t, locker.QueryRowContext(t.Context(), r.Backend()).Scan(&id))
+		h := r.open(t, poolgate.Config{MaxConns: 2})
+		got := pileUp(t, r, h, func(h poolgate.Holder) bool { return h.Lock == want })
+		if r.db.IsMariaDB() {
+			Has(t, got.Unseen, "who holds the lock", "performance_schema is off")
+		} else if got.Blocker == nil || got.Blocker.ID != id {
+			t.Errorf("got %+v, %q; want session %d", got.Blocker, got.Unseen, id)
+		}
+	})
+}
+
 func TestBehindPgBouncerNoSessionIsNamed(t *testing.T) {
 	each(t, []Kind{Pgx}, func(t *testing.T, r *rig) {
 		defer r.lockAccount(t)()
@@ -125,5 +150,19 @@ func TestLongQueryOnAnIdlePoolOpensNoOtherSession(t *testing.T) {
 		}
 		Equal(t, "sessions", len(r.relay.Dials()), 1)
 		Equal(t, "log lines", len(r.log.With()), 0)
+	})
+}
+
+func TestAskingForCapacityEndsOnASilentNetwork(t *testing.T) {
+	each(t, Servers, func(t *testing.T, r *rig) {
+		h := r.open(t, poolgate.Config{MaxConns: 2})
+		Got(conns.CapacityOf(t.Context(), h.Gate))
+		r.relay.FreezeAll()
+		defer r.relay.Thaw()
+		ctx := Within(t, 100*time.Millisecond)
+		err := resultWithin(30*time.Second, start(func() error { _, err := conns.CapacityOf(ctx, h.Gate); return err }))
+		if err == nil || errors.Is(err, errStillRunning) {
+			t.Errorf("got %v; want a failure at the deadline", err)
+		}
 	})
 }
