@@ -180,9 +180,11 @@ var advised = regexp.MustCompile("`poolgate incident ([^`]+)`")
 func (tr *trouble) firstAdvice() (flags string) {
 	testdb.Eventually(tr.T, "doctor to give a command", func() bool {
 		text, _ := stage.Run(tr.T, doctor.Command(), append(tr.sources, "--json", "--for=1s", "--too-long=1s", "--dsn", tr.DSN())...)
-		var r struct{ Findings []struct{ Next string } }
+		var r struct {
+			Findings []struct{ Severity, Next string }
+		}
 		tr.T.Log(text)
-		if json.Unmarshal([]byte(text), &r) != nil || len(r.Findings) == 0 {
+		if json.Unmarshal([]byte(text), &r) != nil || len(r.Findings) == 0 || r.Findings[0].Severity == "notice" {
 			return false
 		}
 		if strings.Contains(text, "poolgate ctl") || strings.Contains(text, "max_hold") {
