@@ -4,7 +4,7 @@ go 1.26.0
 
 require (
 	github.com/labstack/echo/v4 v4.16.6
-	github.com/poolgate/poolgate v0.0.0-20270104180228-54c6c2ceae5a
+	github.com/poolgate/poolgate v0.0.0-20270104195730-5593fa6baba2
 )
 
 require (

@@ -4,7 +4,7 @@ go 1.26.0
 
 require (
 	github.com/gin-gonic/gin v1.12.0
-	github.com/poolgate/poolgate v0.0.0-20270104180228-54c6c2ceae5a
+	github.com/poolgate/poolgate v0.0.0-20270104195730-5593fa6baba2
 )
 
 require (

@@ -3,7 +3,7 @@ module github.com/poolgate/poolgate/contrib/otel
 go 1.26.0
 
 require (
-	github.com/poolgate/poolgate v0.0.0-20270104180228-54c6c2ceae5a
+	github.com/poolgate/poolgate v0.0.0-20270104195730-5593fa6baba2
 	go.opentelemetry.io/otel v1.48.0
 	go.opentelemetry.io/otel/sdk v1.48.0
 	go.opentelemetry.io/otel/sdk/metric v1.48.0
