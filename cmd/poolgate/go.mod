@@ -7,15 +7,16 @@ require (
 	github.com/dustin/go-humanize v1.1.0
 	github.com/go-sql-driver/mysql v1.11.0
 	github.com/jackc/pgx/v5 v5.14.1
-	github.com/poolgate/poolgate v0.0.0-20270104180231-675d22feea64
-	github.com/poolgate/poolgate/lab v0.0.0-20270104180231-675d22feea64
-	github.com/poolgate/poolgate/vet v0.0.0-20270104180231-675d22feea64
+	github.com/poolgate/poolgate v0.0.0-20270104195732-e5eaa3ef037a
+	github.com/poolgate/poolgate/lab v0.0.0-20270104195732-e5eaa3ef037a
+	github.com/poolgate/poolgate/vet v0.0.0-20270104195732-e5eaa3ef037a
 	github.com/spf13/cobra v1.10.2
 	github.com/spf13/pflag v1.0.10
 	golang.org/x/sync v0.25.0
 	golang.org/x/sys v0.51.0
 	golang.org/x/term v0.49.0
 	golang.org/x/tools v0.53.0
+	modernc.org/sqlite v1.63.0
 	pgregory.net/rapid v1.3.0
 )
 
@@ -38,5 +39,4 @@ require (
 	modernc.org/libc v1.80.1 // indirect
 	modernc.org/mathutil v1.7.1 // indirect
 	modernc.org/memory v1.12.1 // indirect
-	modernc.org/sqlite v1.63.0 // indirect
 )
