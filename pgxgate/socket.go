@@ -5,6 +5,7 @@ import (
 	"crypto/tls"
 	"net"
 	"os"
+	"sync/atomic"
 
 	"github.com/poolgate/poolgate/internal/gate"
 )
@@ -13,7 +14,8 @@ import (
 // for its reader, and when a connection fails or closes.
 type socket struct {
 	net.Conn
-	link *link
+	link    *link
+	writing atomic.Bool
 }
 
 // wrapSocket leaves alone what is not a pool's dial, such as a cancel request,
@@ -24,18 +26,18 @@ func (b *bridge) wrapSocket(ctx context.Context, conn net.Conn) net.Conn {
 		return conn
 	}
 	l.socketGone.Store(false) // an earlier address may have failed
-	return &socket{conn, l}
+	return &socket{Conn: conn, link: l}
 }
 
 func (s *socket) NetConn() net.Conn { return s.Conn }
 
 func (s *socket) Read(b []byte) (int, error) {
 	l := s.link
-	if holder := l.holder.Load(); holder != nil && l.statement.Load() != nil {
+	// During a slow write pgx reads ahead. Nobody waits for that read, which may end under a later holder.
+	if holder := l.holder.Load(); holder != nil && l.statement.Load() != nil && !s.writing.Load() {
 		holder.ticket.Lease.SetState(gate.InSQL)
 	}
 	n, err := s.Conn.Read(b)
-	// After a slow write pgx leaves a read waiting, which may end under a later holder.
 	switch holder := l.holder.Load(); {
 	case holder == nil:
 	case l.statement.Load() != nil:
@@ -56,7 +58,9 @@ func (s *socket) Write(b []byte) (n int, err error) {
 	if s.copyEnded() {
 		err = os.ErrDeadlineExceeded
 	} else {
+		s.writing.Store(true)
 		n, err = s.Conn.Write(b)
+		s.writing.Store(false)
 	}
 	if err != nil {
 		s.link.SocketFailed()

@@ -73,7 +73,7 @@ func (c slowWrites) Write(b []byte) (int, error) {
 	return c.Conn.Write(b)
 }
 
-func TestAReadLeftWaitingByAnEarlierHolderCountsForThePresentOne(t *testing.T) {
+func TestAReadAheadIsNotTimeInSQL(t *testing.T) {
 	each(t, poolgate.Config{MaxConns: 1}, func(t *testing.T, _ *testdb.DB, open opener) {
 		pool := open(func(c *pgxpool.Config) {
 			c.ConnConfig.DialFunc = func(ctx context.Context, network, addr string) (net.Conn, error) {
@@ -90,5 +90,11 @@ func TestAReadLeftWaitingByAnEarlierHolderCountsForThePresentOne(t *testing.T) {
 		if state := pool.Gate().Holders()[0].State; state == poolgate.StateInSQL {
 			t.Errorf("after the call the state is %s", state)
 		}
+		testdb.Eventually(t, "rows to show as unread", func() bool {
+			rows, err := conn.Query(t.Context(), "select 1 union select 2")
+			Must(t, err)
+			defer rows.Close()
+			return rows.Next() && pool.Gate().Holders()[0].State == poolgate.StateRowsUnread
+		})
 	})
 }
