@@ -3,7 +3,7 @@ module github.com/poolgate/poolgate/contrib/otel
 go 1.26.0
 
 require (
-	github.com/poolgate/poolgate v0.0.0-20270104195730-5593fa6baba2
+	github.com/poolgate/poolgate v0.0.0-20270104212522-736ac0948c55
 	go.opentelemetry.io/otel v1.48.0
 	go.opentelemetry.io/otel/sdk v1.48.0
 	go.opentelemetry.io/otel/sdk/metric v1.48.0
