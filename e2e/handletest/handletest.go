@@ -66,7 +66,7 @@ func Each(t *testing.T, kinds []Kind, test func(*testing.T, Kind)) {
 func (k Kind) NewDB(t testing.TB) (*testdb.DB, string) {
 	t.Helper()
 	if k == SQLite {
-		return nil, "file:" + filepath.Join(t.TempDir(), "test.db") + "?_pragma=busy_timeout(20000)&_pragma=journal_mode(wal)&_pragma=synchronous(off)"
+		return nil, newSQLite(t)
 	}
 	newDB := testdb.Postgres
 	if k == MySQL {
@@ -74,6 +74,16 @@ func (k Kind) NewDB(t testing.TB) (*testdb.DB, string) {
 	}
 	db := newDB(t)
 	return db, db.DSN()
+}
+
+// newSQLite switches to WAL before there is a pool. Of two connections that make the
+// switch at once, one fails whatever its busy timeout.
+func newSQLite(t testing.TB) (dsn string) {
+	dsn = "file:" + filepath.Join(t.TempDir(), "test.db") + "?_pragma=busy_timeout(20000)&_pragma=synchronous(off)"
+	db := expect.Got(sql.Open("sqlite", dsn))
+	_, err := db.ExecContext(t.Context(), "pragma journal_mode = wal")
+	expect.Must(t, errors.Join(err, db.Close()))
+	return dsn
 }
 
 // RecycledDB is NewDB, but on PostgreSQL it may reuse an earlier test's database.
