@@ -100,6 +100,16 @@ func TestModestWorkClearsItsBacklogBesideAFlood(t *testing.T) {
 	}
 }
 
+func TestAStatementIsNotRefusedOnceItFitsAgain(t *testing.T) {
+	s, opts := parse(t, `pool -pgx -from 8s -until 14s
+		quick -rate 600 -hold 5ms -site 0
+		slow -rate 20,1s:300,4s:70 -hold 200ms -site 0 -sql 1 -deadline 2s
+		want slow failures <= 0`)
+	if misses := missed(s, opts); len(misses) > 0 {
+		t.Error(misses)
+	}
+}
+
 func TestAHiccupLetsNoStuckWorkIntoTheRoom(t *testing.T) {
 	for _, length := range []time.Duration{20 * ms, 60 * ms, 200 * ms} {
 		s := find(t, "table-lock-no-context")

@@ -17,7 +17,7 @@ func (s *Scheduler) reviseFinders(now Time) {
 			}
 		}
 		// Flows come and go from the slow work, which misleads a trial, so it needs more cause.
-		own = own && (now < c.lateUntil || c.finder.Cap(c.slowCap) < c.slowCap)
+		own = own && c.contended(now)
 		c.finder.Revise(now, usable && own, c.slowRunning, c.slowCap)
 		s.pressed = s.pressed || own
 		// Stuck leases, or slow ones from before the limit, explain a full pool well enough.
@@ -25,4 +25,10 @@ func (s *Scheduler) reviseFinders(now Time) {
 	}
 	s.finder.Revise(now, usable && pool && !protecting, s.running, s.limit)
 	s.pressed = usable && (s.pressed || pool)
+}
+
+// contended reports whether the slow work of c gets in its own way in the database, as on a
+// hot row. Its holds then follow its limit, so its demand does not show whether it would fit.
+func (c *Class) contended(now Time) bool {
+	return now < c.lateUntil || c.finder.Cap(c.slowCap) < c.slowCap
 }

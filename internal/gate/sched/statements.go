@@ -93,7 +93,7 @@ func (s *Scheduler) Declare(now Time, t *Ticket, st *Statement, most Recourse) R
 			f.site.lobby, f.site.escaped = f, true
 		}
 		return Run
-	case now >= c.starved || s.demand < fitsUpTo*float64(s.limit):
+	case now >= c.starved || s.demand < fitsUpTo*float64(s.limit) && !c.contended(now):
 		return Run
 	}
 	c.starved = now + pressureLasts // it would be again
