@@ -33,9 +33,9 @@ type Lease struct {
 	// The holder writes these without the gate's lock.
 	mark       atomic.Int64 // see unmark; zero until the lease is used
 	inSQL      atomic.Int64
-	row        atomic.Int32 // noRow, inRow or afterRow
 	sampled    atomic.Int64 // the mark, if Sample took the holder to be in SQL
 	backend    atomic.Pointer[Backend]
+	row        atomic.Int32 // noRow, inRow or afterRow
 	abandoned  atomic.Bool
 	rolledBack atomic.Bool
 	timedOut   atomic.Bool
