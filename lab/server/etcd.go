@@ -21,7 +21,7 @@ func StartEtcd(ctx context.Context) (*Etcd, error) {
 	}
 	e := &Etcd{instance{name: "etcd", ping: pingEtcd, stopSignal: syscall.SIGTERM, crashSignal: syscall.SIGKILL}}
 	err = e.launch(ctx, "nobody", func() error {
-		port, err := freePort()
+		port, err := e.ports.reserve()
 		client, peer := "http://"+e.Addr, "http://"+net.JoinHostPort(host, port)
 		e.argv = []string{
 			program, "--data-dir", e.path("data"), "--heartbeat-interval", "20", "--election-timeout", "200",

@@ -31,6 +31,7 @@ type instance struct {
 	name  string
 	dir   string
 	port  string
+	ports ports
 	owner *owner
 
 	argv        []string
@@ -51,7 +52,7 @@ func (s *instance) launch(ctx context.Context, account string, prepare func() er
 			err = fmt.Errorf("starting %s: %w", s.name, errors.Join(err, s.Close()))
 		}
 	}()
-	if s.port, err = freePort(); err != nil {
+	if s.port, err = s.ports.reserve(); err != nil {
 		return err
 	}
 	s.Addr = net.JoinHostPort(host, s.port)
@@ -186,7 +187,7 @@ func (s *instance) Close() error {
 	if s.owner != nil {
 		err = errors.Join(err, s.owner.close())
 	}
-	return errors.Join(err, os.RemoveAll(s.dir))
+	return errors.Join(err, s.ports.release(), os.RemoveAll(s.dir))
 }
 
 // Log returns what the server and its set-up programs have printed so far.

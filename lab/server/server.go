@@ -8,15 +8,11 @@
 package server
 
 import (
-	"errors"
 	"fmt"
-	"math/rand/v2"
-	"net"
 	"net/url"
 	"os/exec"
 	"path/filepath"
 	"slices"
-	"strconv"
 
 	"github.com/go-sql-driver/mysql"
 )
@@ -98,19 +94,4 @@ func find(program, debianPackage string, patterns ...string) (string, error) {
 		}
 	}
 	return "", &NotInstalledError{Program: program, Package: debianPackage}
-}
-
-// freePort picks a port below every system's ephemeral range, so that no
-// outgoing connection can take it while the server is stopped.
-func freePort() (string, error) {
-	const first, count = 15000, 17000
-	var err error
-	for range 100 {
-		port := strconv.Itoa(first + rand.IntN(count))
-		var l net.Listener
-		if l, err = net.Listen("tcp", net.JoinHostPort(host, port)); err == nil {
-			return port, l.Close()
-		}
-	}
-	return "", errors.Join(errors.New("no free loopback port"), err)
 }
