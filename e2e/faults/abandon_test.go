@@ -126,7 +126,6 @@ func TestFrozenControlConnectionIsEndedByTheNext(t *testing.T) {
 		r.asUser(t)
 		h := r.open(t, poolgate.Config{MaxConns: 1})
 		for range 3 { // the first opens the control connection, and the others find it frozen
-			h.Warm(t, 1) // or the statement that is seen running could be one of the dial's
 			abandon := r.running(t, h, r.Sleep(time.Minute))
 			r.relay.Freeze()
 			abandon()
@@ -332,7 +331,7 @@ func TestUsersOwnCancelRequestNeverHitsTheNextStatement(t *testing.T) {
 		backend := h.MustInt(t, r.Backend())
 		ctx, cancel := context.WithCancel(t.Context())
 		result := start(func() error { return h.Exec(ctx, r.Sleep(time.Minute)) })
-		r.db.WaitRunning(t, 1)
+		r.db.WaitStatement(t, r.Sleep(time.Minute))
 		cancel()
 		if err := <-result; dialect.SQLState(err) != "57014" || h.MustInt(t, r.Backend()) != backend {
 			t.Errorf("got %v; want a cancel that has landed to cost no connection", err)

@@ -91,7 +91,7 @@ func TestLeaksAreReportedWithTheirLineAndListedInRefusals(t *testing.T) {
 		var slowSite, rowsSite, rowSite, txSite string
 		slow := start(func() error { return h.Exec(At(t.Context(), &slowSite), r.Sleep(time.Minute)) })
 		t.Cleanup(func() { _ = resultWithin(slack, slow) })
-		r.db.WaitRunning(t, 1)
+		r.db.WaitStatement(t, r.Sleep(time.Minute))
 
 		rows, err := h.Query(At(order(1), &rowsSite), "select 1 union select 2")
 		Must(t, err)
@@ -253,7 +253,7 @@ func TestShutdownFinishesWorkAndNamesTheLeak(t *testing.T) {
 		leak, err := h.Begin(At(context.Background(), &leakSite))
 		Must(t, err)
 		query := start(func() error { return h.Exec(context.Background(), bump) })
-		r.db.WaitRunning(t, 1)
+		r.db.WaitStatement(t, bump)
 		var waiters []<-chan error
 		for range 5 {
 			waiters = append(waiters, start(func() error { return h.Exec(context.Background(), bump) }))

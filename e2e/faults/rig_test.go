@@ -189,6 +189,6 @@ func (r *rig) abandonable(t *testing.T, call func(context.Context) error) (aband
 // running is abandonable for a statement, and returns once the server runs it.
 func (r *rig) running(t *testing.T, h *Handle, query string) (abandon func()) {
 	abandon = r.abandonable(t, func(ctx context.Context) error { return h.Exec(ctx, query) })
-	r.db.WaitRunning(t, 1)
+	r.db.WaitStatement(t, query)
 	return abandon
 }

@@ -187,7 +187,7 @@ func TestStatementThatEndsWithinTheGraceKeepsItsConnection(t *testing.T) {
 		defer cancel()
 		result := make(chan error)
 		go func() { result <- h.Exec(ctx, k.Sleep(time.Second)) }()
-		db.WaitRunning(t, 1)
+		db.WaitStatement(t, k.Sleep(time.Second))
 		cancel()
 		Must(t, <-result)
 		wantInt(t, h.Session, backend, k.Backend())

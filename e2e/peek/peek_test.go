@@ -60,7 +60,7 @@ func TestConnFindsSocketAndDriver(t *testing.T) {
 		}
 		cancel, result := inside.Canceller(), make(chan error)
 		go func() { result <- session.Exec(context.Background(), k.Sleep(time.Minute)) }()
-		server.WaitRunning(t, 1)
+		server.WaitStatement(t, k.Sleep(time.Minute))
 		cancel(t.Context())
 		Equal(t, "the error after a cancel request", dialect.KindOf(<-result), dialect.Cancelled)
 	})

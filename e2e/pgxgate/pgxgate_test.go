@@ -269,7 +269,7 @@ func TestUsersContextHandlerIsKept(t *testing.T) {
 			ctx, cancel := context.WithCancel(t.Context())
 			result := make(chan error)
 			go func() { result <- h.Exec(ctx, "select pg_sleep(60)") }()
-			db.WaitRunning(t, 1)
+			db.WaitStatement(t, "select pg_sleep(60)")
 			cancel()
 			if err, ok := errors.AsType[*pgconn.PgError](<-result); !ok || err.Code != "57014" {
 				t.Errorf("got %v; want the server's query_canceled", err)

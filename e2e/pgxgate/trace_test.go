@@ -55,7 +55,7 @@ func TestACallOnPgConnIsSQLAndNoLeak(t *testing.T) {
 		defer conn.Release()
 		done := make(chan error)
 		go func() { done <- conn.Conn().PgConn().Exec(t.Context(), "select pg_sleep(60)").Close() }()
-		db.WaitRunning(t, 1)
+		db.WaitStatement(t, "select pg_sleep(60)")
 		Equal(t, "the state during the call", pool.Gate().Holders()[0].State, poolgate.StateInSQL)
 		Must(t, conn.Conn().PgConn().CancelRequest(t.Context()))
 		Fails(t, "the cancelled call", <-done)

@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -149,6 +150,19 @@ func (db *DB) WaitBackends(t testing.TB, n int) {
 func (db *DB) WaitRunning(t testing.TB, n int) {
 	t.Helper()
 	Eventually(t, fmt.Sprintf("%d running statements", n), func() bool { return db.Running(t) == n })
+}
+
+// WaitStatement waits until some session runs the given SQL, which has no backslash.
+// Unlike WaitRunning, it is not misled by a ping or by a statement that has just been answered.
+func (db *DB) WaitStatement(t testing.TB, text string) {
+	t.Helper()
+	d := db.dialect
+	query := fmt.Sprintf("%s%s and %s = '%s'", d.backends, d.running, d.statement, strings.ReplaceAll(text, "'", "''"))
+	Eventually(t, text, func() bool {
+		ids, err := db.ids(query)
+		must(t, err)
+		return len(ids) > 0
+	})
 }
 
 // PeakBackends starts to count sessions every 10 ms. The function that it

@@ -11,6 +11,7 @@ type dialect struct {
 	setPassword    string   // %s user, %s password
 	backends       string   // ids of the test's sessions
 	running        string   // narrows backends to those in a statement
+	statement      string   // the column of backends that has its text
 	terminate      string   // %d id
 	major          string   // the first number of the version
 }
@@ -31,6 +32,7 @@ var dialects = map[server.Protocol]dialect{
 		backends: `select pid from pg_stat_activity
 			where datname = current_database() and backend_type = 'client backend' and usename <> current_user`,
 		running:   " and state = 'active'",
+		statement: "query",
 		terminate: "select pg_terminate_backend(%d)",
 		major:     "select current_setting('server_version_num')::int / 10000",
 	},
@@ -49,6 +51,7 @@ var dialects = map[server.Protocol]dialect{
 		backends: `select id from information_schema.processlist
 			where db = database() and user <> substring_index(current_user(), '@', 1)`,
 		running:   " and info is not null",
+		statement: "info",
 		terminate: "kill %d",
 		major:     "select substring_index(version(), '.', 1)",
 	},
