@@ -3,7 +3,7 @@ module github.com/poolgate/poolgate/contrib/otel
 go 1.26.0
 
 require (
-	github.com/poolgate/poolgate v0.0.0-20270104224335-cc167fd293de
+	github.com/poolgate/poolgate v0.0.0-20270104232040-969e7bdbd0ec
 	go.opentelemetry.io/otel v1.48.0
 	go.opentelemetry.io/otel/sdk v1.48.0
 	go.opentelemetry.io/otel/sdk/metric v1.48.0
