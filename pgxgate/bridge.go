@@ -6,6 +6,7 @@ import (
 	"database/sql/driver"
 	"errors"
 	"fmt"
+	"runtime"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -132,9 +133,15 @@ func (b *bridge) takeIdleLocked() []*link {
 	return idle
 }
 
-func putBack(idle []*link) {
+// putBack keeps their order, though with an AfterRelease hook pgxpool stores
+// each on another goroutine.
+func (b *bridge) putBack(idle []*link) {
 	for _, l := range slices.Backward(idle) {
+		before := b.idle()
 		l.giveBack()
+		for yields := 0; yields < offerYields && b.idle() <= before && l.Idle(); yields++ {
+			runtime.Gosched()
+		}
 	}
 }
 
@@ -142,7 +149,7 @@ func putBack(idle []*link) {
 func (b *bridge) Withdraw(pick func(*conns.Conn) bool) {
 	b.popMu.Lock()
 	defer b.popMu.Unlock()
-	putBack(slices.DeleteFunc(b.takeIdleLocked(), func(l *link) bool { return pick(l.Conn) }))
+	b.putBack(slices.DeleteFunc(b.takeIdleLocked(), func(l *link) bool { return pick(l.Conn) }))
 }
 
 // Dial implements conns.Source. The one way to make a pgxpool dial is to
@@ -165,11 +172,11 @@ func (b *bridge) Dial(ctx context.Context, c *conns.Conn) error {
 		var err error
 		select {
 		case <-er.popped:
-			putBack(idle)
+			b.putBack(idle)
 			b.popMu.Unlock()
 			err = <-result
 		case err = <-result:
-			putBack(idle)
+			b.putBack(idle)
 			b.popMu.Unlock()
 		}
 		if errors.Is(err, errFoundIdle) {

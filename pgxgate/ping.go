@@ -78,7 +78,7 @@ func (b *bridge) takeBackLocked(l *link) {
 		idle = slices.Delete(idle, i, i+1)
 		go l.finishPing()
 	}
-	putBack(idle)
+	b.putBack(idle)
 }
 
 func (l *link) finishPing() {

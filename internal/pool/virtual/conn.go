@@ -1,7 +1,6 @@
 package virtual
 
 import (
-	"cmp"
 	"context"
 	"database/sql/driver"
 	"errors"
@@ -147,11 +146,22 @@ func (v *conn) endLocked(c call, err error) error {
 	return err
 }
 
-// endWriteLocked is endLocked for a statement, which must not run twice.
+// endTryLocked is endLocked for a call that database/sql tries again after
+// ErrBadConn. That try would give the error of an ended context, but idle
+// connections of ours may have used the tries up.
+func (v *conn) endTryLocked(c call, err error) error {
+	if err = v.endLocked(c, err); v.lone && errors.Is(err, driver.ErrBadConn) && c.caller.Err() != nil {
+		v.bad = v.real != nil
+		return c.caller.Err()
+	}
+	return err
+}
+
+// endWriteLocked is endTryLocked for a statement, which must not run twice.
 func (v *conn) endWriteLocked(c call, err error) error {
 	resent := v.lone && v.real.Dialect().Resends
-	if err = v.endLocked(c, err); resent && errors.Is(err, driver.ErrBadConn) {
-		return cmp.Or(c.caller.Err(), poolgate.ErrMaybeSent)
+	if err = v.endTryLocked(c, err); resent && errors.Is(err, driver.ErrBadConn) {
+		return poolgate.ErrMaybeSent
 	}
 	return err
 }
@@ -189,10 +199,6 @@ func (v *conn) judgeLocked(c call, err error) error {
 	case c.caller.Err() == nil && passed(c.by):
 		return withCause(poolgate.ErrStatementLimit, err)
 	case r.Dialect().AwaitsCancel && errors.Is(err, os.ErrDeadlineExceeded): // the server never answered
-		return ended
-	case v.lone && errors.Is(err, driver.ErrBadConn):
-		// database/sql would give this on its next try, but idle connections of ours may have used the tries up.
-		v.bad = true
 		return ended
 	}
 	return err

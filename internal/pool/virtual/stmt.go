@@ -98,7 +98,7 @@ func (v *conn) PrepareContext(ctx context.Context, query string) (driver.Stmt, e
 	v.prepared = v.prepared || entry != stack.Call
 	s := &stmt{conn: v, text: v.db.texts.open(query, entry)}
 	_, err = s.bindLocked(c.ctx)
-	if err = v.endLocked(c, err); err != nil {
+	if err = v.endTryLocked(c, err); err != nil {
 		v.db.texts.close(s.text)
 		return nil, err
 	}
@@ -208,7 +208,7 @@ func (s *stmt) beginLocked(ctx context.Context, args []driver.NamedValue) (c cal
 		}
 	}
 	if err != nil {
-		return c, nil, nil, v.endLocked(c, err)
+		return c, nil, nil, v.endTryLocked(c, err)
 	}
 	v.beforeLocked(&c, s.text.query, args)
 	return c, real, b, nil
