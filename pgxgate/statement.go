@@ -27,6 +27,8 @@ type statement struct {
 	kind   kind
 	// commits means that a cancel spares it.
 	commits bool
+	// tooLate means that its connection had closed before it began.
+	tooLate bool
 }
 
 type kind uint8
@@ -75,7 +77,7 @@ func (l *link) begin(ctx context.Context, sql string, k kind, outer *statement) 
 	}
 	s := &statement{Context: ctx, caller: ctx, link: l, outer: l.statement.Load(), sql: sql, kind: k}
 	if holder != nil {
-		s.lease = holder.ticket.Lease
+		s.lease, s.tooLate = holder.ticket.Lease, l.conn.PgConn().IsClosed()
 		if outer == nil {
 			l.Sending(s.lease, sql)
 		}
@@ -154,7 +156,9 @@ func (s *statement) end(tag pgconn.CommandTag, err error) {
 		if ended {
 			s.lease.Abandon()
 		}
-		if pg.IsClosed() {
+		if s.tooLate {
+			l.Drop() // its error says nothing of the other connections
+		} else if pg.IsClosed() {
 			l.DropAfter(err, ended)
 		}
 	}

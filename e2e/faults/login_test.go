@@ -3,6 +3,7 @@ package faults
 import (
 	"context"
 	"database/sql/driver"
+	"errors"
 	"fmt"
 	"net"
 	"net/url"
@@ -116,6 +117,37 @@ func TestLiveConnectionsServeWhileThePasswordIsStale(t *testing.T) {
 		if lines := r.log.With(old.Password); len(lines) > 0 {
 			t.Errorf("the password was logged: %s", lines)
 		}
+	})
+}
+
+type rejectKey struct{}
+
+// picky is a connector that turns down the dials of some callers.
+type picky struct{ *vault }
+
+func (p picky) Connect(ctx context.Context) (driver.Conn, error) {
+	if err, ok := ctx.Value(rejectKey{}).(error); ok {
+		return nil, err
+	}
+	return p.vault.Connect(ctx)
+}
+
+// database/sql dials three times for one call that meets ErrBadConn.
+func TestOneCallersRejectedDialsRefuseNobody(t *testing.T) {
+	each(t, []Kind{Pq}, func(t *testing.T, r *rig) {
+		v := new(vault)
+		v.set(r.asUser(t))
+		pool, err := sqlgate.New(picky{v}, r.log.Attach(poolgate.Config{MaxConns: 2}))
+		h := r.OfSQL(t, pool, err)
+		for _, rejection := range []error{errors.New("no such tenant"), driver.ErrBadConn} {
+			for range 5 {
+				err := h.Exec(context.WithValue(t.Context(), rejectKey{}, rejection), "select 1")
+				if !errors.Is(err, rejection) || ReasonOf(err) != "" {
+					t.Fatalf("got %v; want the connector's %q", err, rejection)
+				}
+			}
+		}
+		Must(t, h.Exec(t.Context(), "select 1"))
 	})
 }
 

@@ -293,10 +293,12 @@ func asCause(err error) error {
 	return err
 }
 
-func faultOf(err error) fault {
+func (p *Pool) faultOf(err error) fault {
 	switch {
 	case dialect.Denied(err):
 		return denied
+	case errors.Is(err, driver.ErrBadConn) && !p.poolerDown.Load():
+		return otherFault // it asks database/sql to dial again, and says nothing of the server
 	case dialect.FailureOf(err) == dialect.FailurePermanent:
 		return otherFault
 	}

@@ -87,7 +87,7 @@ func (p *Pool) succeedLocked(now time.Duration) {
 
 func (p *Pool) failLocked(round breaker.Round, err error, timedOut bool) {
 	p.lastTried, p.reprobing = p.now(), false
-	p.fault, p.totals.LastDialError = faultOf(err), asCause(err)
+	p.fault, p.totals.LastDialError = p.faultOf(err), asCause(err)
 	var timeout interface{ Timeout() bool }
 	if timedOut || p.fault == unreachable && errors.As(err, &timeout) && timeout.Timeout() {
 		p.fault = unreachable
