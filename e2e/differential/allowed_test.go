@@ -137,12 +137,26 @@ func (c *call) allowDiscard() {
 // allowEitherFault is for a call with an odd argument or a trap, that is also in
 // a failed transaction or out of time. pgx sees its arguments first only if the
 // session has prepared the statement. That is a race once pgxpool has shuffled
-// its sessions. And pgxgate's DB keeps a Stmt prepared, as sql.Open's handle
-// does, where OpenDBFromPool's would not.
+// its sessions, and see allowKeptStmt.
 func (c *call) allowEitherFault() {
 	unknown := c.execMode == pgx.QueryExecModeCacheStatement && (c.shuffled && c.size > 1 || c.keptStmt)
 	odd := len(c.args) == 1 || len(c.args) == 2 && c.args[1] != "plain" || c.fate == "trapped"
 	if unknown && odd && (c.h.holder() != nil || c.ctx.Err() != nil) && strings.Contains(strings.Join(c.results, ""), "error=true") {
 		c.results = []string{"an error"}
+	}
+}
+
+// allowKeptStmt is for pgxgate's DB, which keeps a Stmt prepared, as sql.Open's
+// handle does, where OpenDBFromPool's would not. Only preparing it again meets a
+// context that has already ended, or fails a Tx.Stmt for good in a failed
+// transaction. The kind "stdlib" compares these calls with sql.Open's.
+func (c *call) allowKeptStmt(holder *handle) {
+	_, prepared := c.h.v.(*sql.Stmt)
+	switch {
+	case !c.keptStmt || holder == nil:
+	case holder.closed && prepared && strings.Contains(strings.Join(c.results, ""), "error=true"):
+		c.results = []string{"an error"}
+	case !holder.closed && (c.fate == "cancelled" || c.fate == "expired"):
+		c.unpredictable()
 	}
 }

@@ -118,6 +118,7 @@ func (c *call) meetFate(method func(*call)) {
 	}
 	c.allowDiscard()
 	c.allowEitherFault()
+	c.allowKeptStmt(holder)
 	if len(c.handles) == before {
 		defer c.cancel() // a context that ends after its call must have no effect
 	}
