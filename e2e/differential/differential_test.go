@@ -78,10 +78,10 @@ func explore(t *testing.T, k *kind) {
 
 // pastFaults are seeds that once found a fault.
 var pastFaults = map[*kind][]uint64{
-	pgxPool:   {817858814, 748085493, 30285515},  // a write in a read-only transaction; a batch that cannot be built; a call on a closed connection
-	pgxDB:     {747528656, 571208224},            // a Ping whose context ends; the order of idle sessions after that
-	pgxStdlib: {163937560, 275449595, 607837326}, // a Stmt closed beside a Tx; dead idle connections
-	goMySQL:   {137107180},                       // a bad argument and a done context
+	pgxPool:   {817858814, 748085493, 30285515},             // a write in a read-only transaction; a batch that cannot be built; a call on a closed connection
+	pgxDB:     {747528656, 571208224},                       // a Ping whose context ends; the order of idle sessions after that
+	pgxStdlib: {163937560, 275449595, 607837326, 309988604}, // a Stmt closed beside a Tx; dead idle connections; a cancelled dial that had waited for room
+	goMySQL:   {137107180},                                  // a bad argument and a done context
 }
 
 func (k *kind) seeds(yield func(uint64) bool) {

@@ -45,6 +45,9 @@ type waiter struct {
 	mayTry  bool     // the source's store has a connection for it
 }
 
+// boundLocked reports whether w has a dial that ends with its context.
+func (w *waiter) boundLocked() bool { return w.attempt != nil && w.attempt.bound }
+
 func (w *waiter) wake() {
 	select {
 	case w.news <- struct{}{}:
@@ -206,12 +209,10 @@ func (p *Pool) serveLocked(now time.Duration) {
 	for i := 0; i < len(p.waiters); i++ {
 		w := p.waiters[i]
 		w.mayTry = false
-		// A dial that ends with its caller would be lost if the caller took another connection.
-		bound := w.attempt != nil && w.attempt.bound
 		switch wantsNew := w.ticket.WantsNew && w.failed == nil && (p.open < p.cap || p.count[closing] > 0); {
 		case p.blockedLocked(w, now):
 			w.wake()
-		case bound:
+		case w.boundLocked(): // its dial would be lost if it took another connection
 		case len(p.idle) > 0 && !wantsNew:
 			w.conn = p.popLocked(&w.ticket, now)
 			p.removeLocked(w)
@@ -250,7 +251,7 @@ func (p *Pool) wait(w *waiter, try func() bool) bool {
 		now := p.now()
 		p.mu.Lock()
 		p.settleLocked(now)
-		over, mayTry, bound := w.conn != nil || p.blockedLocked(w, now), w.mayTry, w.attempt != nil && w.attempt.bound
+		over, mayTry := w.conn != nil || p.blockedLocked(w, now), w.mayTry
 		select {
 		case <-w.news: // what has just been read
 		default:
@@ -276,6 +277,9 @@ func (p *Pool) wait(w *waiter, try func() bool) bool {
 		case <-timeout:
 			return false
 		case <-done:
+			p.mu.Lock()
+			bound := w.boundLocked() // its dial may have begun while it slept
+			p.mu.Unlock()
 			if !bound {
 				return false
 			}
