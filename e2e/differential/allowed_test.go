@@ -148,15 +148,15 @@ func (c *call) allowEitherFault() {
 
 // allowKeptStmt is for pgxgate's DB, which keeps a Stmt prepared, as sql.Open's
 // handle does, where OpenDBFromPool's would not. Only preparing it again meets a
-// context that has already ended, or fails a Tx.Stmt for good in a failed
-// transaction. The kind "stdlib" compares these calls with sql.Open's.
+// context that has already ended, or a transaction that has failed. The kind
+// "stdlib" compares these calls with sql.Open's.
 func (c *call) allowKeptStmt(holder *handle) {
 	_, prepared := c.h.v.(*sql.Stmt)
 	switch {
 	case !c.keptStmt || holder == nil:
 	case holder.closed && prepared && strings.Contains(strings.Join(c.results, ""), "error=true"):
 		c.results = []string{"an error"}
-	case !holder.closed && (c.fate == "cancelled" || c.fate == "expired"):
+	case !holder.closed && (c.fate == "cancelled" || c.fate == "expired" || c.prepares):
 		c.unpredictable()
 	}
 }

@@ -25,6 +25,8 @@ type call struct {
 	text   statement
 	query  string
 	args   []any
+
+	prepares bool
 }
 
 // A statement has an id and a value for parameters, or for literals.
@@ -59,6 +61,7 @@ var values = []any{
 // call makes a call and notes what comes of it.
 func (s *side) call(h *handle, name, step string) {
 	c := &call{side: s, h: h, text: pick(s, insert, insert, insert, read, read, read, invalid)}
+	c.prepares = strings.HasPrefix(name, "Prepare")
 	c.fate = pick(s, "live", "live", "live", "live", "live", "live", "deadline", "deadline", "cancelled", "expired", "stalls", "trapped")
 	takesContext := strings.HasSuffix(name, "Context") || name == "BeginTx" || name == "Conn" || s.kind == pgxPool
 	runsSQL := strings.HasPrefix(name, "Exec") || strings.HasPrefix(name, "Query") || name == "SendBatch"
@@ -66,7 +69,7 @@ func (s *side) call(h *handle, name, step string) {
 	switch {
 	case !takesContext, c.fate == "trapped" && h != s.root, c.fate == "stalls" && (!runsSQL || h.closed || s.root.closed):
 		c.fate = "live"
-	case c.fate == "stalls", c.fate == "live" && strings.HasPrefix(name, "Prepare") && s.oneIn(4):
+	case c.fate == "stalls", c.fate == "live" && c.prepares && s.oneIn(4):
 		c.text = stall
 	}
 	if prepared {
