@@ -303,11 +303,11 @@ func (c trial) matches(t testing.TB, r report, decoyed bool) bool {
 }
 
 // Counters are the whole server's, so trials take turns on each of a few servers.
+// More servers, or other tests, would take the cores that a storm needs to reach its rate.
 func TestTheStagedCauseRanksFirst(t *testing.T) {
-	t.Parallel()
 	var all sync.WaitGroup
 	defer all.Wait()
-	for name, lanes := range map[string]int{"postgres": 4, "mariadb": 2} {
+	for name, lanes := range map[string]int{"postgres": 2, "mariadb": 1} {
 		for lane := range lanes {
 			all.Go(func() {
 				t.Run(name, func(t *testing.T) {
@@ -363,16 +363,22 @@ func TestDuplicateWorkIsAReasonNotToRaiseTheLimit(t *testing.T) {
 	})
 }
 
+// Its logins would starve the other tests, so it runs alone.
 func TestRedialsBehindALockAreNoOtherClientsStorm(t *testing.T) {
-	t.Parallel()
 	stage.Each(t, nil, func(t *testing.T, site *stage.Site) {
 		s := site.New(t)
 		pool, flags := s.Instance(s.App, poolgate.Config{MaxConns: 20, Mode: poolgate.Observe})
 		s.Session(s.App, "begin", stage.Update(1))
 		s.Loop(12, 0, func(ctx context.Context, _ int) error {
+			// The deadline starts after the login, so that the call reaches the lock however slow that is.
+			conn, err := pool.DB().Conn(ctx)
+			if err != nil {
+				return err
+			}
+			defer conn.Close()
 			ctx, cancel := context.WithTimeout(ctx, 300*time.Millisecond)
 			defer cancel()
-			_, err := pool.DB().ExecContext(ctx, stage.Update(1))
+			_, err = conn.ExecContext(ctx, stage.Update(1))
 			return err
 		})
 		testdb.Eventually(t, "the first redials", func() bool { return pool.Gate().Stats().Conns.Dials > 24 })
