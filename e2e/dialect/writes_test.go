@@ -3,7 +3,9 @@ package dialect_test
 import (
 	"errors"
 	"fmt"
+	"net"
 	"testing"
+	"time"
 
 	mysqldriver "github.com/go-sql-driver/mysql"
 	"github.com/jackc/pgx/v5"
@@ -12,6 +14,7 @@ import (
 
 	. "github.com/poolgate/poolgate/internal/pool/dialect"
 	. "github.com/poolgate/poolgate/internal/testkit/expect"
+	"github.com/poolgate/poolgate/lab/testdb"
 )
 
 func TestDriversSentinelsAreKnownByTheirText(t *testing.T) {
@@ -22,6 +25,36 @@ func TestDriversSentinelsAreKnownByTheirText(t *testing.T) {
 		if !CommitOfFailedTx(err) {
 			t.Errorf("%v is not recognised", err)
 		}
+	}
+}
+
+// failingWrites dials connections whose nth write finds its deadline passed.
+type failingWrites struct {
+	net.Conn
+	n int
+}
+
+func (f failingWrites) Dial(network, address string) (_ net.Conn, err error) {
+	f.Conn, err = net.Dial(network, address)
+	return &f, err
+}
+
+func (f failingWrites) DialTimeout(network, address string, _ time.Duration) (net.Conn, error) {
+	return f.Dial(network, address)
+}
+
+func (f *failingWrites) Write(p []byte) (int, error) {
+	if f.n--; f.n == 0 {
+		_ = f.SetDeadline(time.Unix(1, 0)) // the write reports any error
+	}
+	return f.Conn.Write(p)
+}
+
+func TestALoginThatFailsAtAnyWriteIsALostConnection(t *testing.T) {
+	dsn := testdb.Postgres(t).DSN()
+	for i, write := range []string{"the startup message", "the choice of SCRAM", "the proof of the password"} {
+		_, err := pq.DialOpen(failingWrites{n: i + 1}, dsn)
+		Equal(t, fmt.Sprintf("%s (%v)", write, err), FailureOf(err), FailureLost)
 	}
 }
 

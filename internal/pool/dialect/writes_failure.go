@@ -67,7 +67,8 @@ func FailureOf(err error) Failure {
 		return FailureTimeout
 	case errors.Is(err, driver.ErrBadConn), errors.Is(err, sql.ErrConnDone),
 		errors.Is(err, io.EOF), errors.Is(err, io.ErrUnexpectedEOF), errors.Is(err, net.ErrClosed),
-		hasSentinel(err, mysqlInvalidConn), hasSentinel(err, pgxConnClosed), errors.Is(err, poolgate.ErrMaybeSent):
+		hasSentinel(err, mysqlInvalidConn), hasSentinel(err, pgxConnClosed), errors.Is(err, poolgate.ErrMaybeSent),
+		anyCause(err, pqWriteFailed):
 		return FailureLost
 	}
 	return FailurePermanent

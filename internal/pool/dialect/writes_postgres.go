@@ -3,6 +3,7 @@ package dialect
 import (
 	"context"
 	"errors"
+	"reflect"
 	"strings"
 )
 
@@ -42,6 +43,9 @@ const (
 	pgxCommitRollback   = "commit unexpectedly resulted in rollback"
 	pqFailedTransaction = "pq: could not complete operation in a failed transaction"
 )
+
+// pqWriteFailed knows the error of a write during lib/pq's login, which hides the network's.
+func pqWriteFailed(err error) bool { return reflect.TypeOf(err).String() == "*pq.safeRetryError" }
 
 func postgresFailure(state string, err error) Failure {
 	switch state {
