@@ -166,3 +166,33 @@ func TestWorkersRecoverWhateverTheirPause(t *testing.T) {
 		}
 	}
 }
+
+// Each healthy call site is too rare to have finished since the lock began, and the one try is soon stuck.
+func TestManyHealthyCallSitesAreServedBesideALock(t *testing.T) {
+	s, _ := parse(t, `pool -size 8
+		web -rate 300 -hold 5ms -sites 100 -no-context
+		locked -rate 30 -hold 5ms -sites 40 -work locked -no-context`)
+	for seed := range uint64(10) {
+		opts := loopback(seed)
+		opts.Pgx = seed%2 == 0
+		if served := Run(s, opts).Figures.Stream("web").ServedShare(); served < 0.9 {
+			t.Errorf("seed %d: %.0f%% of web was served", seed, 100*served)
+		}
+	}
+}
+
+// Workers fill whatever they are given, and very uneven work on the same table keeps looking stuck.
+func TestFalseAlarmsFailFewWorkers(t *testing.T) {
+	s, _ := parse(t, `pool -size 12 -from 0s -until 20s
+		workers -workers 60 -hold 3ms -sites 100 -deadline 100ms
+		reports -rate 65 -hold 45ms -sites 50 -no-context`)
+	s.Streams[0].Spread, s.Streams[1].Spread = scenario.Exponential, scenario.HeavyTail
+	var failed, served int
+	for seed := range uint64(6) {
+		f := Run(s, Options{Seed: seed}).Figures.Stream("workers")
+		failed, served = failed+f.Failures(), served+f.Served
+	}
+	if 200*failed > served {
+		t.Errorf("%d calls failed, and %d were served", failed, served)
+	}
+}

@@ -5,8 +5,10 @@ import "time"
 // Proof: once a quarter of the pool is stuck, work must prove itself. Whatever has
 // not begun and finished since then is held to the slow work's limit, which now
 // leaves at least the last quarter free. So a locked table cannot take the pool,
-// however many call sites use it. One call at a time may try beyond that limit, unless
-// it does the same to a table as the stuck work of several sites. Nobody is refused.
+// however many call sites use it. Work also counts as proved once other work has done the
+// same to all its tables, if no stuck work does. One call at a time may try beyond the
+// limit, unless it uses a table on which several sites are stuck and nothing finishes.
+// Nobody is refused.
 
 const (
 	// No lease is stuck before this age, which a busy machine's scheduler can add to any.
@@ -22,6 +24,7 @@ type alarm struct {
 	since    Time
 	cleared  int     // tries in a row that went well
 	suspects uint64  // tables, as in Statement
+	sound    uint64  // those that proved work uses, and no stuck work
 	spare    *Ticket // the try that is beyond the limit
 
 	allowance float64 // the share by which a lease may be overdue and not stuck
@@ -101,7 +104,7 @@ func (s *Scheduler) reviseAlarm() {
 	a, stuck := &s.alarm, 0
 	silent, began := s.silentTables()
 	once, untried, proven := uint64(0), false, false
-	a.suspects, a.blocked = 0, false
+	a.suspects, a.sound, a.blocked = 0, 0, false
 	for _, f := range s.flows {
 		proven = proven || f.proved > a.since
 		if !f.stuck() && (f.held == 0 || f.tables&silent == 0) {
@@ -110,7 +113,7 @@ func (s *Scheduler) reviseAlarm() {
 		}
 		stuck += f.held
 		a.blocked = a.blocked || f.stuck() && f.held > 0 && f.running.head.Owner.InSQL()
-		a.suspects |= once & f.tables
+		a.suspects |= once & f.tables & silent
 		once |= f.tables
 	}
 	switch a.lastOne = proven && a.blocked && stuck+1 >= s.limit; {
@@ -122,12 +125,17 @@ func (s *Scheduler) reviseAlarm() {
 			c.lent = 0
 		}
 	}
+	for _, f := range s.flows {
+		if a.on && f.proved > a.since {
+			a.sound |= f.tables &^ once
+		}
+	}
 }
 
 // judge returns the tier of a flow that looks quick.
 func (a *alarm) judge(f *flow) tier {
 	switch {
-	case !a.on || f.proved > a.since:
+	case !a.on, f.proved > a.since, f.tables != 0 && f.tables&^a.sound == 0:
 		return quick
 	case f.tables&a.suspects != 0, a.lastOne && f.count < holdsToJudge && f.patience > Never/2: // it can wait
 		return slow
