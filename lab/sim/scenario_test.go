@@ -196,3 +196,16 @@ func TestFalseAlarmsFailFewWorkers(t *testing.T) {
 		t.Errorf("%d calls failed, and %d were served", failed, served)
 	}
 }
+
+// On a pgxpool both wait in one queue, whose oldest caller is the more patient.
+func TestAQueueIsNotReversedAtTheCostOfItsLeastPatient(t *testing.T) {
+	s, opts := parse(t, `pool -pgx -size 280 -from 0s -until 40s
+		web -rate 170 -hold 600ms -site 0 -deadline 30s
+		workers -workers 2000 -hold 660ms -site 0 -sql 1 -deadline 80s
+		want web calls that failed <= 0
+		want workers calls that failed <= 0`)
+	s.Streams[0].Spread, s.Streams[1].Spread = scenario.Exponential, scenario.HeavyTail
+	if misses := missed(s, opts); len(misses) > 0 {
+		t.Error(misses)
+	}
+}

@@ -104,6 +104,7 @@ type queue struct {
 	flow       *flow
 	lane       *lane
 	prev, next *queue
+	patience   Time // the least of its callers since it was last empty
 }
 
 func (l *lane) add(t *Ticket) {
@@ -127,7 +128,9 @@ func (l *lane) add(t *Ticket) {
 	} else if l.newestFirst {
 		l.sendBack(q)
 	}
-	q.push(inQueue, t)
+	if q.push(inQueue, t); q.len == 1 || t.patience() < q.patience {
+		q.patience = t.patience()
+	}
 	l.class.bands[l.band].push(inBand, t)
 	t.queue = q
 	l.waiting++

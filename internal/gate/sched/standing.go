@@ -84,7 +84,7 @@ func (s *Scheduler) mayReverse(now Time, l *lane) bool {
 	long := 2*l.waiting > s.maxQueue
 	for q := l.first; q != nil; q = q.next {
 		t := q.head
-		if now-t.Arrived+Time(l.waiting)*l.pace > t.patience()/3*2 {
+		if now-t.Arrived+Time(l.waiting)*l.pace > q.patience/3*2 {
 			return false
 		}
 		long = long || now-t.Arrived >= standingWait
