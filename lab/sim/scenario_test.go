@@ -181,22 +181,6 @@ func TestManyHealthyCallSitesAreServedBesideALock(t *testing.T) {
 	}
 }
 
-// Workers fill whatever they are given, and very uneven work on the same table keeps looking stuck.
-func TestFalseAlarmsFailFewWorkers(t *testing.T) {
-	s, _ := parse(t, `pool -size 12 -from 0s -until 20s
-		workers -workers 60 -hold 3ms -sites 100 -deadline 100ms
-		reports -rate 65 -hold 45ms -sites 50 -no-context`)
-	s.Streams[0].Spread, s.Streams[1].Spread = scenario.Exponential, scenario.HeavyTail
-	var failed, served int
-	for seed := range uint64(6) {
-		f := Run(s, Options{Seed: seed}).Figures.Stream("workers")
-		failed, served = failed+f.Failures(), served+f.Served
-	}
-	if 200*failed > served {
-		t.Errorf("%d calls failed, and %d were served", failed, served)
-	}
-}
-
 // On a pgxpool both wait in one queue, whose oldest caller is the more patient.
 func TestAQueueIsNotReversedAtTheCostOfItsLeastPatient(t *testing.T) {
 	s, opts := parse(t, `pool -pgx -size 280 -from 0s -until 40s

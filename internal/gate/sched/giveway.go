@@ -49,12 +49,12 @@ func (s *Scheduler) mostOverdue(now Time, c *Class, neediest *queue) (first *Tic
 		return nil
 	}
 	earliest := now
-	for i := range c.bands {
+	for i := range bandLongest + 1 {
 		t := c.bands[i].head
 		if t == nil {
 			continue
 		}
-		due := t.Arrived + min(nominal(t.patience())/agedAt, nominalPatience)
+		due := t.Arrived + min(t.patience()/agedAt, nominalPatience)
 		if now-t.Arrived > t.patience()/2 {
 			due = t.Deadline - Never
 		} else if c.reversed {

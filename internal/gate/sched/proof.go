@@ -7,8 +7,8 @@ import "time"
 // leaves at least the last quarter free. So a locked table cannot take the pool,
 // however many call sites use it. Work also counts as proved once other work has done the
 // same to all its tables, if no stuck work does. One call at a time may try beyond the
-// limit, unless it uses a table on which several sites are stuck and nothing finishes.
-// Nobody is refused.
+// limit, unless it does the same to a table as the stuck work of several sites. Nobody
+// is refused.
 
 const (
 	// No lease is stuck before this age, which a busy machine's scheduler can add to any.
@@ -113,7 +113,7 @@ func (s *Scheduler) reviseAlarm() {
 		}
 		stuck += f.held
 		a.blocked = a.blocked || f.stuck() && f.held > 0 && f.running.head.Owner.InSQL()
-		a.suspects |= once & f.tables & silent
+		a.suspects |= once & f.tables
 		once |= f.tables
 	}
 	switch a.lastOne = proven && a.blocked && stuck+1 >= s.limit; {

@@ -213,14 +213,17 @@ func (s *Scheduler) capSlow(fast, rest *part, important float64, usable int) int
 	} else {
 		room = 0
 	}
-	half, wanted := max(0, pool-withMargin(important))/2, rest.load
-	if fast.present <= usable { // workers show what they want only by waiting
-		wanted = max(wanted, float64(rest.present)/2)
-	}
-	// The more that it wants beyond half, the less it keeps.
-	least := math.Round(withMargin(min(wanted, half)) * math.Pow(min(1, half/max(wanted, 1e-9)), 3))
-	if s.alarm.on {
-		room, least = max(room+1, math.Ceil(pool/4)), min(least, math.Floor(half))
+	least := 0.0
+	switch half := max(0, pool-withMargin(important)) / 2; {
+	case s.alarm.on:
+		room = max(room+1, math.Ceil(pool/4))
+	default:
+		wanted := rest.load
+		if fast.present <= usable { // workers show what they want only by waiting
+			wanted = max(wanted, float64(rest.present)/2)
+		}
+		// The more that it wants beyond half, the less it keeps.
+		least = math.Round(withMargin(min(wanted, half)) * math.Pow(min(1, half/max(wanted, 1e-9)), 3))
 	}
 	if limit := max(int(max(pool-room, least)), owedOf(usable)); limit < usable {
 		return limit
