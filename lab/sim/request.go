@@ -62,6 +62,9 @@ func (a *attempt) lookingUp() bool { return a.stream.Lookup && a.finished == 0 }
 func (a *attempt) acquire(known *sched.Statement) {
 	site := a.Site
 	a.sql = sched.Statement{ID: 1 + uint64(a.stream.Work)<<32 + uint64(a.stream.SQL), Tables: 1 << a.stream.Work, Marks: sched.Marks{sched.Mark(a.Key)}}
+	if a.run.opts.Joins {
+		a.sql.Tables |= 1 << scenario.Sleep
+	}
 	if a.lookingUp() {
 		site, a.sql = lookupSite, sched.Statement{ID: 1}
 	}

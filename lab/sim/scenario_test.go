@@ -168,13 +168,14 @@ func TestWorkersRecoverWhateverTheirPause(t *testing.T) {
 }
 
 // Each healthy call site is too rare to have finished since the lock began, and the one try is soon stuck.
+// With Joins, the stuck statements also name the healthy ones' table.
 func TestManyHealthyCallSitesAreServedBesideALock(t *testing.T) {
 	s, _ := parse(t, `pool -size 8
 		web -rate 300 -hold 5ms -sites 100 -no-context
 		locked -rate 30 -hold 5ms -sites 40 -work locked -no-context`)
-	for seed := range uint64(10) {
+	for seed := range uint64(12) {
 		opts := loopback(seed)
-		opts.Pgx = seed%2 == 0
+		opts.Pgx, opts.Joins = seed%2 == 0, seed%4 >= 2
 		if served := Run(s, opts).Figures.Stream("web").ServedShare(); served < 0.9 {
 			t.Errorf("seed %d: %.0f%% of web was served", seed, 100*served)
 		}

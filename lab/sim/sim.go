@@ -20,6 +20,8 @@ type Options struct {
 	Without sched.Rules
 	// Pgx models a pgxpool, where a statement that has its lease cannot go back to wait.
 	Pgx bool
+	// Joins has every statement name the table that plain work reads, beside its own.
+	Joins bool
 	// Cores is how many CPU statements run at full speed. Empty means two.
 	Cores scenario.Schedule[float64]
 	// Neighbours is how many statements of clients with no gate share those cores.

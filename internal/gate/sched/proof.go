@@ -1,14 +1,18 @@
 package sched
 
-import "time"
+import (
+	"cmp"
+	"slices"
+	"time"
+)
 
 // Proof: once a quarter of the pool is stuck, work must prove itself. Whatever has
 // not begun and finished since then is held to the slow work's limit, which now
 // leaves at least the last quarter free. So a locked table cannot take the pool,
 // however many call sites use it. Work also counts as proved once other work has done the
 // same to all its tables, if no stuck work does. One call at a time may try beyond the
-// limit, unless it does the same to a table as the stuck work of several sites. Nobody
-// is refused.
+// limit, unless it uses all the tables that the stuck work of several sites shares.
+// Nobody is refused.
 
 const (
 	// No lease is stuck before this age, which a busy machine's scheduler can add to any.
@@ -22,10 +26,10 @@ type alarm struct {
 	lastOne  bool // one connection is left, and work that has proved itself uses it
 	blocked  bool // some of the stuck leases wait for the database
 	since    Time
-	cleared  int     // tries in a row that went well
-	suspects uint64  // tables, as in Statement
-	sound    uint64  // those that proved work uses, and no stuck work
-	spare    *Ticket // the try that is beyond the limit
+	cleared  int      // tries in a row that went well
+	suspects []uint64 // sets of tables, as in Statement, that stuck flows share
+	sound    uint64   // those that proved work uses, and no stuck work
+	spare    *Ticket  // the try that is beyond the limit
 
 	allowance float64 // the share by which a lease may be overdue and not stuck
 	misled    Time    // when it last grew
@@ -104,7 +108,7 @@ func (s *Scheduler) reviseAlarm() {
 	a, stuck := &s.alarm, 0
 	silent, began := s.silentTables()
 	once, untried, proven := uint64(0), false, false
-	a.suspects, a.sound, a.blocked = 0, 0, false
+	a.suspects, a.sound, a.blocked = a.suspects[:0], 0, false
 	for _, f := range s.flows {
 		proven = proven || f.proved > a.since
 		if !f.stuck() && (f.held == 0 || f.tables&silent == 0) {
@@ -113,8 +117,12 @@ func (s *Scheduler) reviseAlarm() {
 		}
 		stuck += f.held
 		a.blocked = a.blocked || f.stuck() && f.held > 0 && f.running.head.Owner.InSQL()
-		a.suspects |= once & f.tables
-		once |= f.tables
+		// A table on which other work finishes is blamed only if the flow has no other.
+		blamed := cmp.Or(f.tables&silent, f.tables)
+		if shared := once & blamed; shared != 0 && !a.suspect(shared) {
+			a.suspects = append(a.suspects, shared)
+		}
+		once |= blamed
 	}
 	switch a.lastOne = proven && a.blocked && stuck+1 >= s.limit; {
 	case (8*stuck < s.limit || stuck < 2) && (!untried || a.cleared >= holdsToJudge) || !s.uses(Proof):
@@ -132,12 +140,17 @@ func (s *Scheduler) reviseAlarm() {
 	}
 }
 
+// suspect reports whether tables has all of some set that stuck flows share.
+func (a *alarm) suspect(tables uint64) bool {
+	return slices.ContainsFunc(a.suspects, func(set uint64) bool { return set&^tables == 0 })
+}
+
 // judge returns the tier of a flow that looks quick.
 func (a *alarm) judge(f *flow) tier {
 	switch {
 	case !a.on, f.proved > a.since, f.tables != 0 && f.tables&^a.sound == 0:
 		return quick
-	case f.tables&a.suspects != 0, a.lastOne && f.count < holdsToJudge && f.patience > Never/2: // it can wait
+	case a.suspect(f.tables), a.lastOne && f.count < holdsToJudge && f.patience > Never/2: // it can wait
 		return slow
 	}
 	return onTrial

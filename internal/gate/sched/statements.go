@@ -68,7 +68,7 @@ func (s *Scheduler) Declare(now Time, t *Ticket, st *Statement, most Recourse) R
 	switch f.tables |= st.Tables; {
 	case f != t.flow:
 		s.move(now, t, f)
-	case s.alarm.spare == t && f.tables&s.alarm.suspects != 0: // it would only get stuck too
+	case s.alarm.spare == t && s.alarm.suspect(f.tables): // it would only get stuck too
 		s.setTier(now, f, slow)
 		c.regroup()
 	default:
