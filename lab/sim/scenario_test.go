@@ -194,3 +194,16 @@ func TestAQueueIsNotReversedAtTheCostOfItsLeastPatient(t *testing.T) {
 		t.Error(misses)
 	}
 }
+
+func TestTheHoldsOfAStallCondemnNobodyAfterIt(t *testing.T) {
+	s, _ := parse(t, `pool -size 300 -from 0s -until 10s
+		web -rate 530 -hold 60ms -deadline 2300ms
+		jobs -rate 580 -hold 160ms -deadline 100s`)
+	s.Freeze = scenario.Span{From: 5 * time.Second, Until: 6500 * ms}
+	s.Streams[1].Spread = scenario.Exponential
+	for seed := range uint64(8) {
+		if failures := Run(s, Options{Seed: seed}).Figures.Stream("web").Failures(); failures > 0 {
+			t.Errorf("seed %d: %d calls failed", seed, failures)
+		}
+	}
+}

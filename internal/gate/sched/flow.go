@@ -177,7 +177,8 @@ func (f *flow) record(now Time, t *Ticket, hold Time, outcome Outcome) {
 	default:
 		f.lastStart, f.count, f.surprise = t.Granted, 0, 0
 	}
-	if f.count%(memory/2) == 0 {
+	// The leases that a stall held up end together, and must not hide the later, quick one that overtook them.
+	if f.count%(memory/2) == 0 && (!overtaken || f.count == 0) {
 		f.least = [2]Time{hold, f.least[0]}
 	}
 	f.count++
@@ -192,7 +193,7 @@ func (f *flow) record(now Time, t *Ticket, hold Time, outcome Outcome) {
 	}
 }
 
-// quickest returns the shortest of the last 8 to 16 holds.
+// quickest returns the shortest of the last 8 or more holds.
 func (h *history) quickest() Time {
 	if h.count <= memory/2 {
 		return h.least[0]
