@@ -7,7 +7,7 @@ require (
 	github.com/go-sql-driver/mysql v1.11.0
 	github.com/jackc/pgx/v5 v5.14.1
 	github.com/platinummonkey/go-concurrency-limits v1.0.2
-	github.com/poolgate/poolgate v0.0.0-20270105105339-1d6405a79b97
+	github.com/poolgate/poolgate v0.0.0-20270105193522-321fa588d21e
 	github.com/spf13/cobra v1.10.2
 	go.uber.org/goleak v1.3.0
 	golang.org/x/sync v0.25.0

@@ -4,5 +4,5 @@ go 1.26.0
 
 require (
 	github.com/go-chi/chi/v5 v5.5.0
-	github.com/poolgate/poolgate v0.0.0-20270105105339-1d6405a79b97
+	github.com/poolgate/poolgate v0.0.0-20270105193522-321fa588d21e
 )

@@ -4,7 +4,7 @@ go 1.26.0
 
 require (
 	github.com/labstack/echo/v4 v4.16.6
-	github.com/poolgate/poolgate v0.0.0-20270105105339-1d6405a79b97
+	github.com/poolgate/poolgate v0.0.0-20270105193522-321fa588d21e
 )
 
 require (

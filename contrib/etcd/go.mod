@@ -3,7 +3,7 @@ module github.com/poolgate/poolgate/contrib/etcd
 go 1.26.0
 
 require (
-	github.com/poolgate/poolgate v0.0.0-20270105105339-1d6405a79b97
+	github.com/poolgate/poolgate v0.0.0-20270105193522-321fa588d21e
 	go.etcd.io/etcd/api/v3 v3.7.4
 	go.etcd.io/etcd/client/v3 v3.7.4
 	google.golang.org/grpc v1.83.2

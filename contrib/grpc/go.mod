@@ -3,7 +3,7 @@ module github.com/poolgate/poolgate/contrib/grpc
 go 1.26.0
 
 require (
-	github.com/poolgate/poolgate v0.0.0-20270105105339-1d6405a79b97
+	github.com/poolgate/poolgate v0.0.0-20270105193522-321fa588d21e
 	google.golang.org/genproto/googleapis/rpc v0.0.0-20260817212433-ac3dfec99bb1
 	google.golang.org/grpc v1.85.0
 	google.golang.org/protobuf v1.36.12

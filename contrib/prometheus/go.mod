@@ -2,7 +2,7 @@ module github.com/poolgate/poolgate/contrib/prometheus
 
 go 1.26.0
 
-require github.com/poolgate/poolgate v0.0.0-20270105105339-1d6405a79b97
+require github.com/poolgate/poolgate v0.0.0-20270105193522-321fa588d21e
 
 require (
 	github.com/agnivade/levenshtein v1.2.2 // indirect
