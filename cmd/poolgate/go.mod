@@ -7,9 +7,9 @@ require (
 	github.com/dustin/go-humanize v1.1.0
 	github.com/go-sql-driver/mysql v1.11.0
 	github.com/jackc/pgx/v5 v5.14.1
-	github.com/poolgate/poolgate v0.0.0-20270105105344-bb4a01c77261
-	github.com/poolgate/poolgate/lab v0.0.0-20270105105344-bb4a01c77261
-	github.com/poolgate/poolgate/vet v0.0.0-20270105105344-bb4a01c77261
+	github.com/poolgate/poolgate v0.0.0-20270105193526-84fbbb9d9c23
+	github.com/poolgate/poolgate/lab v0.0.0-20270105193526-84fbbb9d9c23
+	github.com/poolgate/poolgate/vet v0.0.0-20270105193526-84fbbb9d9c23
 	github.com/spf13/cobra v1.10.2
 	github.com/spf13/pflag v1.0.10
 	golang.org/x/sync v0.25.0
